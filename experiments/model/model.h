@@ -1,0 +1,74 @@
+/* The language model: its memory, and its passes over a batch. Every pass is collective, and a rank with no
+ * sequence takes part like any other. */
+#pragma once
+
+#include "experiments/model/parameters.h"
+#include "experts/rank.h"
+
+typedef enum { MOE_USE_TRAINING, MOE_USE_EVALUATION, MOE_USE_GENERATION } moe_model_use;
+
+/* All that a model's memory follows from. A model for training also evaluates. */
+typedef struct {
+    moe_model_config config;
+    moe_model_use use;
+    int sequences; /* the most in one pass on one rank; the same on all ranks; 1 for generation */
+} moe_model_options;
+
+typedef struct {
+    size_t parameter_bytes; /* weights, gradients and optimiser state */
+    size_t activation_bytes;
+} moe_model_memory;
+
+typedef struct moe_model moe_model;
+
+/* The memory of the fullest rank in groups of `expert_ranks`. It needs no device. */
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int expert_ranks,
+                          moe_model_memory *memory);
+
+/* Allocates all the memory that the model will use; its weights are zero. A shape that the device cannot
+ * run or hold is refused, with the fix. Collective; all ranks fail alike. Destroying NULL does nothing. */
+moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, moe_model **model);
+void moe_model_destroy(moe_model *model);
+
+const moe_model_options *moe_model_options_of(const moe_model *model);
+moe_parameters *moe_model_parameters(moe_model *model);
+moe_rank *moe_model_rank(moe_model *model);
+
+/* This rank's sequences for one pass, in host memory that is free again when the call returns. */
+typedef struct {
+    const int32_t *inputs;  /* [sequences, context], each below the vocabulary */
+    const int32_t *targets; /* [sequences, context]; -1 where no loss is taken */
+    int sequences;
+    /* Replays a routing: [layers, sequences * context, top_k] experts. NULL lets the routers choose. */
+    const int32_t *forced_routing;
+} moe_batch;
+
+/* Gives the sum of this rank's losses, in nats. No dropout. Waits for the device. */
+moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *loss_sum);
+
+/* Appends `count` tokens to the first `cached` of the sequence in the key-value cache, up to the context,
+ * and gives the host the last one's logits[vocab]. A rank with a count of 0 only serves its experts. */
+moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits);
+
+/* experts[layers, tokens, top_k] = the choices of this rank's first `tokens` tokens in the latest pass.
+ * Waits for the device; not collective. */
+moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts);
+
+/* One pass of a training step. */
+typedef struct {
+    moe_batch batch;
+    int64_t pass_tokens, step_tokens; /* over all ranks */
+    float balance_loss, z_loss;       /* coefficients */
+    moe_dropout dropout;              /* keyed by the step */
+    bool is_first, is_last;           /* the first pass sets the gradients; the last sums them over ranks */
+    float *loss_sum;                  /* device memory, to which this rank's losses are added */
+    /* From moe_device_allocate_host. Once the pass has run, it holds [layers, 2 * experts + 1] statistics,
+     * as moe_route_args has them, summed over all ranks. */
+    float *statistics;
+} moe_training_pass;
+
+/* Queues forward and backward. The gradients are those of the step's mean loss. */
+moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *pass);
+
+/* Fills with NaN all that a step must write before reading: activations, scratch and gradients. */
+moe_status moe_model_poison(moe_model *model);

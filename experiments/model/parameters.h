@@ -1,0 +1,55 @@
+/* The table of a model's tensors, and the flat buffers that hold this rank's share of them. */
+#pragma once
+
+#include "experiments/model/config.h"
+#include "kernels/kernels.h"
+#include "runtime/arena.h"
+
+/* Named "embedding", "final_norm", "head" (absent when tied), and under "layers.N.": "attention_norm",
+ * "qkv", "attention_out", "experts_norm", "router", "up" and "down". A matrix is [outputs, inputs]. */
+typedef struct {
+    char name[48];
+    int rows, columns;      /* of one expert, for "up" and "down"; a norm's gain is one row */
+    int experts;            /* in the model; 0 for a dense tensor, of which every rank holds a copy */
+    int first_expert, held; /* this rank's run of experts, stored one after another; 0 and 1 if dense */
+    size_t offset;          /* in each flat buffer, in elements */
+    float mean, deviation;  /* of its initial values */
+} moe_tensor;
+
+typedef struct {
+    const moe_tensor *attention_norm, *qkv, *attention_out, *experts_norm, *router, *up, *down;
+} moe_block_tensors;
+
+/* The buffers hold the gains, then the dense matrices in the order of the forward pass, then the experts.
+ * The gaps that align tensors stay zero. */
+typedef struct {
+    moe_tensor *tensors;
+    int tensor_count;
+    const moe_tensor *embedding, *final_norm, *head; /* the head is the embedding when tied */
+    moe_block_tensors *blocks;                       /* [layers] */
+    size_t gain_end, dense_end, count;
+
+    float *weights;
+    void *operands; /* the weights as reals; on the CPU, `weights` itself */
+    float *gradients, *first_moments, *second_moments; /* NULL unless training */
+} moe_parameters;
+
+/* Builds the table for the rank at `place` in a group of `places`. It needs no device. */
+moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
+                                 int place);
+void moe_parameters_destroy(moe_parameters *parameters);
+
+void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training);
+
+/* The elements of a tensor on this rank. */
+size_t moe_tensor_count(const moe_tensor *tensor);
+
+/* The parameters of the whole model: all of them, and those that one token uses. */
+int64_t moe_parameters_total(const moe_parameters *parameters);
+int64_t moe_parameters_active(const moe_parameters *parameters, int top_k);
+
+/* Draws the initial weights, which depend on the seed, the tensor and the global index alone. */
+moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed);
+
+/* Brings the operands up to date, after `weights` has been written. */
+moe_status moe_parameters_refresh(moe_parameters *parameters, moe_backend *backend);

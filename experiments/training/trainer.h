@@ -1,0 +1,42 @@
+/* One training step: its passes, the clipping and the update. `train` and `bench` both run this.
+ * A step is queued, and its result read later, so that the device never waits for the host. */
+#pragma once
+
+#include "experiments/model/model.h"
+
+typedef struct {
+    int batch; /* sequences a step, over all ranks; the model's `sequences` is the micro-batch */
+    uint64_t seed;
+    float dropout, balance_loss, z_loss;
+    float beta2, weight_decay, clip; /* beta1 is 0.9 and epsilon 1e-8; a clip of 0 is none */
+
+    /* Gives the context + 1 tokens of sequence `index` (below `batch`) of a step. */
+    moe_status (*read_sequence)(void *source, int64_t step, int index, int32_t *tokens);
+    void *source;
+
+    /* Replays a routing in every step: [layers, batch * context, top_k] experts. Usually NULL. */
+    const int32_t *forced_routing;
+} moe_trainer_options;
+
+typedef struct {
+    int64_t step;
+    double loss;                 /* cross-entropy alone, in nats a token */
+    double balance_loss, z_loss; /* without their coefficients, averaged over layers */
+    double gradient_norm;        /* before clipping */
+    double learning_rate;
+    bool is_finite;      /* if not, neither this step nor any later one changes the weights */
+    const int64_t *load; /* [layers, experts] assignments over all ranks; valid until the next result */
+    moe_page times;      /* this rank's; parts and transfers only if the step was traced */
+} moe_step_result;
+
+typedef struct moe_trainer moe_trainer;
+
+/* The model is one for training, and outlives the trainer. Destroying NULL does nothing. */
+moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer);
+void moe_trainer_destroy(moe_trainer *trainer);
+
+/* Queues step number `step`, counted from 1. At most two steps are unread at a time. Collective. */
+moe_status moe_trainer_queue_step(moe_trainer *trainer, int64_t step, float learning_rate, bool traced);
+
+/* Waits for the oldest unread step. All but `times` is the same on every rank. Collective. */
+moe_status moe_trainer_read_step(moe_trainer *trainer, moe_step_result *result);

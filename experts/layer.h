@@ -1,0 +1,68 @@
+/* The mixture-of-experts layer: route, dispatch, compute, combine, and back.
+ * A model's layers form one stack, since they share their scratch and a pool of saved rows. */
+#pragma once
+
+#include "experts/rank.h"
+#include "runtime/arena.h"
+
+typedef struct {
+    int layers;
+    int tokens; /* the most in one pass on one rank; the same on all ranks */
+    int width, expert_width, experts, top_k;
+    bool renormalise;
+    bool training; /* whether backward will be called */
+    int places;    /* the ranks in a group */
+    size_t real_bytes;
+} moe_stack_shape;
+
+/* One layer's tensors for one pass, all in device memory. Backward gets the same `x` as forward did. */
+typedef struct {
+    int tokens;            /* this rank's; may be 0 */
+    const void *gate;      /* [experts, width] */
+    const void *up, *down; /* this rank's experts, as in moe_experts_args */
+    const void *x;         /* [tokens, width] */
+    void *y;               /* [tokens, width] */
+    const int32_t *forced; /* as in moe_route_args */
+
+    const void *y_gradient;
+    void *x_gradient;
+    float *gate_gradient, *up_gradient, *down_gradient; /* from the tokens of this rank, and of its group */
+    bool accumulate;                                    /* for those three */
+    /* The loss also holds `token_scale` times, for each token, balance_loss E sum_e share[e] probability[e]
+     * + z_loss logsumexp^2, where share[e] is expert e's part of the choices of all `pass_tokens` tokens. */
+    float balance_loss, z_loss, token_scale;
+    int64_t pass_tokens;
+} moe_layer_io;
+
+typedef struct moe_stack moe_stack;
+
+/* Refuses a shape whose rows could not be numbered in 32 bits. Needs no device. */
+moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack);
+void moe_stack_destroy(moe_stack *stack);
+
+/* Takes all the device memory that the stack needs: what lasts from `tables`, the rest from `scratch`. */
+void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch);
+
+/* Readies a stack that is laid out in real memory. The rank must outlive it. */
+moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank);
+
+/* Begins a pass, and forgets the last one's saved rows. Nothing is saved unless `for_backward`. */
+void moe_stack_begin_pass(moe_stack *stack, bool for_backward);
+
+/* y = the weighted sum of each token's chosen experts. Collective. */
+moe_status moe_layer_forward(moe_stack *stack, int layer, const moe_layer_io *io);
+
+/* Sums the routers' statistics over all ranks: once, between the last forward and the first backward. */
+moe_status moe_stack_share_statistics(moe_stack *stack);
+
+/* Backward, once for each forward. A transfer started between the two calls queues behind the layer's first
+ * exchange, and so runs while its experts compute. Collective. */
+moe_status moe_layer_start_backward(moe_stack *stack, int layer, const moe_layer_io *io);
+moe_status moe_layer_finish_backward(moe_stack *stack, int layer, const moe_layer_io *io);
+
+/* Device memory: [layers, 2 * experts + 1] as in moe_route_args, and one layer's [tokens, top_k]. */
+const float *moe_stack_statistics(const moe_stack *stack);
+const moe_choice *moe_stack_choices(const moe_stack *stack, int layer);
+
+/* How the latest pass of a layer ran: in how many rounds, and how many of those found no room in the pool. */
+void moe_stack_count_rounds(const moe_stack *stack, int layer, int *rounds, int *unsaved);

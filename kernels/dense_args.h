@@ -1,0 +1,145 @@
+/* Arguments of the kernels for the dense parts of a model, and for its optimiser.
+ * See kernels.h for the conventions. */
+#pragma once
+
+#include "kernels/random.h"
+
+#include <stddef.h>
+
+/* c[rows, columns] = a[rows, depth] b[depth, columns]. A stride is the elements from one stored row to the
+ * next; 0 means no gap. */
+typedef struct {
+    const void *a, *b;
+    void *c;
+    int rows, columns, depth;
+    int a_stride, b_stride, c_stride;
+    bool a_transposed; /* a is stored as [depth, rows] */
+    bool b_transposed; /* b is stored as [columns, depth] */
+    bool c_is_float;
+    bool accumulate;
+} moe_matmul_args;
+
+/* residual[t] = dropout(table[ids[t]]). */
+typedef struct {
+    const int32_t *ids; /* [tokens] */
+    const float *table; /* [vocab, width] */
+    float *residual;    /* [tokens, width] */
+    int tokens, width;
+    moe_dropout dropout;
+} moe_embed_args;
+
+/* table_gradient[id] = the sum of dropout(residual_gradient[t]) over t in order[starts[id] .. starts[id+1]).
+ */
+typedef struct {
+    const int32_t *order;           /* the tokens, sorted by id */
+    const int32_t *starts;          /* [vocab + 1] */
+    const float *residual_gradient; /* [tokens, width] */
+    float *table_gradient;          /* [vocab, width] */
+    int vocab, width;
+    moe_dropout dropout;
+    bool accumulate;
+} moe_embed_backward_args;
+
+/* residual += dropout(branch); normalised = residual * inverse_rms; out = normalised * gain. */
+typedef struct {
+    float *residual;    /* [tokens, width] */
+    const void *branch; /* [tokens, width]; NULL for none */
+    const float *gain;  /* [width] */
+    void *out;          /* [tokens, width] */
+    void *normalised;   /* [tokens, width], for backward; NULL if not wanted */
+    float *inverse_rms; /* [tokens], likewise */
+    int tokens, width;
+    float epsilon;
+    moe_dropout dropout;
+} moe_norm_args;
+
+/* residual_gradient += the gradient through the norm; branch_gradient = dropout(residual_gradient). */
+typedef struct {
+    const void *out_gradient, *normalised;
+    const float *inverse_rms, *gain;
+    float *residual_gradient;
+    void *branch_gradient; /* NULL if there was no branch */
+    float *gain_gradient;
+    int tokens, width;
+    moe_dropout dropout;
+    bool is_last_norm; /* residual_gradient holds nothing yet: set it instead of adding */
+    bool accumulate;   /* for gain_gradient */
+} moe_norm_backward_args;
+
+/* Causal attention, for `rotate`, `attention` and `attention_backward`. A token's row of qkv is its `heads`
+ * queries, then `kv_heads` keys, then as many values. Query head h uses key head h / (heads / kv_heads).
+ *
+ * rotate             turns each query and key in place: the pair (v[i], v[i + head_size / 2]) by
+ *                    turns[position, i].
+ * attention          out = dropout(softmax(q k / sqrt(head_size))) v. Dropout's token is the query's and its
+ *                    column is key_position * heads + head.
+ * attention_backward gives the gradient of qkv as it was before `rotate`. */
+typedef struct {
+    void *qkv;          /* [sequences, length, (heads + 2 * kv_heads) * head_size] */
+    const float *turns; /* [length, head_size / 2, (cos, sin)] */
+    void *out;          /* [sequences, length - cached, heads * head_size] */
+    float *log_sums;    /* [sequences, heads, length]: ln of softmax's denominator; NULL if not wanted */
+    int sequences, length, heads, kv_heads, head_size;
+    int cached; /* leading positions that are rotated already and need no output; 0 for backward */
+    moe_dropout dropout;
+
+    const void *out_gradient;
+    void *qkv_gradient;
+    float *row_dots; /* [sequences, heads, length], scratch for backward */
+} moe_attention_args;
+
+/* losses[t] = -ln softmax(logits[t])[targets[t]], and 0 with a zero gradient where targets[t] is -1.
+ * With `wants_gradient`, logits[t] becomes gradient_scale * (softmax - one-hot). Columns from vocab to
+ * stride are ignored, and may be overwritten. */
+typedef struct {
+    void *logits; /* [tokens, stride] */
+    const int32_t *targets;
+    float *losses;
+    int tokens, vocab, stride; /* stride is a multiple of 8 */
+    float gradient_scale;
+    bool wants_gradient;
+} moe_cross_entropy_args;
+
+/* *total += the sum of the values, or of their squares. */
+typedef struct {
+    const float *values;
+    size_t count;
+    float *total;
+    bool squares;
+} moe_sum_args;
+
+/* What a step adds up on the device, over all ranks. */
+typedef struct {
+    float loss_sum;
+    float gradient_squares;
+} moe_step_totals;
+
+/* One AdamW update, as PyTorch's, of gradients scaled by min(1, clip / (norm + 1e-6)). If either total is
+ * not finite, or *halted is set, it sets *halted and changes nothing else. */
+typedef struct {
+    float *weights, *first_moments, *second_moments;
+    const float *gradients;
+    void *operands;       /* gets the new weights as reals; the same as `weights` where reals are floats */
+    size_t count;         /* a multiple of 8 */
+    size_t first_decayed; /* weights before this index have no decay; a multiple of 8 */
+    const moe_step_totals *totals;
+    int32_t *halted;
+    float learning_rate, beta1, beta2, epsilon, weight_decay;
+    float clip;                     /* 0 for none */
+    float correction1, correction2; /* 1 - beta^step */
+} moe_adamw_args;
+
+/* values[i] = mean + deviation * moe_random_normal(key, first_index + i). */
+typedef struct {
+    float *values;
+    size_t count;
+    uint64_t key, first_index;
+    float mean, deviation;
+} moe_draw_args;
+
+/* For `to_reals` (rounding to nearest) and `to_floats`. Nothing happens if both are the same memory. */
+typedef struct {
+    float *floats;
+    void *reals;
+    size_t count;
+} moe_convert_args;

@@ -1,0 +1,139 @@
+/* Arguments of the kernels that route tokens and run experts. See kernels.h for the conventions.
+ * A token is a vector of `width` reals. A row is one token's assignment to one expert. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    MOE_MAX_EXPERTS = 1024,
+    MOE_MAX_TOP_K = 32,
+    MOE_PART_COLUMNS = 64, /* a row's weight gradient is summed in parts of this many hidden columns */
+};
+
+/* One of a token's top_k choices. Expert -1 is no choice. */
+typedef struct {
+    int32_t expert;
+    float weight;
+} moe_choice;
+
+/* Per-token data in two runs: index i is own[i] below own_count, and guests[i - own_count] from there on. */
+typedef struct {
+    const void *own, *guests;
+    int own_count;
+} moe_tokens;
+
+/* logits = x gate^T; probabilities = softmax(logits); the choices are the top_k logits, best first, with
+ * ties to the lower index and NaN last, so they are always distinct and valid. A choice's weight is its
+ * probability, divided by the sum of the chosen ones under `renormalise`. */
+typedef struct {
+    const void *x;         /* [tokens, width] */
+    const void *gate;      /* [experts, width] */
+    const int32_t *forced; /* [tokens, top_k] experts to choose instead; usually NULL */
+    float *logits;         /* [tokens, experts] */
+    moe_choice *choices;   /* [tokens, top_k] */
+    /* [2 * experts + 1]: each expert's choices; each one's summed probability; the sum of logsumexp^2 */
+    float *statistics;
+    int tokens, width, experts, top_k;
+    bool renormalise;
+} moe_route_args;
+
+/* The gradient, by logit, of the sum over tokens of
+ *     sum_j weight_gradients[j] weight[j] + balance_scale sum_e counts[e] probability[e]
+ *         + z_scale logsumexp(logits)^2. */
+typedef struct {
+    const float *logits;
+    const moe_choice *choices;
+    const float *weight_gradients; /* [tokens, top_k] */
+    const float *counts;           /* [experts] */
+    void *logit_gradients;         /* [tokens, stride]; zero from column `experts` on */
+    int tokens, experts, top_k, stride;
+    float balance_scale, z_scale;
+    bool renormalise;
+} moe_route_backward_args;
+
+/* What a run of tokens asks of one bucket of experts. */
+typedef struct {
+    int32_t tokens; /* with at least one choice there */
+    int32_t rows;   /* choices there */
+} moe_traffic;
+
+/* Piece p is the tokens from p * piece_tokens up to the next piece; late pieces may be short or empty. */
+typedef struct {
+    const moe_choice *choices;
+    const int32_t *bucket_of; /* [expert], from 0 to buckets - 1 */
+    moe_traffic *traffic;     /* [pieces, buckets] */
+    int tokens, top_k, buckets, pieces, piece_tokens;
+} moe_count_traffic_args;
+
+/* A stable sort of choices by bucket. A choice's slot is its place in the result, or -1 if it is left out:
+ * it is no choice, its bucket is -1, or `once_per_token` and an earlier choice of its token has its bucket.
+ */
+typedef struct {
+    moe_tokens choices;       /* top_k each */
+    const int32_t *bucket_of; /* [expert] */
+    int32_t *slots;           /* [tokens, top_k] */
+    int32_t *starts;          /* [buckets + 1], each bucket's first slot; NULL if not wanted */
+    int32_t *row_token;       /* [slot]; NULL if not wanted */
+    float *row_weight;        /* [slot]; NULL when row_token is */
+    int tokens, top_k, buckets;
+    bool once_per_token;
+} moe_sort_choices_args;
+
+/* packed[slots[t, j]] = items[t], wherever the slot is not -1. */
+typedef struct {
+    const void *items;
+    const int32_t *slots; /* [tokens, top_k] */
+    void *packed;
+    int tokens, top_k;
+    size_t item_bytes; /* a multiple of 4 */
+} moe_pack_args;
+
+/* out[t] = the sum of rows[slots[t, j]] and then of returned[returned_slots[t, j]], in order of j, over the
+ * slots that are not -1. If weight_gradients is given, its [t, j] is the sum of parts[slots[t, j], :] and of
+ * returned_gradients[returned_slots[t, i], j] over i, again without the slots of -1. */
+typedef struct {
+    const void *rows;              /* [slot, width] */
+    const int32_t *slots;          /* [tokens, top_k] */
+    const void *returned;          /* [returned slot, width] */
+    const int32_t *returned_slots; /* [tokens, top_k]; NULL for none */
+    void *out;                     /* [tokens, width] */
+    int tokens, top_k, width;
+
+    const float *parts;              /* [slot, part_count] */
+    const float *returned_gradients; /* [returned slot, top_k] */
+    float *weight_gradients;         /* [tokens, top_k] */
+    int part_count;
+} moe_combine_args;
+
+/* The six products of SwiGLU experts. Row r belongs to expert e if starts[e] <= r < starts[e + 1]; its token
+ * is t = row_token[r], its weight w = row_weight[r], and (g, u) are the two halves of gate_up[r].
+ *
+ * experts_up             gate_up[r] = up[e] x[t];  hidden[r] = w silu(g) u
+ * experts_down           out[r] = down[e] hidden[r]
+ * experts_down_backward  with d = down[e]^T y_gradient[t]: hidden[r] as above; parts[r, p] = the dot product
+ *                        of d and silu(g) u over part p's columns; gate_up[r] becomes its own gradient
+ * experts_down_gradient  down_gradient[e] = the sum over its rows of y_gradient[t] hidden[r]^T
+ * experts_up_backward    out[r] = up[e]^T gate_up[r]
+ * experts_up_gradient    up_gradient[e] = the sum over its rows of gate_up[r] x[t]^T */
+typedef struct {
+    int experts, width, expert_width;
+    int rows; /* starts[experts] */
+    const int32_t *starts, *row_token;
+    const float *row_weight;
+    const void *up;   /* [experts, 2 * expert_width, width]: the gate's rows, then the up projection's */
+    const void *down; /* [experts, width, expert_width] */
+    moe_tokens x, y_gradient;
+    void *gate_up; /* [rows, 2 * expert_width] */
+    void *hidden;  /* [rows, expert_width] */
+    void *out;     /* [rows, width] */
+    float *parts;  /* [rows, moe_part_count(expert_width)] */
+    float *up_gradient, *down_gradient;
+    bool accumulate;
+} moe_experts_args;
+
+static inline int moe_part_count(int expert_width)
+{
+    return (expert_width + MOE_PART_COLUMNS - 1) / MOE_PART_COLUMNS;
+}

@@ -1,0 +1,82 @@
+/* All arithmetic, behind one table that each back end fills.
+ *
+ * - Pointers are device memory, row-major. `void *` holds reals: fp32 on the CPU, bf16 on a GPU.
+ * - A kernel is queued on the device's compute stream. It gives the same bits every time.
+ * - It writes all of its output and reads none of it, unless `accumulate` tells it to add.
+ * - Any count of tokens, sequences or rows may be 0; a sum over nothing is 0. */
+#pragma once
+
+#include "kernels/dense_args.h"
+#include "kernels/expert_args.h"
+#include "runtime/device.h"
+
+typedef struct moe_backend moe_backend;
+
+/* The sizes that a back end may be unable to run. A head size of 0 stands for no attention. */
+typedef struct {
+    int width, expert_width, head_size;
+} moe_kernel_shape;
+
+/* Every kernel, with the type of its arguments. */
+#define MOE_KERNEL_LIST(X)                     \
+    X(matmul, moe_matmul_args)                 \
+    X(embed, moe_embed_args)                   \
+    X(embed_backward, moe_embed_backward_args) \
+    X(norm, moe_norm_args)                     \
+    X(norm_backward, moe_norm_backward_args)   \
+    X(rotate, moe_attention_args)              \
+    X(attention, moe_attention_args)           \
+    X(attention_backward, moe_attention_args)  \
+    X(cross_entropy, moe_cross_entropy_args)   \
+    X(route, moe_route_args)                   \
+    X(route_backward, moe_route_backward_args) \
+    X(count_traffic, moe_count_traffic_args)   \
+    X(sort_choices, moe_sort_choices_args)     \
+    X(pack, moe_pack_args)                     \
+    X(combine, moe_combine_args)               \
+    X(experts_up, moe_experts_args)            \
+    X(experts_down, moe_experts_args)          \
+    X(experts_down_backward, moe_experts_args) \
+    X(experts_down_gradient, moe_experts_args) \
+    X(experts_up_backward, moe_experts_args)   \
+    X(experts_up_gradient, moe_experts_args)   \
+    X(sum, moe_sum_args)                       \
+    X(adamw, moe_adamw_args)                   \
+    X(draw, moe_draw_args)                     \
+    X(to_reals, moe_convert_args)              \
+    X(to_floats, moe_convert_args)
+
+typedef struct {
+    /* `open` sets the back end's name and state; `close` also follows an `open` that failed. */
+    moe_status (*open)(moe_backend *backend);
+    void (*close)(moe_backend *backend);
+    /* Refuses a shape that these kernels cannot run, with the nearest that they can. */
+    moe_status (*check_shape)(moe_kernel_shape shape);
+#define MOE_KERNEL_FIELD(name, args_type) moe_status (*name)(moe_backend *, const args_type *);
+    MOE_KERNEL_LIST(MOE_KERNEL_FIELD)
+#undef MOE_KERNEL_FIELD
+} moe_kernels;
+
+typedef enum {
+    MOE_KERNELS_AUTO, /* the fastest that the device runs */
+    MOE_KERNELS_SM80, /* those of an RTX 3090, on any GPU; no effect on the CPU */
+} moe_kernel_class;
+
+struct moe_backend {
+    const moe_kernels *kernels;
+    moe_device *device;
+    moe_kernel_class kernel_class;
+    const char *name; /* of the kernels in use: "cpu", "sm80" or "sm90" */
+    size_t real_bytes;
+    void *state;
+};
+
+/* The size of a real on a kind of device, which need not be present. */
+size_t moe_real_bytes(moe_device_kind kind);
+
+/* The back end of `device`, which must outlive it. Closing NULL does nothing. */
+moe_status moe_backend_open(moe_device *device, moe_kernel_class kernel_class, moe_backend **backend);
+void moe_backend_close(moe_backend *backend);
+
+/* Runs a kernel on named arguments: MOE_RUN(backend, sum, .values = v, .count = n, .total = t). */
+#define MOE_RUN(backend, kernel, ...) (backend)->kernels->kernel(backend, &(moe_##kernel##_args){__VA_ARGS__})

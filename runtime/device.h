@@ -1,0 +1,77 @@
+/* A device is where arithmetic runs: the CPU or one GPU. It has memory, two streams and marks in time.
+ * Work on a stream is queued in order and may run later; on the CPU it is done when the call returns. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef enum { MOE_DEVICE_CPU, MOE_DEVICE_CUDA, MOE_DEVICE_AUTO } moe_device_kind;
+typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS } moe_stream;
+
+typedef struct moe_device_ops moe_device_ops;
+typedef struct moe_mark moe_mark;
+
+typedef struct {
+    const moe_device_ops *ops;
+    void *state;
+    moe_device_kind kind;       /* never AUTO */
+    int index;                  /* CUDA's number for the GPU */
+    char name[128];             /* "NVIDIA GeForce RTX 3090", or the processor's model */
+    char id[64];                /* the same in two processes exactly when they use the same GPU */
+    void *streams[MOE_STREAMS]; /* cudaStream_t on a GPU */
+    size_t allocated_bytes, peak_bytes;
+
+    /* Called again and again while the host waits for a mark; a failure ends the wait. The exchange sets
+     * it, so that no wait outlasts a dead peer. */
+    moe_status (*watch)(void *watcher, double waited_seconds);
+    void *watcher;
+} moe_device;
+
+/* The usable GPUs. With none, `*why_none` says why: no CUDA in this build, no driver, or no card. */
+int moe_gpu_count(const char **why_none);
+
+/* Opens the CPU or GPU `index`. `kind` is not AUTO. Closing NULL does nothing. */
+moe_status moe_device_open(moe_device_kind kind, int index, moe_device **device);
+void moe_device_close(moe_device *device);
+
+/* "cpu" or "cuda". */
+const char *moe_device_kind_name(moe_device_kind kind);
+
+/* What could still be allocated: the GPU's free memory, or the host's within this process's limits. */
+moe_status moe_device_free_bytes(moe_device *device, size_t *bytes);
+
+/* Device memory, aligned to 256 bytes and not cleared. Freeing NULL does nothing. */
+moe_status moe_device_allocate(moe_device *device, size_t bytes, void **memory);
+void moe_device_free(moe_device *device, void *memory);
+
+/* Host memory that copies reach without blocking the host (pinned, for a GPU). */
+moe_status moe_device_allocate_host(moe_device *device, size_t bytes, void **memory);
+void moe_device_free_host(moe_device *device, void *memory);
+
+/* Queues a copy between any two of host and device memory. Host memory must stay as it is until done. */
+moe_status moe_device_copy(moe_device *device, moe_stream stream, void *to, const void *from, size_t bytes);
+
+/* Queues on the compute stream the setting of every byte to `value`. */
+moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t bytes);
+
+/* The host waits until both streams have run all that is queued. */
+moe_status moe_device_finish(moe_device *device);
+
+/* A mark is a point in a stream. It may be set again and again; it stands for its latest setting. */
+moe_status moe_mark_create(moe_device *device, moe_mark **mark);
+void moe_mark_destroy(moe_device *device, moe_mark *mark);
+moe_status moe_mark_set(moe_device *device, moe_mark *mark, moe_stream stream);
+
+/* Work queued on `stream` from now on waits for the mark. The host does not. */
+moe_status moe_mark_hold(moe_device *device, moe_mark *mark, moe_stream stream);
+
+/* The host waits until the mark is reached. */
+moe_status moe_mark_wait(moe_device *device, moe_mark *mark);
+
+/* When a reached mark was reached, on the clock of moe_seconds(). */
+moe_status moe_mark_seconds(moe_device *device, moe_mark *mark, double *seconds);
+
+/* This host's monotonic clock. */
+double moe_seconds(void);

@@ -1,0 +1,66 @@
+/* The ranks of a run, their groups, and small blocking collectives over host memory.
+ * Every collective gives up with an error after the world's timeout. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { MOE_MAX_RANKS = 64 };
+
+typedef enum {
+    MOE_TEAM_ALL,
+    MOE_TEAM_GROUP, /* this rank's group */
+    MOE_TEAM_PLACE, /* the ranks with this rank's place, one from each group */
+    MOE_TEAMS
+} moe_team;
+
+typedef struct {
+    int rank, ranks;
+    int host_rank, host_ranks; /* among the ranks on this host */
+    int group, group_ranks;    /* one group of all ranks until moe_world_form_groups */
+    int place;                 /* this rank's index in its group */
+    double timeout_seconds;
+    struct moe_world_state *state;
+} moe_world;
+
+/* Whether mpirun or srun started this process. */
+bool moe_world_was_launched(void);
+
+/* Joins the launcher's world, or makes a world of one rank, without MPI, when there is no launcher.
+ * Once a process. Closing is collective. */
+moe_status moe_world_open(double timeout_seconds, moe_world **world);
+void moe_world_close(moe_world *world);
+
+/* Ends every rank with `exit_status`. For a command whose failure the other ranks cannot learn of. */
+void moe_world_abort(moe_world *world, int exit_status);
+
+/* Splits the ranks into groups of `group_ranks`, which divides their number. Collective; may be repeated
+ * while no exchange is open. */
+moe_status moe_world_form_groups(moe_world *world, int group_ranks);
+
+int moe_team_size(const moe_world *world, moe_team team);
+
+/* The rank of a team's member `index`. */
+int moe_team_rank(const moe_world *world, moe_team team, int index);
+
+/* Collective. If any rank passes a failure, all return the lowest such rank's status, with its message. */
+moe_status moe_world_agree(moe_world *world, moe_status status);
+
+moe_status moe_world_barrier(moe_world *world);
+
+/* `root` is an index in the team. */
+moe_status moe_world_broadcast(moe_world *world, moe_team team, int root, void *data, size_t bytes);
+
+/* all[member] = that member's `bytes` bytes: on every member, or for the second on the first member only. */
+moe_status moe_world_all_gather(moe_world *world, moe_team team, const void *mine, size_t bytes, void *all);
+moe_status moe_world_gather(moe_world *world, moe_team team, const void *mine, size_t bytes, void *all);
+
+/* In place, on every member. */
+moe_status moe_world_sum(moe_world *world, moe_team team, double *values, int count);
+moe_status moe_world_max(moe_world *world, moe_team team, double *values, int count);
+
+/* Between two ranks. */
+moe_status moe_world_send(moe_world *world, int rank, const void *data, size_t bytes);
+moe_status moe_world_receive(moe_world *world, int rank, void *data, size_t bytes);
