@@ -1,0 +1,25 @@
+/* Saves a model with the state of its run, and loads it on any number of ranks. Only rank 0 touches the file.
+ * Every function but the last three is collective, and all ranks fail alike. */
+#pragma once
+
+#include "experiments/formats/checkpoint_file.h"
+#include "experiments/model/model.h"
+
+typedef struct moe_checkpoint moe_checkpoint;
+
+/* Writes the weights and the optimiser's state to `path`, which holds the old file until the new is whole. */
+moe_status moe_checkpoint_save(const char *path, moe_model *model, const moe_run_state *state);
+
+/* `run` is a run's folder, or one of its checkpoint files. A missing or damaged one is refused. */
+moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint **checkpoint);
+
+/* Fills the weights of a model of the stored shape, of any context and use, and refreshes its operands.
+ * A model for training also gets the optimiser's state. */
+moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model);
+
+/* What is stored beside the tensors, the same on every rank, until the checkpoint is closed. */
+const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint);
+const moe_run_state *moe_checkpoint_state(const moe_checkpoint *checkpoint);
+
+/* Closing NULL does nothing. */
+void moe_checkpoint_close(moe_checkpoint *checkpoint);
