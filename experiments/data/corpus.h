@@ -1,0 +1,47 @@
+/* Files of text or of tokens, read as one sequence of tokens, in memory that does not grow with them. */
+#pragma once
+
+#include "experiments/formats/options.h"
+
+enum { MOE_BYTE_VOCAB = 256 };
+
+typedef struct moe_corpus moe_corpus;
+
+typedef struct {
+    int64_t tokens;
+    int files;
+    int skipped_files; /* found in folders and globs, but empty or of another kind */
+    bool is_text;
+    bool was_sampled;     /* too large to scan whole, so the next two rest on samples */
+    int64_t largest_id;   /* of those scanned */
+    uint64_t fingerprint; /* of the files' lengths and scanned tokens, not of their names */
+} moe_corpus_facts;
+
+/* Opens files, folders and globs, in the order given, leaving out the files of `except` (usually NULL).
+ * Closing NULL does nothing. */
+moe_status moe_corpus_open(const moe_strings *paths, const moe_corpus *except, moe_corpus **corpus);
+void moe_corpus_close(moe_corpus *corpus);
+
+const moe_corpus_facts *moe_corpus_facts_of(const moe_corpus *corpus);
+
+/* The path of its first file, for messages. */
+const char *moe_corpus_name(const moe_corpus *corpus);
+
+/* Refuses a scanned id of `vocab` or more, and has every later read do the same. `fix` is static advice for
+ * the message. */
+moe_status moe_corpus_limit_ids(moe_corpus *corpus, int vocab, const char *fix);
+
+moe_status moe_corpus_read(moe_corpus *corpus, int64_t first, int count, int32_t *tokens);
+
+/* A run of a corpus's tokens to evaluate on. Every token but the first is a target, once. */
+typedef struct {
+    moe_corpus *corpus;
+    int64_t first, tokens;
+} moe_span;
+
+/* How many consecutive windows of `context` cover its tokens - 1 targets. The last may be partial. */
+int64_t moe_span_windows(moe_span span, int context);
+
+/* Fills inputs[context] and targets[context]. Past the span's end, inputs are 0 and targets -1. */
+moe_status moe_span_read_window(moe_span span, int context, int64_t window, int32_t *inputs,
+                                int32_t *targets);

@@ -1,0 +1,31 @@
+/* A training run's data: the held-out split, and the order in which windows are visited. */
+#pragma once
+
+#include "experiments/data/corpus.h"
+
+typedef struct {
+    const moe_strings *data, *val_data; /* with no val_data, the end of the data is held out */
+    int context, batch;
+    int vocab;           /* 0: 256 for text; for tokens, the multiple of 128 above the largest id scanned */
+    int64_t eval_tokens; /* the most to hold out */
+    uint64_t seed;
+} moe_dataset_options;
+
+typedef struct {
+    moe_span training, held_out;
+    int vocab, context, batch;
+    uint64_t seed;
+    int64_t epoch_windows;
+    uint64_t fingerprint; /* of both spans; a run must not resume on another */
+} moe_dataset;
+
+/* Not collective: every rank opens the same files. moe_dataset_close may follow a failure. */
+moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options);
+void moe_dataset_close(moe_dataset *dataset);
+
+/* Where sequence `index` of a step (counted from 1) starts. It depends on the seed, the step and the index
+ * alone, so the step is all the position that a checkpoint needs. */
+int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index);
+
+/* A trainer's read_sequence, with a moe_dataset as its source: gives context + 1 tokens. */
+moe_status moe_dataset_read_sequence(void *dataset, int64_t step, int index, int32_t *tokens);

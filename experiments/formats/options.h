@@ -1,0 +1,123 @@
+/* Every option of every command. One table (option_table.c) drives flags, INI keys, --help and the saved
+ * config. Options are named here as on the command line, without the dashes: "top-k". */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* The commands, as bits, so that an option can name those that take it. */
+enum { MOE_FOR_TRAIN = 1, MOE_FOR_EVAL = 2, MOE_FOR_GENERATE = 4, MOE_FOR_BENCH = 8 };
+
+enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
+enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
+
+/* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
+typedef enum {
+    MOE_SOURCE_DEFAULT,
+    MOE_SOURCE_STORED, /* the config of the run being resumed */
+    MOE_SOURCE_PRESET,
+    MOE_SOURCE_CONFIG,
+    MOE_SOURCE_FLAG,
+} moe_source;
+
+typedef struct {
+    moe_source source;
+    char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
+} moe_origin;
+
+typedef struct {
+    char **items;
+    int count;
+} moe_strings;
+
+enum { MOE_MAX_OPTIONS = 96 };
+
+/* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
+ * moe_plan_training (commands/command.h) chooses those marked "planned". */
+typedef struct {
+    moe_strings arguments; /* the words that are not flags: MODEL, SHAPE... */
+
+    char *out, *config, *preset;
+    int ranks;     /* auto; the world's, once a command runs */
+    int device;    /* a moe_device_kind */
+    int transport; /* a moe_transport_kind */
+    int kernels;   /* a moe_kernel_class */
+    int64_t seed;
+    double timeout; /* seconds */
+    bool resume, force, json, help;
+
+    moe_strings data, val_data;
+    int vocab;      /* auto, planned */
+    int trained_on; /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
+
+    int layers, heads, width, context;
+    int kv_heads; /* auto, planned */
+    double dropout;
+
+    int experts, expert_width, top_k; /* auto, planned */
+    int router;                       /* 0 is softmax */
+    double balance_loss, z_loss;
+    int expert_ranks; /* auto; stays so, to suit any number of ranks: see moe_training_plan */
+
+    int batch;
+    int micro_batch;      /* likewise */
+    int64_t steps;        /* planned from train_tokens, where that is given */
+    int64_t train_tokens; /* 0 once planned */
+    double lr;
+    double min_lr; /* negative until planned */
+    int64_t warmup;
+    int schedule; /* MOE_SCHEDULE_* */
+    double beta2, weight_decay, clip;
+
+    int64_t eval_every; /* 0: only after the last step */
+    int64_t eval_tokens;
+    int64_t checkpoint_every; /* 0: only after the last step */
+    int64_t keep_every;       /* 0: keep only the latest checkpoint */
+    int64_t trace_every;      /* auto; train chooses it */
+
+    char *prompt;
+    int tokens;
+    double temperature;
+
+    int tracing; /* MOE_TRACING_* */
+
+    moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
+} moe_options;
+
+/* Sets the defaults. moe_options_destroy follows it, whatever fails in between. */
+void moe_options_init(moe_options *options);
+void moe_options_destroy(moe_options *options);
+
+/* Reads the words after a command's name, then the --config and --preset that they name. `command` is one
+ * MOE_FOR_* bit. */
+moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words);
+
+/* Reads INI text. `name` stands for it in errors. For a run's stored config, the source is STORED. */
+moe_status moe_options_read_text(moe_options *options, const char *text, const char *name, moe_source source);
+
+/* The options that describe a training run, as INI text that reads back exactly. The caller frees it.
+ * It leaves out --out, --resume, --force, --json, --config and --preset. */
+moe_status moe_options_write_text(const moe_options *options, char **text);
+
+/* Takes from a run's stored config all that the user did not give, and refuses, by name, a change to an
+ * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport,
+ * kernels, timeout, expert-ranks, micro-batch), its length and learning rate (steps, train-tokens, lr,
+ * min-lr, schedule), how often it records (*-every), and the paths of its data, which are judged by their
+ * fingerprint instead. */
+moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name);
+
+moe_source moe_options_source(const moe_options *options, const char *name);
+
+/* Whether the user gave an option: by a flag, --config or --preset. */
+bool moe_options_given(const moe_options *options, const char *name);
+
+/* Returns `status`. If that is a refusal whose message names options that came from a file, it first puts
+ * the place of the earliest named before the message: "run.ini:7: top-k is 5, but ...". */
+moe_status moe_options_locate(const moe_options *options, moe_status status);
+
+/* A command's options, by group, for --help. The caller frees the text. */
+moe_status moe_options_help(unsigned command, char **text);
