@@ -7,6 +7,8 @@ typedef enum {
     MOE_BAD_INPUT = 2, /* bad usage or input; also the command's exit status */
 } moe_status;
 
+enum { MOE_MESSAGE_BYTES = 2048 }; /* a longer message is cut */
+
 /* Sets this thread's message. The arguments may include moe_error_message(), to add context to it. */
 void moe_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -1,0 +1,29 @@
+# Finds the host's libraries: through pkg-config, or else on the compiler's own paths.
+
+PKG_CONFIG ?= pkg-config
+
+# The first of some package names that pkg-config knows.
+known = $(firstword $(foreach name,$1,$(shell $(PKG_CONFIG) --exists $(name) 2>/dev/null && echo $(name))))
+links = $(if $1,$(shell $(PKG_CONFIG) --libs $1),$2)
+
+MPI_PACKAGE := $(call known,ompi-c ompi mpi-c)
+HDF5_PACKAGE := $(call known,hdf5-serial hdf5)
+BLAS_PACKAGE := $(call known,openblas)
+JANSSON_PACKAGE := $(call known,jansson)
+INIH_PACKAGE := $(call known,inih)
+CMOCKA_PACKAGE := $(call known,cmocka)
+PACKAGES := $(strip $(MPI_PACKAGE) $(HDF5_PACKAGE) $(BLAS_PACKAGE) $(JANSSON_PACKAGE) $(INIH_PACKAGE) $(CMOCKA_PACKAGE))
+
+LIBRARY_INCLUDES := $(patsubst -I%,-isystem %,$(if $(PACKAGES),$(shell $(PKG_CONFIG) --cflags $(PACKAGES))))
+HDF5_LINKS := $(call links,$(HDF5_PACKAGE),-lhdf5)
+LIBRARY_LINKS := $(call links,$(MPI_PACKAGE),-lmpi) $(HDF5_LINKS) -lhdf5_hl \
+    $(call links,$(BLAS_PACKAGE),-lopenblas) $(call links,$(JANSSON_PACKAGE),-ljansson) \
+    $(call links,$(INIH_PACKAGE),-linih)
+CMOCKA_LINKS := $(call links,$(CMOCKA_PACKAGE),-lcmocka)
+
+.PHONY: check-libraries
+check-libraries:
+	@for header in stdio.h mpi.h hdf5.h cblas.h jansson.h ini.h; do \
+	    $(CC) $(CPPFLAGS) $(LIBRARY_INCLUDES) -E -include $$header -x c /dev/null >/dev/null 2>&1 || { \
+	        echo "$(CC) cannot find $$header. Run 'make deps', or see docs/building.md." >&2; exit 1; }; \
+	done

@@ -1,0 +1,109 @@
+# docs/building.md describes the targets and the settings.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+CPU_FLAGS ?= -march=native
+NVCCFLAGS ?= -O3 -lineinfo -Werror all-warnings
+
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+
+ifneq ($(filter deps,$(MAKECMDGOALS)),)
+
+# Libraries are looked for while this file is read, so the other goals go to a second make, after `deps`.
+LATER_GOALS := $(filter-out deps,$(MAKECMDGOALS))
+.PHONY: deps later $(LATER_GOALS)
+deps:
+	@.make/install-packages
+later: deps
+	@$(MAKE) $(LATER_GOALS)
+$(LATER_GOALS): later
+	@:
+
+else
+
+include .make/libraries.mk
+include .make/cuda.mk
+
+# Sources
+
+find = $(sort $(shell find $(wildcard $1) -name '$2' -not -name '.*'))
+objects = $(1:%=$(BUILD)/objects/%.o)
+
+LIBRARY_FOLDERS := runtime kernels router experts
+FOLDERS := $(LIBRARY_FOLDERS) experiments tests
+MAIN := experiments/commands/main.c
+LIBRARY_SOURCES := $(call find,$(LIBRARY_FOLDERS),*.c) $(call find,$(LIBRARY_FOLDERS),*.cu)
+ifeq ($(CUDA),0)
+LIBRARY_SOURCES := $(filter-out runtime/cuda/% kernels/cuda/%,$(LIBRARY_SOURCES))
+endif
+EXPERIMENT_SOURCES := $(filter-out $(MAIN),$(call find,experiments,*.c))
+TEST_SOURCES := $(call find,tests,test_*.c)
+DRIVER_SOURCES := $(call find,tests,*_driver.c)
+SUPPORT_SOURCES := $(filter-out $(TEST_SOURCES) $(DRIVER_SOURCES),$(call find,tests,*.c))
+SOURCES := $(LIBRARY_SOURCES) $(EXPERIMENT_SOURCES) $(MAIN) $(TEST_SOURCES) $(DRIVER_SOURCES) $(SUPPORT_SOURCES)
+PRESETS := $(wildcard experiments/presets/*.ini)
+
+ARCHIVES := $(BUILD)/libexperiments.a $(BUILD)/libmoerig.a
+TESTS := $(TEST_SOURCES:%.c=$(BUILD)/%)
+DRIVERS := $(DRIVER_SOURCES:%.c=$(BUILD)/%)
+
+# Flags
+
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(if $(filter 1,$(WERROR)),-Werror)
+PREPROCESS := -I. -D_GNU_SOURCE $(CPPFLAGS) $(LIBRARY_INCLUDES) $(CUDA_INCLUDES)
+COMPILE := $(CC) -std=c11 -fopenmp $(WARNINGS) $(PREPROCESS) $(CFLAGS)
+COMPILE_CUDA := $(NVCC) -std=c++17 -I. -DMOE_WITH_CUDA -Xcompiler -Wall,-Wextra $(CUDA_TARGETS) $(NVCCFLAGS)
+LINK := $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
+LIBRARIES := $(LIBRARY_LINKS) $(CUDA_LINKS) -lm $(LDLIBS)
+
+# These let loops vectorise. None of them lets the compiler reorder a sum.
+VECTORISE := -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast $(CPU_FLAGS)
+$(BUILD)/objects/kernels/cpu/%: FOLDER_FLAGS := $(VECTORISE)
+
+# Building
+
+.PHONY: all test-programs clean always
+all: $(BUILD)/moerig $(BUILD)/libmoerig.a
+test-programs: $(BUILD)/moerig $(TESTS) $(DRIVERS)
+
+# Each of these files changes only when its setting does, and so rebuilds what rests on the setting.
+$(BUILD)/settings/c: SETTING := $(COMPILE) $(VECTORISE)
+$(BUILD)/settings/cuda: SETTING := $(COMPILE_CUDA)
+$(BUILD)/settings/link: SETTING := $(LINK) $(LIBRARIES) $(SOURCES)
+$(addprefix $(BUILD)/settings/,c cuda link): always | check-libraries check-cuda
+	@mkdir -p $(@D)
+	@echo '$(subst ','\'',$(SETTING))' >$@.new
+	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+
+# Shows a step in a word, or its whole command with V=1.
+step = $(if $(filter 1,$(V)),,@echo '  $1 $2';) mkdir -p $(@D);
+
+$(BUILD)/objects/%.c.o: %.c $(BUILD)/settings/c
+	$(call step,compile,$<) $(COMPILE) $(FOLDER_FLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/objects/%.cu.o: %.cu $(BUILD)/settings/cuda
+	$(call step,compile,$<) $(COMPILE_CUDA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+$(call objects,experiments/presets/presets.c): $(PRESETS)
+
+$(BUILD)/libmoerig.a: $(call objects,$(LIBRARY_SOURCES))
+$(BUILD)/libexperiments.a: $(call objects,$(EXPERIMENT_SOURCES))
+$(BUILD)/libtests.a: $(call objects,$(SUPPORT_SOURCES))
+$(ARCHIVES) $(BUILD)/libtests.a: $(BUILD)/settings/link
+	$(call step,archive,$@) rm -f $@; $(AR) qcs $@ $(filter %.o,$^)
+
+$(BUILD)/moerig: $(call objects,$(MAIN)) $(ARCHIVES)
+	$(call step,link,$@) $(LINK) $^ $(LIBRARIES) -o $@
+
+$(TESTS) $(DRIVERS): $(BUILD)/%: $(BUILD)/objects/%.c.o $(BUILD)/libtests.a $(ARCHIVES)
+	$(call step,link,$@) $(LINK) $^ $(CMOCKA_LINKS) $(LIBRARIES) -o $@
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
+-include .make/checks.mk
+
+endif

@@ -1,0 +1,33 @@
+/* Starts the ranks of a command, and looks after them. A command that runs on several ranks goes:
+ *
+ *     moe_join_launcher(&argc, &argv);                  first thing in main
+ *     ... read the options ...
+ *     if (ranks > 1 && !moe_world_was_launched())
+ *         return what moe_launch(ranks, argv, &exit_status) gives;
+ *     moe_world_open(...); moe_share_cores(world);
+ *     ... work; rank 0 prints the result or the error ...
+ *     moe_world_close(world);                           only then exit: one rank's exit ends the others
+ */
+#pragma once
+
+#include "runtime/world.h"
+
+/* Runs this program on `ranks` ranks of this host, with the arguments argv[1], ... (up to a NULL), and waits.
+ * INT, TERM and USR1 are passed on to the ranks; a second Ctrl-C ends them at once. `*exit_status` is the
+ * ranks', or 128 + n if signal n killed one, which is then reported. Fails only if no rank could start. */
+moe_status moe_launch(int ranks, char *const *argv, int *exit_status);
+
+/* In a rank that moe_launch started, takes over the launcher's arguments, standard output and standard error,
+ * so that isatty() and the terminal's size work as in any process. Elsewhere it does nothing. */
+moe_status moe_join_launcher(int *argc, char ***argv);
+
+/* Gives OpenMP and OpenBLAS this rank's share of its host's cores, unless OMP_NUM_THREADS is set.
+ * Collective. For every world: of one rank, from moe_launch, or from the user's own mpirun or srun. */
+moe_status moe_share_cores(moe_world *world);
+
+/* From now on INT, TERM and USR1 do not end this process, but are noted. A second Ctrl-C still ends it. */
+void moe_catch_stop_signals(void);
+
+/* The first signal noted, or 0. Ranks hear of it at different moments, and some may never, so they must
+ * agree (moe_world_max) before they act. The exit status is then 128 + the signal. */
+int moe_stop_signal(void);

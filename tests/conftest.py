@@ -1,0 +1,47 @@
+"""What all the Python tests share: where the programs are, which device they use, and how ranks start."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: also worth running with MOERIG_TEST_DEVICE=cuda")
+
+
+@pytest.fixture(scope="session")
+def build() -> Path:
+    """The build folder, as an absolute path."""
+    return ROOT / os.environ.get("MOERIG_BUILD", "build")
+
+
+@pytest.fixture(scope="session")
+def device() -> str:
+    """The device under test: "cpu" or "cuda"."""
+    name = os.environ.get("MOERIG_TEST_DEVICE", "cpu")
+    if name not in ("cpu", "cuda"):
+        raise pytest.UsageError(f"MOERIG_TEST_DEVICE is {name!r}, but must be cpu or cuda")
+    return name
+
+
+@pytest.fixture(scope="session")
+def mpirun() -> Callable[[int], list[str]]:
+    """mpirun(n) + [program, ...] runs n ranks of one thread each, even as root and on fewer cores."""
+
+    def prefix(ranks: int) -> list[str]:
+        return [
+            "mpirun",
+            "--allow-run-as-root",
+            "--oversubscribe",
+            *("--bind-to", "none"),
+            *("--stdin", "none"),
+            *("--mca", "pml", "ob1"),
+            *("-x", "OMP_NUM_THREADS=1"),
+            *("-n", str(ranks)),
+        ]
+
+    return prefix
