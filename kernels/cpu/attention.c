@@ -1,0 +1,162 @@
+/* Rotary positions, and causal attention's forward pass. See attention.h for the tiling. */
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/vectors.h"
+
+#include <omp.h>
+
+void moe_cpu_turn(const moe_attention_args *args, float *vector, int position, float direction)
+{
+    const size_t half = (size_t)args->head_size / 2;
+    const float *turns = args->turns + (size_t)position * half * 2;
+#pragma omp simd
+    for (size_t i = 0; i < half; i++) {
+        const float cosine = turns[2 * i];
+        const float sine = direction * turns[2 * i + 1];
+        const float low = vector[i];
+        const float high = vector[i + half];
+        vector[i] = low * cosine - high * sine;
+        vector[i + half] = high * cosine + low * sine;
+    }
+}
+
+moe_status moe_cpu_rotate(moe_backend *backend, const moe_attention_args *args)
+{
+    const size_t stride = (size_t)(args->heads + 2 * args->kv_heads) * args->head_size;
+#pragma omp parallel for collapse(2) num_threads(moe_cpu_threads(backend))
+    for (int sequence = 0; sequence < args->sequences; sequence++)
+        for (int position = args->cached; position < args->length; position++) {
+            float *row = (float *)args->qkv + ((size_t)sequence * args->length + position) * stride;
+            for (int head = 0; head < args->heads + args->kv_heads; head++)
+                moe_cpu_turn(args, row + (size_t)head * args->head_size, position, 1.0F);
+        }
+    return MOE_OK;
+}
+
+moe_query_block moe_cpu_query_block(const moe_attention_args *args, int sequence, int head, int first)
+{
+    const size_t size = (size_t)args->head_size;
+    const int qkv_stride = (args->heads + 2 * args->kv_heads) * args->head_size;
+    const int out_stride = args->heads * args->head_size;
+    const int kv_head = head / (args->heads / args->kv_heads);
+    const int queries = moe_least(MOE_BLOCK_QUERIES, args->length - first);
+    const size_t start = (size_t)sequence * args->length * qkv_stride;
+    const size_t out_row = (size_t)sequence * (args->length - args->cached) + (first - args->cached);
+    return (moe_query_block){
+        .sequence = sequence,
+        .head = head,
+        .first = first,
+        .queries = queries,
+        .keys = first + queries,
+        .qkv_stride = qkv_stride,
+        .out_stride = out_stride,
+        .q = start + (size_t)first * qkv_stride + head * size,
+        .k = start + (args->heads + kv_head) * size,
+        .v = start + (args->heads + args->kv_heads + kv_head) * size,
+        .out = out_row * out_stride + head * size,
+        .log_sums = ((size_t)sequence * args->heads + head) * args->length + first,
+    };
+}
+
+void moe_cpu_score_block(const moe_attention_args *args, const moe_query_block *block, float *scores)
+{
+    const float *qkv = args->qkv;
+    const float scale = 1.0F / sqrtf((float)args->head_size);
+    const int queries = block->queries;
+    moe_cpu_multiply((moe_matmul_args){.a = qkv + block->k,
+                                       .b = qkv + block->q,
+                                       .c = scores,
+                                       .rows = block->keys,
+                                       .columns = queries,
+                                       .depth = args->head_size,
+                                       .a_stride = block->qkv_stride,
+                                       .b_stride = block->qkv_stride,
+                                       .c_stride = MOE_BLOCK_QUERIES,
+                                       .b_transposed = true});
+    for (int key = 0; key < block->keys; key++) {
+        float *row = scores + (size_t)key * MOE_BLOCK_QUERIES;
+        const int first_to_see = key - block->first;
+#pragma omp simd
+        for (int query = 0; query < queries; query++)
+            row[query] = moe_pick(query < first_to_see, -INFINITY, row[query] * scale);
+    }
+}
+
+void moe_cpu_drop_block(const moe_attention_args *args, const moe_query_block *block, float *values)
+{
+    const moe_dropout dropout = args->dropout;
+    const uint32_t first_token = (uint32_t)block->sequence * (uint32_t)args->length + (uint32_t)block->first;
+    const int queries = block->queries;
+    for (int key = 0; key < block->keys && dropout.rate > 0; key++) {
+        float *row = values + (size_t)key * MOE_BLOCK_QUERIES;
+        const uint32_t column = (uint32_t)key * (uint32_t)args->heads + (uint32_t)block->head;
+#pragma omp simd
+        for (int query = 0; query < queries; query++)
+            row[query] *= moe_dropout_scale(dropout, first_token + (uint32_t)query, column);
+    }
+}
+
+/* Turns scores into softmax's numerators, and gives each query's largest score and its denominator. */
+static void exponentiate(const moe_query_block *block, float *scores, float *most, float *sums)
+{
+    const int queries = block->queries;
+    memcpy(most, scores, (size_t)queries * sizeof *most);
+    for (int key = 1; key < block->keys; key++) {
+        const float *row = scores + (size_t)key * MOE_BLOCK_QUERIES;
+#pragma omp simd
+        for (int query = 0; query < queries; query++)
+            most[query] = moe_pick(row[query] > most[query], row[query], most[query]);
+    }
+    moe_clear(sums, queries);
+    for (int key = 0; key < block->keys; key++) {
+        float *row = scores + (size_t)key * MOE_BLOCK_QUERIES;
+#pragma omp simd
+        for (int query = 0; query < queries; query++) {
+            row[query] = moe_exp(row[query] - most[query]);
+            sums[query] += row[query];
+        }
+    }
+}
+
+static void attend(const moe_attention_args *args, moe_query_block block, float *scores)
+{
+    float most[MOE_BLOCK_QUERIES];
+    float sums[MOE_BLOCK_QUERIES];
+    float *out = (float *)args->out + block.out;
+    const int head_size = args->head_size;
+
+    moe_cpu_score_block(args, &block, scores);
+    exponentiate(&block, scores, most, sums);
+    moe_cpu_drop_block(args, &block, scores);
+    moe_cpu_multiply((moe_matmul_args){.a = scores,
+                                       .b = (const float *)args->qkv + block.v,
+                                       .c = out,
+                                       .rows = block.queries,
+                                       .columns = head_size,
+                                       .depth = block.keys,
+                                       .a_stride = MOE_BLOCK_QUERIES,
+                                       .b_stride = block.qkv_stride,
+                                       .c_stride = block.out_stride,
+                                       .a_transposed = true});
+    for (int query = 0; query < block.queries; query++) {
+        float *row = out + (size_t)query * block.out_stride;
+        const float inverse = 1.0F / sums[query];
+#pragma omp simd
+        for (int i = 0; i < head_size; i++)
+            row[i] *= inverse;
+        if (args->log_sums)
+            args->log_sums[block.log_sums + query] = most[query] + logf(sums[query]);
+    }
+}
+
+moe_status moe_cpu_attention(moe_backend *backend, const moe_attention_args *args)
+{
+    moe_cpu_scratch scores;
+    MOE_TRY(moe_cpu_take_scratch(backend, (size_t)args->length * MOE_BLOCK_QUERIES * sizeof(float), &scores));
+#pragma omp parallel for collapse(2) num_threads(moe_cpu_threads(backend))
+    for (int sequence = 0; sequence < args->sequences; sequence++)
+        for (int head = 0; head < args->heads; head++)
+            for (int first = args->cached; first < args->length; first += MOE_BLOCK_QUERIES)
+                attend(args, moe_cpu_query_block(args, sequence, head, first),
+                       moe_cpu_piece(scores, omp_get_thread_num()));
+    return MOE_OK;
+}

@@ -1,0 +1,66 @@
+/* Dense products. Each thread takes a strip of the result along its longer side. */
+#include "kernels/cpu/backend.h"
+#include "kernels/cpu/vectors.h"
+
+#include <cblas.h>
+
+enum { STRIP_GRAIN = 16 };
+
+static moe_matmul_args with_strides(moe_matmul_args product)
+{
+    if (!product.a_stride)
+        product.a_stride = product.a_transposed ? product.rows : product.depth;
+    if (!product.b_stride)
+        product.b_stride = product.b_transposed ? product.depth : product.columns;
+    if (!product.c_stride)
+        product.c_stride = product.columns;
+    return product;
+}
+
+void moe_cpu_multiply(moe_matmul_args product)
+{
+    product = with_strides(product);
+    if (product.rows == 0 || product.columns == 0)
+        return;
+    if (product.depth == 0) {
+        for (int row = 0; row < product.rows && !product.accumulate; row++)
+            moe_clear((float *)product.c + (size_t)row * product.c_stride, product.columns);
+        return;
+    }
+    cblas_sgemm(CblasRowMajor, product.a_transposed ? CblasTrans : CblasNoTrans,
+                product.b_transposed ? CblasTrans : CblasNoTrans, product.rows, product.columns,
+                product.depth, 1.0F, product.a, product.a_stride, product.b, product.b_stride,
+                product.accumulate ? 1.0F : 0.0F, product.c, product.c_stride);
+}
+
+static moe_matmul_args strip_of_rows(moe_matmul_args product, moe_span span)
+{
+    const size_t first = (size_t)span.first;
+    product.a = (const float *)product.a + (product.a_transposed ? first : first * product.a_stride);
+    product.c = (float *)product.c + first * product.c_stride;
+    product.rows = span.end - span.first;
+    return product;
+}
+
+static moe_matmul_args strip_of_columns(moe_matmul_args product, moe_span span)
+{
+    const size_t first = (size_t)span.first;
+    product.b = (const float *)product.b + (product.b_transposed ? first * product.b_stride : first);
+    product.c = (float *)product.c + first;
+    product.columns = span.end - span.first;
+    return product;
+}
+
+moe_status moe_cpu_matmul(moe_backend *backend, const moe_matmul_args *args)
+{
+    const moe_matmul_args whole = with_strides(*args);
+    const int threads = moe_cpu_threads(backend);
+#pragma omp parallel for num_threads(threads)
+    for (int part = 0; part < threads; part++) {
+        if (whole.rows >= whole.columns)
+            moe_cpu_multiply(strip_of_rows(whole, moe_share(whole.rows, STRIP_GRAIN, threads, part)));
+        else
+            moe_cpu_multiply(strip_of_columns(whole, moe_share(whole.columns, STRIP_GRAIN, threads, part)));
+    }
+    return MOE_OK;
+}

@@ -1,0 +1,84 @@
+/* RMSNorm, fused with the residual's addition. A token's row stays in cache between its passes. */
+#include "kernels/cpu/backend.h"
+#include "kernels/cpu/vectors.h"
+
+static void normalise_token(const moe_norm_args *args, int token)
+{
+    const int width = args->width;
+    const size_t start = (size_t)token * width;
+    const float *gain = args->gain;
+    float *residual = args->residual + start;
+    float *out = (float *)args->out + start;
+    float *normalised = args->normalised ? (float *)args->normalised + start : out;
+
+    if (args->branch)
+        moe_add_dropped(residual, (const float *)args->branch + start, width, args->dropout, token);
+    const float inverse_rms = 1.0F / sqrtf(moe_dot(residual, residual, width) / (float)width + args->epsilon);
+    if (args->inverse_rms)
+        args->inverse_rms[token] = inverse_rms;
+#pragma omp simd
+    for (int i = 0; i < width; i++) {
+        const float value = residual[i] * inverse_rms;
+        normalised[i] = value;
+        out[i] = value * gain[i];
+    }
+}
+
+moe_status moe_cpu_norm(moe_backend *backend, const moe_norm_args *args)
+{
+#pragma omp parallel for num_threads(moe_cpu_threads(backend))
+    for (int token = 0; token < args->tokens; token++)
+        normalise_token(args, token);
+    return MOE_OK;
+}
+
+static void token_backward(const moe_norm_backward_args *args, int token, float *gain_gradient)
+{
+    const int width = args->width;
+    const size_t start = (size_t)token * width;
+    const float *gain = args->gain;
+    const float *out_gradient = (const float *)args->out_gradient + start;
+    const float *normalised = (const float *)args->normalised + start;
+    const float inverse_rms = args->inverse_rms[token];
+    float *residual_gradient = args->residual_gradient + start;
+
+    float along = 0; /* the gradient's part along the row itself, which the norm removes */
+#pragma omp simd reduction(+ : along)
+    for (int i = 0; i < width; i++) {
+        const float product = out_gradient[i] * normalised[i];
+        gain_gradient[i] += product;
+        along += product * gain[i];
+    }
+    const float mean = along / (float)width;
+    if (args->is_last_norm)
+        moe_clear(residual_gradient, width);
+#pragma omp simd
+    for (int i = 0; i < width; i++)
+        residual_gradient[i] += (out_gradient[i] * gain[i] - normalised[i] * mean) * inverse_rms;
+
+    if (args->branch_gradient) {
+        float *branch_gradient = (float *)args->branch_gradient + start;
+        moe_clear(branch_gradient, width);
+        moe_add_dropped(branch_gradient, residual_gradient, width, args->dropout, token);
+    }
+}
+
+moe_status moe_cpu_norm_backward(moe_backend *backend, const moe_norm_backward_args *args)
+{
+    const int threads = moe_cpu_threads(backend);
+    moe_cpu_scratch partial_sums;
+    MOE_TRY(moe_cpu_take_scratch(backend, (size_t)args->width * sizeof(float), &partial_sums));
+#pragma omp parallel for num_threads(threads)
+    for (int part = 0; part < threads; part++) {
+        const moe_span span = moe_share(args->tokens, 1, threads, part);
+        float *gain_gradient = moe_cpu_piece(partial_sums, part);
+        moe_clear(gain_gradient, args->width);
+        for (int token = span.first; token < span.end; token++)
+            token_backward(args, token, gain_gradient);
+    }
+    if (!args->accumulate)
+        moe_clear(args->gain_gradient, args->width);
+    for (int part = 0; part < threads; part++)
+        moe_add(args->gain_gradient, moe_cpu_piece(partial_sums, part), args->width);
+    return MOE_OK;
+}
