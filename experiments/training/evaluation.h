@@ -1,16 +1,14 @@
 /* A model's loss over a run of tokens, in consecutive windows of its context. */
 #pragma once
 
+#include "experiments/data/corpus.h"
 #include "experiments/model/model.h"
 
 typedef struct {
-    /* Gives `count` tokens from number `first` on, where first + count <= `tokens`. */
-    moe_status (*read)(void *source, int64_t first, int64_t count, int32_t *tokens);
-    void *source;
-    int64_t tokens; /* at least 2; all but the first are predicted, once each */
+    moe_span span; /* of at least 2 tokens */
 
     /* If not NULL, gets on every rank the experts of the first `sample_tokens` tokens, as
-     * [layers, sample_tokens, top_k]. They are fewer than `tokens`. */
+     * [layers, sample_tokens, top_k]. They are fewer than the span's. */
     int32_t *sample;
     int sample_tokens;
 } moe_evaluation;
