@@ -13,6 +13,7 @@ typedef struct {
     bool training; /* whether backward will be called */
     int places;    /* the ranks in a group */
     size_t real_bytes;
+    size_t spare_bytes; /* what the pool may take beyond its usual margin, if uneven routing could use it */
 } moe_stack_shape;
 
 /* One layer's tensors for one pass, all in device memory. Backward gets the same `x` as forward did. */

@@ -11,8 +11,12 @@ typedef enum { MOE_USE_TRAINING, MOE_USE_EVALUATION, MOE_USE_GENERATION } moe_mo
 typedef struct {
     moe_model_config config;
     moe_model_use use;
-    int sequences; /* the most in one pass on one rank; the same on all ranks; 1 for generation */
+    int sequences;      /* the most in one pass on one rank; the same on all ranks; 1 for generation */
+    size_t spare_bytes; /* as in moe_stack_shape; MOE_SPARE_BYTES suits most runs */
 } moe_model_options;
+
+/* Little for a card, but with it a small model never recomputes, however unevenly it routes. */
+enum { MOE_SPARE_BYTES = 256 << 20 };
 
 typedef struct {
     size_t parameter_bytes; /* weights, gradients and optimiser state */

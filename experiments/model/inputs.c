@@ -1,0 +1,80 @@
+/* Takes a batch to the device without making the host wait for it. */
+#include "experiments/model/state.h"
+
+#include <string.h>
+
+moe_inputs moe_inputs_lay_out(const moe_model *model, moe_arena *arena)
+{
+    moe_inputs inputs = {0};
+    inputs.ids = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
+    inputs.targets = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
+    if (model->options.use == MOE_USE_TRAINING) {
+        inputs.order = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
+        inputs.starts = moe_arena_take(arena, model->options.config.vocab + 2, sizeof(int32_t));
+    }
+    return inputs;
+}
+
+static moe_status copy_ids(int32_t *to, const int32_t *from, size_t count, int lowest, int limit)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (from[i] < lowest || from[i] >= limit)
+            return MOE_REFUSE("a batch holds token id %d, but the vocabulary has %d; raise --vocab", from[i],
+                              limit);
+        to[i] = from[i];
+    }
+    return MOE_OK;
+}
+
+/* A counting sort, which lets the embedding's gradient be summed in a fixed order. */
+static void sort_by_id(const moe_inputs *inputs, int tokens, int vocab)
+{
+    int32_t *next =
+        inputs->starts + 1; /* next[id] moves from id's start to its end, which is the next start */
+    memset(inputs->starts, 0, (vocab + 2) * sizeof(int32_t));
+    for (int token = 0; token < tokens; token++)
+        next[inputs->ids[token] + 1]++;
+    for (int id = 1; id < vocab; id++)
+        next[id] += next[id - 1];
+    for (int token = 0; token < tokens; token++)
+        inputs->order[next[inputs->ids[token]]++] = token;
+}
+
+static moe_status upload_forced(const moe_pass *pass, const int32_t *experts)
+{
+    const moe_model_config *config = &pass->model->options.config;
+    moe_device *device = pass->backend->device;
+    const size_t count = (size_t)config->layers * pass->tokens * config->top_k;
+    for (size_t i = 0; i < count; i++)
+        if (experts[i] < 0 || experts[i] >= config->experts)
+            return MOE_REFUSE("a forced routing names expert %d of %d", experts[i], config->experts);
+    MOE_TRY(
+        moe_device_copy(device, MOE_STREAM_COMPUTE, pass->model->forced, experts, count * sizeof(int32_t)));
+    return moe_device_finish(device);
+}
+
+moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch)
+{
+    moe_model *model = pass->model;
+    moe_device *device = pass->backend->device;
+    const int vocab = model->options.config.vocab;
+    if (pass->tokens < 0 || pass->cached + pass->tokens > model->most_tokens)
+        return MOE_FAIL("a pass of %d tokens does not fit a model made for %d", pass->cached + pass->tokens,
+                        model->most_tokens);
+    if (pass->is_forced)
+        MOE_TRY(upload_forced(pass, batch->forced_routing));
+
+    const int buffer = (int)(model->uploads % MOE_STAGING_BUFFERS);
+    if (model->uploads >= MOE_STAGING_BUFFERS)
+        MOE_TRY(moe_mark_wait(device, model->staged[buffer]));
+    moe_arena staging = {.base = model->staging[buffer]};
+    const moe_inputs staged = moe_inputs_lay_out(model, &staging);
+    MOE_TRY(copy_ids(staged.ids, batch->inputs, pass->tokens, 0, vocab));
+    if (batch->targets)
+        MOE_TRY(copy_ids(staged.targets, batch->targets, pass->tokens, -1, vocab));
+    if (pass->training && staged.starts)
+        sort_by_id(&staged, pass->tokens, vocab);
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, model->inputs.ids, staging.base, model->input_bytes));
+    model->uploads++;
+    return moe_mark_set(device, model->staged[buffer], MOE_STREAM_COMPUTE);
+}

@@ -1,0 +1,175 @@
+#include "experiments/model/memory.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+enum {
+    /* Room for the logits of 4,096 tokens at GPT-2's vocabulary: enough for the head's products to run at
+     * full speed. */
+    MOST_LOGIT_BYTES = 400 << 20,
+    MOST_TOKENS = 1 << 24, /* the routers' counts are floats */
+};
+
+static moe_norm_state lay_out_norm(const moe_model *model, moe_arena *arena)
+{
+    const size_t vector_bytes = model->options.config.width * model->real_bytes;
+    moe_norm_state state = {.out = moe_arena_take(arena, model->most_tokens, vector_bytes)};
+    if (model->options.use == MOE_USE_TRAINING) {
+        state.normalised = moe_arena_take(arena, model->most_tokens, vector_bytes);
+        state.inverse_rms = moe_arena_take(arena, model->most_tokens, sizeof(float));
+    }
+    return state;
+}
+
+static void lay_out_activations(moe_model *model, moe_arena *arena)
+{
+    const moe_model_config *config = &model->options.config;
+    const moe_model_use use = model->options.use;
+    const size_t tokens = model->most_tokens;
+    const size_t qkv_bytes = model->parameters.blocks[0].qkv->rows * model->real_bytes;
+    const size_t mixed_bytes = model->parameters.blocks[0].attention_out->columns * model->real_bytes;
+
+    for (int layer = 0; layer < config->layers; layer++) {
+        moe_block_state *block = &model->blocks[layer];
+        if (layer > 0 && use != MOE_USE_TRAINING) {
+            *block = model->blocks[0];
+        } else {
+            block->attention_norm = lay_out_norm(model, arena);
+            block->experts_norm = lay_out_norm(model, arena);
+            block->mixed = moe_arena_take(arena, tokens, mixed_bytes);
+            block->log_sums = moe_arena_take(arena, tokens, config->heads * sizeof(float));
+        }
+        if (layer == 0 || use != MOE_USE_EVALUATION)
+            block->qkv = moe_arena_take(arena, tokens, qkv_bytes);
+    }
+    model->final_norm = lay_out_norm(model, arena);
+    model->residual = moe_arena_take(arena, tokens, config->width * sizeof(float));
+    model->branch = moe_arena_take(arena, tokens, config->width * model->real_bytes);
+    model->logits = moe_arena_take(arena, model->logit_tokens, model->logit_stride * model->real_bytes);
+    model->losses = moe_arena_take(arena, MAX(tokens, (size_t)config->vocab), sizeof(float));
+    model->forced = moe_arena_take(arena, tokens, sizeof(int32_t) * config->layers * config->top_k);
+    if (use == MOE_USE_TRAINING) {
+        model->norm_gradient = moe_arena_take(arena, tokens, config->width * model->real_bytes);
+        model->mixed_gradient = moe_arena_take(arena, tokens, mixed_bytes);
+        model->qkv_gradient = moe_arena_take(arena, tokens, qkv_bytes);
+        model->row_dots = moe_arena_take(arena, tokens, config->heads * sizeof(float));
+    }
+    const size_t before_inputs = arena->used_bytes;
+    model->inputs = moe_inputs_lay_out(model, arena);
+    model->input_bytes = arena->used_bytes - before_inputs;
+}
+
+void moe_model_lay_out(moe_model *model)
+{
+    const moe_model_config *config = &model->options.config;
+    char *base = model->memory;
+    moe_arena parameters = {.base = base};
+    moe_arena tables = {.base = base ? base + model->size.parameter_bytes : NULL};
+    moe_arena scratch = {.base = base ? tables.base + model->table_bytes : NULL};
+
+    moe_parameters_lay_out(&model->parameters, &parameters, model->real_bytes,
+                           model->options.use == MOE_USE_TRAINING);
+    model->turns = moe_arena_take(&tables, config->context, config->head_size * sizeof(float));
+    moe_stack_lay_out(model->stack, &tables, &scratch);
+    lay_out_activations(model, &scratch);
+    model->table_bytes = tables.used_bytes;
+    model->size = (moe_model_memory){.parameter_bytes = parameters.used_bytes,
+                                     .activation_bytes = tables.used_bytes + scratch.used_bytes};
+}
+
+moe_status moe_model_describe(moe_model *model, const moe_model_options *options, moe_device_kind device,
+                              int places, int place)
+{
+    const moe_model_config *config = &options->config;
+    MOE_TRY(moe_model_config_check(config));
+    const int64_t tokens = (int64_t)options->sequences * config->context;
+    if (tokens < 1 || tokens * places > MOST_TOKENS)
+        return MOE_REFUSE(
+            "one pass would hold %lld tokens in a group, but the limit is %d; lower --micro-batch",
+            (long long)tokens * places, MOST_TOKENS);
+    model->options = *options;
+    model->real_bytes = moe_real_bytes(device);
+    model->most_tokens = (int)tokens;
+    model->logit_stride = (config->vocab + 7) / 8 * 8;
+    const int fitting = (int)(MOST_LOGIT_BYTES / (model->logit_stride * model->real_bytes));
+    model->logit_tokens = MIN(model->most_tokens, fitting >= 256 ? fitting / 256 * 256 : fitting);
+    if (options->use == MOE_USE_GENERATION)
+        model->logit_tokens = 1;
+
+    const moe_stack_shape stack = {
+        .layers = config->layers,
+        .tokens = model->most_tokens,
+        .width = config->width,
+        .expert_width = config->expert_width,
+        .experts = config->experts,
+        .top_k = config->top_k,
+        .renormalise = config->renormalise,
+        .training = options->use == MOE_USE_TRAINING,
+        .places = places,
+        .real_bytes = model->real_bytes,
+        .spare_bytes = options->spare_bytes,
+    };
+    MOE_TRY(moe_stack_create(&stack, &model->stack));
+    MOE_TRY(moe_parameters_create(&model->parameters, config, places, place));
+    model->blocks = calloc(config->layers, sizeof *model->blocks);
+    if (!model->blocks)
+        return MOE_FAIL("out of host memory for %d layers", config->layers);
+    moe_model_lay_out(model);
+    return MOE_OK;
+}
+
+void moe_model_release(moe_model *model)
+{
+    free(model->blocks);
+    moe_parameters_destroy(&model->parameters);
+    moe_stack_destroy(model->stack);
+}
+
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int expert_ranks,
+                          moe_model_memory *memory)
+{
+    moe_model model = {0};
+    const moe_status status = moe_model_describe(&model, options, device, expert_ranks, 0);
+    *memory = model.size;
+    moe_model_release(&model);
+    return status;
+}
+
+static bool fits(moe_model_memory memory, size_t free_bytes)
+{
+    return memory.parameter_bytes + memory.activation_bytes <= free_bytes;
+}
+
+static double in_gib(size_t bytes)
+{
+    return (double)bytes / 0x1p30;
+}
+
+moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes)
+{
+    const moe_device_kind device = rank->device->kind;
+    moe_model_memory needed = {0};
+    MOE_TRY(moe_model_plan(options, device, rank->world->group_ranks, &needed));
+    if (fits(needed, free_bytes))
+        return MOE_OK;
+
+    int fitting = 0;
+    for (int too_many = options->sequences; too_many - fitting > 1;) {
+        moe_model_options smaller = *options;
+        moe_model_memory memory = {0};
+        smaller.sequences = (fitting + too_many) / 2;
+        MOE_TRY(moe_model_plan(&smaller, device, rank->world->group_ranks, &memory));
+        *(fits(memory, free_bytes) ? &fitting : &too_many) = smaller.sequences;
+    }
+    moe_set_error(
+        "the model needs %.1f GiB of memory on a rank (%.1f for parameters and %.1f for activations), "
+        "but %.1f GiB is free for it on %s",
+        in_gib(needed.parameter_bytes + needed.activation_bytes), in_gib(needed.parameter_bytes),
+        in_gib(needed.activation_bytes), in_gib(free_bytes),
+        device == MOE_DEVICE_CPU ? "the host" : rank->device->name);
+    if (fitting > 0)
+        return MOE_REFUSE("%s; --micro-batch %d fits", moe_error_message(), fitting);
+    return MOE_REFUSE("%s; no micro-batch fits, so spread the experts over more GPUs, or lower --layers, "
+                      "--width, --experts, --expert-width or --context",
+                      moe_error_message());
+}

@@ -1,0 +1,124 @@
+/* Makes a model on a rank, and takes it down. */
+#include "experiments/model/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Left free on a GPU for the kernels that CUDA and cuBLAS load on first use. */
+enum { GPU_RESERVE_BYTES = 256 << 20 };
+
+/* The ranks that draw on this rank's memory, itself included. Collective. */
+static moe_status count_sharers(const moe_rank *rank, int *sharers)
+{
+    *sharers = rank->world->host_ranks;
+    if (rank->device->kind == MOE_DEVICE_CPU)
+        return MOE_OK;
+    char ids[MOE_MAX_RANKS][sizeof rank->device->id];
+    MOE_TRY(moe_world_all_gather(rank->world, MOE_TEAM_ALL, rank->device->id, sizeof *ids, ids));
+    *sharers = 1;
+    for (int other = 0; other < rank->world->ranks; other++)
+        *sharers += other != rank->world->rank && strcmp(ids[other], rank->device->id) == 0;
+    return MOE_OK;
+}
+
+static moe_status check(const moe_rank *rank, const moe_model_options *options)
+{
+    const moe_model_config *config = &options->config;
+    int sharers = 1;
+    size_t free_bytes = 0;
+    MOE_TRY(count_sharers(rank, &sharers));
+    MOE_TRY(moe_model_config_check(config));
+    MOE_TRY(rank->backend->kernels->check_shape((moe_kernel_shape){
+        .width = config->width, .expert_width = config->expert_width, .head_size = config->head_size}));
+    MOE_TRY(moe_device_free_bytes(rank->device, &free_bytes));
+    free_bytes /= sharers;
+    if (rank->device->kind == MOE_DEVICE_CUDA)
+        free_bytes -= free_bytes < GPU_RESERVE_BYTES ? free_bytes : GPU_RESERVE_BYTES;
+    return moe_model_check_fit(options, rank, free_bytes);
+}
+
+static moe_status upload_turns(const moe_model *model)
+{
+    const moe_model_config *config = &model->options.config;
+    const size_t bytes = sizeof(float) * config->context * config->head_size;
+    float *turns = malloc(bytes);
+    if (!turns)
+        return MOE_FAIL("out of host memory for the rotary table");
+    float *next = turns;
+    for (int position = 0; position < config->context; position++)
+        for (int pair = 0; pair < config->head_size / 2; pair++) {
+            const double angle = position * pow(config->rotary_base, -2.0 * pair / config->head_size);
+            *next++ = (float)cos(angle);
+            *next++ = (float)sin(angle);
+        }
+    moe_status status = moe_device_copy(model->rank->device, MOE_STREAM_COMPUTE, model->turns, turns, bytes);
+    if (status == MOE_OK)
+        status = moe_device_finish(model->rank->device);
+    free(turns);
+    return status;
+}
+
+static moe_status build(moe_model *model, moe_rank *rank, const moe_model_options *options)
+{
+    if (!model)
+        return MOE_FAIL("out of host memory for the model");
+    moe_device *device = rank->device;
+    model->rank = rank;
+    MOE_TRY(moe_model_describe(model, options, device->kind, rank->world->group_ranks, rank->world->place));
+    MOE_TRY(moe_device_allocate(device, model->size.parameter_bytes + model->size.activation_bytes,
+                                (void **)&model->memory));
+    moe_model_lay_out(model);
+    for (int buffer = 0; buffer < MOE_STAGING_BUFFERS; buffer++) {
+        MOE_TRY(moe_device_allocate_host(device, model->input_bytes, (void **)&model->staging[buffer]));
+        memset(model->staging[buffer], 0, model->input_bytes);
+        MOE_TRY(moe_mark_create(device, &model->staged[buffer]));
+    }
+    MOE_TRY(moe_device_fill(device, model->memory, 0, model->size.parameter_bytes));
+    MOE_TRY(moe_stack_attach(model->stack, rank));
+    return upload_turns(model);
+}
+
+moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, moe_model **model)
+{
+    /* No rank allocates until all have seen how much is free. */
+    MOE_TRY(moe_world_agree(rank->world, check(rank, options)));
+    moe_model *made = calloc(1, sizeof *made);
+    const moe_status status = moe_world_agree(rank->world, build(made, rank, options));
+    if (status != MOE_OK) {
+        moe_model_destroy(made);
+        return status;
+    }
+    *model = made;
+    return MOE_OK;
+}
+
+void moe_model_destroy(moe_model *model)
+{
+    if (!model)
+        return;
+    moe_device *device = model->rank->device;
+    for (int buffer = 0; buffer < MOE_STAGING_BUFFERS; buffer++) {
+        if (model->staged[buffer])
+            moe_mark_destroy(device, model->staged[buffer]);
+        if (model->staging[buffer])
+            moe_device_free_host(device, model->staging[buffer]);
+    }
+    moe_device_free(device, model->memory);
+    moe_model_release(model);
+    free(model);
+}
+
+const moe_model_options *moe_model_options_of(const moe_model *model)
+{
+    return &model->options;
+}
+
+moe_parameters *moe_model_parameters(moe_model *model)
+{
+    return &model->parameters;
+}
+
+moe_rank *moe_model_rank(moe_model *model)
+{
+    return model->rank;
+}

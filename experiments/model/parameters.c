@@ -1,0 +1,145 @@
+#include "experiments/model/parameters.h"
+
+#include "router/placement.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { ALIGNMENT = 128, BLOCK_TENSORS = 7, OTHER_TENSORS = 3 };
+
+static const float initial_deviation = 0.02F;
+
+size_t moe_tensor_count(const moe_tensor *tensor)
+{
+    return (size_t)tensor->held * tensor->rows * tensor->columns;
+}
+
+/* Appends a tensor to the table and to the buffers; `layer` is -1 for none. */
+static const moe_tensor *add(moe_parameters *parameters, int layer, const char *name, moe_tensor tensor)
+{
+    if (layer < 0)
+        (void)snprintf(tensor.name, sizeof tensor.name, "%s", name);
+    else
+        (void)snprintf(tensor.name, sizeof tensor.name, "layers.%d.%s", layer, name);
+    tensor.offset = parameters->count;
+    parameters->count += (moe_tensor_count(&tensor) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    parameters->tensors[parameters->tensor_count] = tensor;
+    return &parameters->tensors[parameters->tensor_count++];
+}
+
+static moe_tensor matrix(int rows, int columns, float deviation)
+{
+    return (moe_tensor){.rows = rows, .columns = columns, .held = 1, .deviation = deviation};
+}
+
+static moe_tensor for_each_expert(moe_tensor tensor, moe_placement placement, int place)
+{
+    tensor.experts = placement.experts;
+    tensor.first_expert = moe_placement_first(placement, place);
+    tensor.held = moe_placement_count(placement, place);
+    return tensor;
+}
+
+moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
+                                 int place)
+{
+    *parameters = (moe_parameters){0};
+    parameters->tensors = calloc((size_t)config->layers * BLOCK_TENSORS + OTHER_TENSORS, sizeof(moe_tensor));
+    parameters->blocks = calloc(config->layers, sizeof(moe_block_tensors));
+    if (!parameters->tensors || !parameters->blocks) {
+        moe_parameters_destroy(parameters);
+        return MOE_FAIL("out of host memory for the table of parameters");
+    }
+    moe_block_tensors *blocks = parameters->blocks;
+    const int width = config->width;
+    const int qkv_width = (config->heads + 2 * config->kv_heads) * config->head_size;
+    /* Matrices that write to the residual start smaller, so that its variance does not grow with depth. */
+    const float branch_deviation = initial_deviation / sqrtf(2.0F * (float)config->layers);
+
+    const moe_tensor gain = {.rows = 1, .columns = width, .held = 1, .mean = 1};
+    for (int layer = 0; layer < config->layers; layer++) {
+        blocks[layer].attention_norm = add(parameters, layer, "attention_norm", gain);
+        blocks[layer].experts_norm = add(parameters, layer, "experts_norm", gain);
+    }
+    parameters->final_norm = add(parameters, -1, "final_norm", gain);
+    parameters->gain_end = parameters->count;
+
+    const moe_tensor by_word = matrix(config->vocab, width, initial_deviation);
+    parameters->embedding = add(parameters, -1, "embedding", by_word);
+    for (int layer = 0; layer < config->layers; layer++) {
+        blocks[layer].qkv = add(parameters, layer, "qkv", matrix(qkv_width, width, initial_deviation));
+        blocks[layer].attention_out = add(parameters, layer, "attention_out",
+                                          matrix(width, config->heads * config->head_size, branch_deviation));
+        blocks[layer].router =
+            add(parameters, layer, "router", matrix(config->experts, width, initial_deviation));
+    }
+    parameters->head = config->tied_embeddings ? parameters->embedding : add(parameters, -1, "head", by_word);
+    parameters->dense_end = parameters->count;
+
+    const moe_placement placement = {.experts = config->experts, .places = places};
+    const moe_tensor up = matrix(2 * config->expert_width, width, initial_deviation);
+    const moe_tensor down = matrix(width, config->expert_width, branch_deviation);
+    for (int layer = 0; layer < config->layers; layer++) {
+        blocks[layer].up = add(parameters, layer, "up", for_each_expert(up, placement, place));
+        blocks[layer].down = add(parameters, layer, "down", for_each_expert(down, placement, place));
+    }
+    return MOE_OK;
+}
+
+void moe_parameters_destroy(moe_parameters *parameters)
+{
+    free(parameters->tensors);
+    free(parameters->blocks);
+    *parameters = (moe_parameters){0};
+}
+
+void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training)
+{
+    const size_t count = parameters->count;
+    parameters->weights = moe_arena_take(arena, count, sizeof(float));
+    parameters->operands =
+        real_bytes == sizeof(float) ? parameters->weights : moe_arena_take(arena, count, real_bytes);
+    if (!training)
+        return;
+    parameters->gradients = moe_arena_take(arena, count, sizeof(float));
+    parameters->first_moments = moe_arena_take(arena, count, sizeof(float));
+    parameters->second_moments = moe_arena_take(arena, count, sizeof(float));
+}
+
+int64_t moe_parameters_active(const moe_parameters *parameters, int top_k)
+{
+    int64_t sum = 0;
+    for (int index = 0; index < parameters->tensor_count; index++) {
+        const moe_tensor *tensor = &parameters->tensors[index];
+        sum += (int64_t)(tensor->experts ? top_k : 1) * tensor->rows * tensor->columns;
+    }
+    return sum;
+}
+
+int64_t moe_parameters_total(const moe_parameters *parameters)
+{
+    return moe_parameters_active(parameters, parameters->blocks[0].up->experts);
+}
+
+moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed)
+{
+    for (int index = 0; index < parameters->tensor_count; index++) {
+        const moe_tensor *tensor = &parameters->tensors[index];
+        /* Keyed by name, so that adding a tensor to the table changes no other. */
+        uint64_t key = moe_random(seed, MOE_KEY_WEIGHTS);
+        for (const char *letter = tensor->name; *letter; letter++)
+            key = moe_random(key, (unsigned char)*letter);
+        MOE_TRY(MOE_RUN(backend, draw, .values = parameters->weights + tensor->offset,
+                        .count = moe_tensor_count(tensor), .key = key,
+                        .first_index = (uint64_t)tensor->first_expert * tensor->rows * tensor->columns,
+                        .mean = tensor->mean, .deviation = tensor->deviation));
+    }
+    return moe_parameters_refresh(parameters, backend);
+}
+
+moe_status moe_parameters_refresh(moe_parameters *parameters, moe_backend *backend)
+{
+    const moe_convert_args all = {
+        .floats = parameters->weights, .reals = parameters->operands, .count = parameters->count};
+    return backend->kernels->to_reals(backend, &all);
+}

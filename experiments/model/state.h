@@ -1,0 +1,98 @@
+/* The inside of a model. Private to model/. */
+#pragma once
+
+#include "experiments/model/model.h"
+#include "experts/layer.h"
+
+typedef struct {
+    void *out;          /* [tokens, width] */
+    void *normalised;   /* these two only for training */
+    float *inverse_rms; /* [tokens] */
+} moe_norm_state;
+
+/* For training each block has its own; otherwise they share all but, for generation, `qkv`: the cache. */
+typedef struct {
+    moe_norm_state attention_norm, experts_norm;
+    void *qkv;
+    void *mixed; /* attention's output */
+    float *log_sums;
+} moe_block_state;
+
+/* A batch, as one run of memory that one copy uploads. */
+typedef struct {
+    int32_t *ids, *targets;
+    int32_t *order, *starts; /* as in moe_embed_backward_args */
+} moe_inputs;
+
+/* The host fills one staging buffer while the device may still be reading the ones before it. */
+enum { MOE_STAGING_BUFFERS = 4 };
+
+struct moe_model {
+    moe_model_options options;
+    moe_rank *rank;
+    moe_parameters parameters;
+    moe_stack *stack;
+    size_t real_bytes;
+    int most_tokens;
+    int logit_tokens, logit_stride; /* the classifier takes this many tokens at a time */
+
+    char *memory; /* parameters, then tables, then scratch */
+    moe_model_memory size;
+    size_t table_bytes;
+    float *turns; /* as in moe_attention_args */
+
+    moe_block_state *blocks;
+    moe_norm_state final_norm;
+    float *residual; /* [tokens, width]; in backward, its gradient */
+    void *branch;    /* [tokens, width]: what the next norm adds to the residual; in backward, its gradient */
+    void *logits;
+    float *losses; /* [tokens], or for generation the logits as floats */
+    void *norm_gradient, *mixed_gradient, *qkv_gradient;
+    float *row_dots;
+
+    moe_inputs inputs;
+    size_t input_bytes;
+    int32_t *forced; /* [layers, tokens, top_k] */
+    char *staging[MOE_STAGING_BUFFERS];
+    moe_mark *staged[MOE_STAGING_BUFFERS];
+    int64_t uploads;
+};
+
+/* One pass over this rank's sequences. */
+typedef struct {
+    moe_model *model;
+    moe_backend *backend;
+    int sequences, length, cached; /* as in moe_attention_args */
+    int tokens;                    /* those not cached */
+    bool is_forced;
+    const moe_training_pass *training; /* NULL for none */
+} moe_pass;
+
+/* inputs.c */
+moe_inputs moe_inputs_lay_out(const moe_model *model, moe_arena *arena);
+moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch);
+
+/* transformer.c: from the inputs to final_norm.out, and from norm_gradient to the gradients. */
+moe_status moe_transformer_forward(const moe_pass *pass);
+moe_status moe_transformer_backward(const moe_pass *pass);
+
+/* head.c: from final_norm.out to the losses and, in training, to norm_gradient and the head's gradient;
+ * and to the logits of a run of tokens. */
+moe_status moe_head_classify(const moe_pass *pass);
+moe_status moe_head_logits(const moe_pass *pass, int first_token, int tokens);
+
+static inline void *moe_operand(const moe_model *model, const moe_tensor *tensor)
+{
+    return (char *)model->parameters.operands + tensor->offset * model->real_bytes;
+}
+
+static inline float *moe_gradient(const moe_model *model, const moe_tensor *tensor)
+{
+    return model->parameters.gradients + tensor->offset;
+}
+
+/* The reals from row `row` on, of a matrix with `columns` of them to a row. */
+static inline void *moe_row(const moe_model *model, void *matrix, int row, int columns)
+{
+    return (char *)matrix + (size_t)row * columns * model->real_bytes;
+}

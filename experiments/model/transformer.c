@@ -1,0 +1,243 @@
+/* The blocks of the model, forward and backward. A block is
+ *     residual += attention(norm(residual));  residual += experts(norm(residual))
+ * and each sum is done by the norm that follows it. */
+#include "experiments/model/state.h"
+
+/* Where dropout acts. Layer -1 has the embedding's. */
+typedef enum { ATTENTION_WEIGHTS, ATTENTION_BRANCH, EXPERTS_BRANCH, EMBEDDING, SITES } dropout_site;
+
+static moe_dropout dropout_at(const moe_pass *pass, int layer, dropout_site site)
+{
+    if (!pass->training)
+        return (moe_dropout){0};
+    moe_dropout dropout = pass->training->dropout;
+    dropout.key = moe_random(dropout.key, (uint64_t)(layer + 1) * SITES + site);
+    return dropout;
+}
+
+/* A norm, with the branch that it first adds to the residual. The first norm has none. */
+typedef struct {
+    const moe_tensor *gain;
+    const moe_norm_state *state;
+    void *branch;
+    moe_dropout dropout;
+} norm_site;
+
+/* The norm before a layer's attention; past the last layer, the final norm. */
+static norm_site norm_before(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    const bool is_final = layer == model->options.config.layers;
+    return (norm_site){
+        .gain = is_final ? model->parameters.final_norm : model->parameters.blocks[layer].attention_norm,
+        .state = is_final ? &model->final_norm : &model->blocks[layer].attention_norm,
+        .branch = layer > 0 ? model->branch : NULL,
+        .dropout = dropout_at(pass, layer - 1, EXPERTS_BRANCH),
+    };
+}
+
+static norm_site norm_within(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    return (norm_site){
+        .gain = model->parameters.blocks[layer].experts_norm,
+        .state = &model->blocks[layer].experts_norm,
+        .branch = model->branch,
+        .dropout = dropout_at(pass, layer, ATTENTION_BRANCH),
+    };
+}
+
+static moe_status norm(const moe_pass *pass, norm_site site)
+{
+    const moe_model *model = pass->model;
+    return MOE_RUN(pass->backend, norm, .residual = model->residual, .branch = site.branch,
+                   .gain = model->parameters.weights + site.gain->offset, .out = site.state->out,
+                   .normalised = site.state->normalised, .inverse_rms = site.state->inverse_rms,
+                   .tokens = pass->tokens, .width = site.gain->columns,
+                   .epsilon = model->options.config.norm_epsilon, .dropout = site.dropout);
+}
+
+static moe_status norm_backward(const moe_pass *pass, norm_site site)
+{
+    const moe_model *model = pass->model;
+    return MOE_RUN(pass->backend, norm_backward, .out_gradient = model->norm_gradient,
+                   .normalised = site.state->normalised, .inverse_rms = site.state->inverse_rms,
+                   .gain = model->parameters.weights + site.gain->offset,
+                   .residual_gradient = model->residual, .branch_gradient = site.branch,
+                   .gain_gradient = moe_gradient(model, site.gain), .tokens = pass->tokens,
+                   .width = site.gain->columns, .dropout = site.dropout,
+                   .is_last_norm = site.state == &model->final_norm, .accumulate = !pass->training->is_first);
+}
+
+/* y = x weight^T */
+static moe_status linear(const moe_pass *pass, const moe_tensor *weight, const void *x, void *y)
+{
+    return MOE_RUN(pass->backend, matmul, .a = x, .b = moe_operand(pass->model, weight), .b_transposed = true,
+                   .c = y, .rows = pass->tokens, .columns = weight->rows, .depth = weight->columns);
+}
+
+static moe_status linear_backward(const moe_pass *pass, const moe_tensor *weight, const void *x,
+                                  const void *y_gradient, void *x_gradient)
+{
+    MOE_TRY(MOE_RUN(pass->backend, matmul, .a = y_gradient, .a_transposed = true, .b = x,
+                    .c = moe_gradient(pass->model, weight), .c_is_float = true, .rows = weight->rows,
+                    .columns = weight->columns, .depth = pass->tokens,
+                    .accumulate = !pass->training->is_first));
+    return MOE_RUN(pass->backend, matmul, .a = y_gradient, .b = moe_operand(pass->model, weight),
+                   .c = x_gradient, .rows = pass->tokens, .columns = weight->columns, .depth = weight->rows);
+}
+
+static moe_attention_args attention_args(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    const moe_block_state *block = &model->blocks[layer];
+    return (moe_attention_args){
+        .qkv = block->qkv,
+        .turns = model->turns,
+        .out = block->mixed,
+        .log_sums = block->log_sums,
+        .sequences = pass->sequences,
+        .length = pass->length,
+        .heads = model->options.config.heads,
+        .kv_heads = model->options.config.kv_heads,
+        .head_size = model->options.config.head_size,
+        .cached = pass->cached,
+        .dropout = dropout_at(pass, layer, ATTENTION_WEIGHTS),
+        .out_gradient = model->mixed_gradient,
+        .qkv_gradient = model->qkv_gradient,
+        .row_dots = model->row_dots,
+    };
+}
+
+static moe_status attend(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const moe_block_state *block = &model->blocks[layer];
+    const moe_attention_args attention = attention_args(pass, layer);
+    void *uncached_qkv = moe_row(model, block->qkv, pass->cached, tensors->qkv->rows);
+    MOE_TRY(linear(pass, tensors->qkv, block->attention_norm.out, uncached_qkv));
+    MOE_TRY(pass->backend->kernels->rotate(pass->backend, &attention));
+    MOE_TRY(pass->backend->kernels->attention(pass->backend, &attention));
+    return linear(pass, tensors->attention_out, block->mixed, model->branch);
+}
+
+static moe_status attend_backward(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const moe_block_state *block = &model->blocks[layer];
+    const moe_attention_args attention = attention_args(pass, layer);
+    MOE_TRY(
+        linear_backward(pass, tensors->attention_out, block->mixed, model->branch, model->mixed_gradient));
+    MOE_TRY(pass->backend->kernels->attention_backward(pass->backend, &attention));
+    return linear_backward(pass, tensors->qkv, block->attention_norm.out, model->qkv_gradient,
+                           model->norm_gradient);
+}
+
+static moe_layer_io layer_io(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    const moe_model_config *config = &model->options.config;
+    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    moe_layer_io io = {
+        .tokens = pass->tokens,
+        .gate = moe_operand(model, tensors->router),
+        .up = moe_operand(model, tensors->up),
+        .down = moe_operand(model, tensors->down),
+        .x = model->blocks[layer].experts_norm.out,
+        .y = model->branch,
+        .forced = pass->is_forced ? model->forced + (size_t)layer * pass->tokens * config->top_k : NULL,
+    };
+    if (!pass->training)
+        return io;
+    io.y_gradient = model->branch;
+    io.x_gradient = model->norm_gradient;
+    io.gate_gradient = moe_gradient(model, tensors->router);
+    io.up_gradient = moe_gradient(model, tensors->up);
+    io.down_gradient = moe_gradient(model, tensors->down);
+    io.accumulate = !pass->training->is_first;
+    io.balance_loss = pass->training->balance_loss;
+    io.z_loss = pass->training->z_loss;
+    io.token_scale = 1.0F / ((float)pass->training->step_tokens * (float)config->layers);
+    io.pass_tokens = pass->training->pass_tokens;
+    return io;
+}
+
+moe_status moe_transformer_forward(const moe_pass *pass)
+{
+    const moe_model *model = pass->model;
+    const moe_model_config *config = &model->options.config;
+    moe_timeline *timeline = model->rank->timeline;
+    moe_stack_begin_pass(model->stack, pass->training != NULL);
+    MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
+    MOE_TRY(MOE_RUN(pass->backend, embed, .ids = model->inputs.ids,
+                    .table = model->parameters.weights + model->parameters.embedding->offset,
+                    .residual = model->residual, .tokens = pass->tokens, .width = config->width,
+                    .dropout = dropout_at(pass, -1, EMBEDDING)));
+    for (int layer = 0; layer < config->layers; layer++) {
+        const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(norm(pass, norm_before(pass, layer)));
+        MOE_TRY(attend(pass, layer));
+        MOE_TRY(norm(pass, norm_within(pass, layer)));
+        MOE_TRY(moe_layer_forward(model->stack, layer, &io));
+        MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
+    }
+    return norm(pass, norm_before(pass, config->layers));
+}
+
+/* Gradients are finished from the end of the buffers to their start, and summed over ranks as they are. */
+typedef struct {
+    size_t dense_end, experts_end; /* sums have been started from here on */
+    moe_ticket dense_ticket, experts_ticket;
+} reduction;
+
+/* Starts summing the finished gradients of `layer` and all after it; for layer 0, all that are left. */
+static moe_status reduce_from(const moe_pass *pass, int layer, reduction *state)
+{
+    const moe_parameters *parameters = &pass->model->parameters;
+    moe_exchange *exchange = pass->model->rank->exchange;
+    if (!pass->training->is_last || layer == pass->model->options.config.layers)
+        return MOE_OK;
+    const moe_label label = moe_transfer_label(MOE_TRANSFER_GRADIENTS, layer);
+    const size_t dense = layer == 0 ? 0 : parameters->blocks[layer].qkv->offset;
+    const size_t experts = parameters->blocks[layer].up->offset;
+    MOE_TRY(moe_exchange_start_sum(exchange, label, MOE_TEAM_ALL, parameters->gradients + dense,
+                                   state->dense_end - dense, &state->dense_ticket));
+    MOE_TRY(moe_exchange_start_sum(exchange, label, MOE_TEAM_PLACE, parameters->gradients + experts,
+                                   state->experts_end - experts, &state->experts_ticket));
+    state->dense_end = dense;
+    state->experts_end = experts;
+    return MOE_OK;
+}
+
+moe_status moe_transformer_backward(const moe_pass *pass)
+{
+    const moe_model *model = pass->model;
+    const moe_model_config *config = &model->options.config;
+    moe_timeline *timeline = model->rank->timeline;
+    reduction sums = {.dense_end = model->parameters.dense_end, .experts_end = model->parameters.count};
+    MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
+    MOE_TRY(norm_backward(pass, norm_before(pass, config->layers)));
+    for (int layer = config->layers - 1; layer >= 0; layer--) {
+        const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(moe_layer_start_backward(model->stack, layer, &io));
+        MOE_TRY(reduce_from(pass, layer + 1, &sums));
+        MOE_TRY(moe_layer_finish_backward(model->stack, layer, &io));
+        MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
+        MOE_TRY(norm_backward(pass, norm_within(pass, layer)));
+        MOE_TRY(attend_backward(pass, layer));
+        MOE_TRY(norm_backward(pass, norm_before(pass, layer)));
+    }
+    MOE_TRY(MOE_RUN(pass->backend, embed_backward, .order = model->inputs.order,
+                    .starts = model->inputs.starts, .residual_gradient = model->residual,
+                    .table_gradient = moe_gradient(model, model->parameters.embedding),
+                    .vocab = config->vocab, .width = config->width,
+                    .dropout = dropout_at(pass, -1, EMBEDDING),
+                    .accumulate = !pass->training->is_first || config->tied_embeddings));
+    if (!pass->training->is_last)
+        return MOE_OK;
+    MOE_TRY(reduce_from(pass, 0, &sums));
+    MOE_TRY(moe_exchange_finish(model->rank->exchange, sums.dense_ticket));
+    return moe_exchange_finish(model->rank->exchange, sums.experts_ticket);
+}

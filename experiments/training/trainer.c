@@ -1,0 +1,260 @@
+#include "experiments/training/trainer.h"
+
+#include "router/router.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { UNREAD_STEPS = 2 };
+
+static const float beta1 = 0.9F;
+static const float epsilon = 1e-8F;
+
+/* What the device hands back of a step, in host memory that it writes without the host's help. */
+typedef struct {
+    int64_t step;
+    float learning_rate;
+    moe_step_totals totals;
+    float statistics[]; /* [passes, layers, statistics of a router] */
+} step_report;
+
+typedef struct {
+    moe_step_totals totals;
+    int32_t halted;
+} device_state;
+
+struct moe_trainer {
+    moe_model *model;
+    moe_rank *rank;
+    moe_model_config config;
+    moe_trainer_options options;
+    int pass_sequences; /* over all ranks; the last pass may have fewer */
+    int passes;
+
+    device_state *state;
+    step_report *reports[UNREAD_STEPS];
+    int64_t queued, read;
+    bool is_finite;
+
+    int32_t *sequence, *inputs, *targets, *forced;
+    int64_t *load;
+};
+
+static size_t statistics_offset(const moe_trainer *trainer, int pass, int layer)
+{
+    return ((size_t)pass * trainer->config.layers + layer) *
+           moe_router_statistics_count(trainer->config.experts);
+}
+
+static moe_status allocate(moe_trainer *trainer, int micro_batch)
+{
+    const moe_model_config *config = &trainer->config;
+    moe_device *device = trainer->rank->device;
+    const size_t tokens = (size_t)micro_batch * config->context;
+    const size_t forced = trainer->options.forced_routing ? tokens * config->layers * config->top_k : 1;
+    trainer->sequence = calloc(config->context + 1, sizeof(int32_t));
+    trainer->inputs = calloc(tokens, sizeof(int32_t));
+    trainer->targets = calloc(tokens, sizeof(int32_t));
+    trainer->forced = calloc(forced, sizeof(int32_t));
+    trainer->load = calloc((size_t)config->layers * config->experts, sizeof(int64_t));
+    if (!trainer->sequence || !trainer->inputs || !trainer->targets || !trainer->forced || !trainer->load)
+        return MOE_FAIL("out of host memory for a batch of %zu tokens", tokens);
+
+    const size_t report_bytes =
+        sizeof(step_report) + statistics_offset(trainer, trainer->passes, 0) * sizeof(float);
+    for (int index = 0; index < UNREAD_STEPS; index++)
+        MOE_TRY(moe_device_allocate_host(device, report_bytes, (void **)&trainer->reports[index]));
+    MOE_TRY(moe_device_allocate(device, sizeof *trainer->state, (void **)&trainer->state));
+    return moe_device_fill(device, trainer->state, 0, sizeof *trainer->state);
+}
+
+moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer)
+{
+    const moe_model_options *shape = moe_model_options_of(model);
+    if (options->batch < 1 || (int64_t)options->batch * shape->config.context > INT32_MAX)
+        return MOE_REFUSE("a batch of %d sequences of %d tokens is outside 1 to %d tokens; change --batch",
+                          options->batch, shape->config.context, INT32_MAX);
+    moe_trainer *made = calloc(1, sizeof *made);
+    if (!made)
+        return MOE_FAIL("out of host memory for the trainer");
+    *made = (moe_trainer){.model = model,
+                          .rank = moe_model_rank(model),
+                          .config = shape->config,
+                          .options = *options,
+                          .is_finite = true};
+    made->pass_sequences = shape->sequences * made->rank->world->ranks;
+    made->passes = (options->batch - 1) / made->pass_sequences + 1;
+    const moe_status status = allocate(made, shape->sequences);
+    if (status != MOE_OK) {
+        moe_trainer_destroy(made);
+        return status;
+    }
+    *trainer = made;
+    return MOE_OK;
+}
+
+void moe_trainer_destroy(moe_trainer *trainer)
+{
+    if (!trainer)
+        return;
+    moe_device_free(trainer->rank->device, trainer->state);
+    for (int index = 0; index < UNREAD_STEPS; index++)
+        if (trainer->reports[index])
+            moe_device_free_host(trainer->rank->device, trainer->reports[index]);
+    free(trainer->sequence);
+    free(trainer->inputs);
+    free(trainer->targets);
+    free(trainer->forced);
+    free(trainer->load);
+    free(trainer);
+}
+
+/* Where share `index` starts, when `count` things are split into `shares`; the first shares get the spares.
+ */
+static size_t share_start(size_t count, int index, int shares)
+{
+    return count / shares * index + MIN((size_t)index, count % shares);
+}
+
+static int sequences_in_pass(const moe_trainer *trainer, int pass)
+{
+    return MIN(trainer->pass_sequences, trainer->options.batch - pass * trainer->pass_sequences);
+}
+
+static moe_status read_batch(moe_trainer *trainer, int64_t step, int first, int sequences, moe_batch *batch)
+{
+    const moe_trainer_options *options = &trainer->options;
+    const size_t context = trainer->config.context;
+    for (int index = 0; index < sequences; index++) {
+        MOE_TRY(options->read_sequence(options->source, step, first + index, trainer->sequence));
+        memcpy(trainer->inputs + index * context, trainer->sequence, context * sizeof(int32_t));
+        memcpy(trainer->targets + index * context, trainer->sequence + 1, context * sizeof(int32_t));
+    }
+    *batch = (moe_batch){.inputs = trainer->inputs, .targets = trainer->targets, .sequences = sequences};
+    if (!options->forced_routing)
+        return MOE_OK;
+    const size_t choices = context * trainer->config.top_k;
+    for (size_t layer = 0; layer < (size_t)trainer->config.layers; layer++)
+        memcpy(trainer->forced + layer * sequences * choices,
+               options->forced_routing + (layer * options->batch + first) * choices,
+               sequences * choices * sizeof(int32_t));
+    batch->forced_routing = trainer->forced;
+    return MOE_OK;
+}
+
+static moe_status queue_pass(moe_trainer *trainer, step_report *report, int index)
+{
+    const moe_trainer_options *options = &trainer->options;
+    const moe_world *world = trainer->rank->world;
+    const int context = trainer->config.context;
+    const int sequences = sequences_in_pass(trainer, index);
+    const int begin = (int)share_start(sequences, world->rank, world->ranks);
+    const int end = (int)share_start(sequences, world->rank + 1, world->ranks);
+    const int first = index * trainer->pass_sequences + begin;
+    moe_training_pass pass = {
+        .pass_tokens = (int64_t)sequences * context,
+        .step_tokens = (int64_t)options->batch * context,
+        .balance_loss = options->balance_loss,
+        .z_loss = options->z_loss,
+        .dropout = {.rate = options->dropout,
+                    .key = moe_random(moe_random(options->seed, MOE_KEY_DROPOUT), report->step),
+                    .first_token = (uint32_t)(first * context)},
+        .is_first = index == 0,
+        .is_last = index == trainer->passes - 1,
+        .loss_sum = &trainer->state->totals.loss_sum,
+        .statistics = report->statistics + statistics_offset(trainer, index, 0),
+    };
+    MOE_TRY(read_batch(trainer, report->step, first, end - begin, &pass.batch));
+    return moe_model_train_pass(trainer->model, &pass);
+}
+
+/* Adds the squares of one holder's share of some gradients, so that over all ranks each counts once. */
+static moe_status add_squares(moe_trainer *trainer, size_t begin, size_t end, int holder, int holders)
+{
+    enum { BLOCK = 8 };
+    const size_t from = share_start((end - begin) / BLOCK, holder, holders) * BLOCK;
+    const size_t to = share_start((end - begin) / BLOCK, holder + 1, holders) * BLOCK;
+    return MOE_RUN(trainer->rank->backend, sum,
+                   .values = moe_model_parameters(trainer->model)->gradients + begin + from,
+                   .count = to - from, .total = &trainer->state->totals.gradient_squares, .squares = true);
+}
+
+static moe_status queue_update(moe_trainer *trainer, const step_report *report)
+{
+    const moe_rank *rank = trainer->rank;
+    const moe_world *world = rank->world;
+    const moe_parameters *parameters = moe_model_parameters(trainer->model);
+    const moe_trainer_options *options = &trainer->options;
+    moe_step_totals *totals = &trainer->state->totals;
+    moe_ticket ticket = 0;
+    MOE_TRY(moe_timeline_enter(rank->timeline, MOE_PART_OPTIMISER));
+    MOE_TRY(add_squares(trainer, 0, parameters->dense_end, world->rank, world->ranks));
+    MOE_TRY(add_squares(trainer, parameters->dense_end, parameters->count, world->group,
+                        moe_team_size(world, MOE_TEAM_PLACE)));
+    MOE_TRY(moe_exchange_start_sum(rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
+                                   MOE_TEAM_ALL, (float *)totals, sizeof *totals / sizeof(float), &ticket));
+    MOE_TRY(moe_exchange_finish(rank->exchange, ticket));
+    return MOE_RUN(rank->backend, adamw, .weights = parameters->weights,
+                   .first_moments = parameters->first_moments, .second_moments = parameters->second_moments,
+                   .gradients = parameters->gradients, .operands = parameters->operands,
+                   .count = parameters->count, .first_decayed = parameters->gain_end, .totals = totals,
+                   .halted = &trainer->state->halted, .learning_rate = report->learning_rate, .beta1 = beta1,
+                   .beta2 = options->beta2, .epsilon = epsilon, .weight_decay = options->weight_decay,
+                   .clip = options->clip, .correction1 = (float)(1 - pow(beta1, (double)report->step)),
+                   .correction2 = (float)(1 - pow(options->beta2, (double)report->step)));
+}
+
+moe_status moe_trainer_queue_step(moe_trainer *trainer, int64_t step, float learning_rate, bool traced)
+{
+    const moe_rank *rank = trainer->rank;
+    moe_step_totals *totals = &trainer->state->totals;
+    if (trainer->queued - trainer->read == UNREAD_STEPS)
+        return MOE_FAIL("step %lld was queued while %d were unread", (long long)step, UNREAD_STEPS);
+    step_report *report = trainer->reports[trainer->queued++ % UNREAD_STEPS];
+    report->step = step;
+    report->learning_rate = learning_rate;
+
+    MOE_TRY(moe_timeline_open_page(rank->timeline, traced));
+    MOE_TRY(moe_device_fill(rank->device, totals, 0, sizeof *totals));
+    for (int pass = 0; pass < trainer->passes; pass++)
+        MOE_TRY(queue_pass(trainer, report, pass));
+    MOE_TRY(queue_update(trainer, report));
+    MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, &report->totals, totals, sizeof *totals));
+    return moe_timeline_close_page(rank->timeline);
+}
+
+static void add_up_routers(moe_trainer *trainer, const step_report *report, moe_step_result *result)
+{
+    const moe_model_config *config = &trainer->config;
+    memset(trainer->load, 0, sizeof(int64_t) * config->layers * config->experts);
+    for (int pass = 0; pass < trainer->passes; pass++) {
+        const int sequences = sequences_in_pass(trainer, pass);
+        const int64_t tokens = (int64_t)sequences * config->context;
+        const double weight = (double)sequences / trainer->options.batch / config->layers;
+        for (int layer = 0; layer < config->layers; layer++) {
+            const float *statistics = report->statistics + statistics_offset(trainer, pass, layer);
+            result->balance_loss +=
+                weight * moe_router_balance_loss(statistics, config->experts, config->top_k, tokens);
+            result->z_loss += weight * moe_router_z_loss(statistics, config->experts, tokens);
+            for (int expert = 0; expert < config->experts; expert++)
+                trainer->load[layer * config->experts + expert] += (int64_t)statistics[expert];
+        }
+    }
+}
+
+moe_status moe_trainer_read_step(moe_trainer *trainer, moe_step_result *result)
+{
+    if (trainer->read == trainer->queued)
+        return MOE_FAIL("a step was read before it was queued");
+    const step_report *report = trainer->reports[trainer->read++ % UNREAD_STEPS];
+    *result = (moe_step_result){
+        .step = report->step, .learning_rate = report->learning_rate, .load = trainer->load};
+    MOE_TRY(moe_timeline_read_page(trainer->rank->timeline, &result->times));
+    result->loss = report->totals.loss_sum / ((double)trainer->options.batch * trainer->config.context);
+    result->gradient_norm = sqrt((double)report->totals.gradient_squares);
+    trainer->is_finite = trainer->is_finite && isfinite(result->loss) && isfinite(result->gradient_norm);
+    result->is_finite = trainer->is_finite;
+    add_up_routers(trainer, report, result);
+    return MOE_OK;
+}

@@ -1,0 +1,65 @@
+#include "experts/rank.h"
+
+/* Settles AUTO alike on all ranks, and refuses a GPU that is not there. */
+static moe_status choose_device(moe_world *world, moe_device_kind *kind, int *index)
+{
+    *index = 0;
+    if (*kind == MOE_DEVICE_CPU)
+        return MOE_OK;
+    const char *why_none = "";
+    const int gpus = moe_gpu_count(&why_none);
+    double lacking = gpus == 0;
+    MOE_TRY(moe_world_max(world, MOE_TEAM_ALL, &lacking, 1));
+    if (*kind == MOE_DEVICE_AUTO)
+        *kind = lacking > 0 ? MOE_DEVICE_CPU : MOE_DEVICE_CUDA;
+    if (*kind == MOE_DEVICE_CPU)
+        return MOE_OK;
+    if (gpus == 0)
+        return MOE_REFUSE("device is cuda, but rank %d has no GPU (%s); use --device cpu to run without one",
+                          world->rank, why_none);
+    *index = world->host_rank % gpus;
+    return MOE_OK;
+}
+
+static moe_status open_device(moe_rank *rank, moe_rank_options options)
+{
+    int index = 0;
+    MOE_TRY(choose_device(rank->world, &options.device, &index));
+    MOE_TRY(moe_device_open(options.device, index, &rank->device));
+    return moe_backend_open(rank->device, options.kernel_class, &rank->backend);
+}
+
+moe_status moe_rank_open(moe_rank *rank, moe_world *world, moe_rank_options options)
+{
+    *rank = (moe_rank){.world = world};
+    MOE_TRY(moe_world_form_groups(world, options.expert_ranks));
+    MOE_TRY(moe_world_agree(world, open_device(rank, options)));
+    MOE_TRY(moe_world_agree(world, moe_timeline_create(world, rank->device, &rank->timeline)));
+    return moe_world_agree(
+        world, moe_exchange_open(world, rank->device, rank->timeline, options.transport, &rank->exchange));
+}
+
+void moe_rank_close(moe_rank *rank)
+{
+    if (rank->exchange)
+        moe_exchange_close(rank->exchange);
+    if (rank->timeline)
+        moe_timeline_destroy(rank->timeline);
+    moe_backend_close(rank->backend);
+    moe_device_close(rank->device);
+    *rank = (moe_rank){0};
+}
+
+moe_label moe_transfer_label(moe_transfer_kind kind, int layer)
+{
+    static const char *const names[] = {
+        [MOE_PHASE_PLAN] = "plan",
+        [MOE_PHASE_DISPATCH] = "dispatch",
+        [MOE_PHASE_COMBINE] = "combine",
+        [MOE_PHASE_DISPATCH_BACKWARD] = "dispatch backward",
+        [MOE_PHASE_COMBINE_BACKWARD] = "combine backward",
+        [MOE_TRANSFER_GRADIENTS] = "gradient sum",
+        [MOE_TRANSFER_STATISTICS] = "statistics sum",
+    };
+    return (moe_label){.name = names[kind], .kind = (int)kind, .layer = layer};
+}

@@ -1,0 +1,66 @@
+/* The inside of a stack of layers: its memory. Private to experts/. */
+#pragma once
+
+#include "experts/layer.h"
+#include "router/plan.h"
+#include "router/router.h"
+
+/* One round's rows at this rank: all that backward needs of it. Its tokens are this rank's own, then the
+ * guests by place. */
+typedef struct {
+    void *guest_x;      /* [guests, width] */
+    int32_t *slots;     /* [tokens + guests, top_k]: each choice's row */
+    int32_t *starts;    /* [held experts + 1] */
+    int32_t *row_token; /* [rows] */
+    float *row_weight;  /* [rows] */
+    void *gate_up;      /* [rows, 2 * expert_width] */
+    bool is_saved;      /* in the pool; otherwise in scratch, and backward makes them again */
+} moe_rows;
+
+typedef struct {
+    moe_router router;
+    int32_t
+        *send_slots; /* [tokens, top_k]: where in its round's `packed` a token goes, once for each place */
+    int round_count;
+    moe_round *rounds; /* [places] */
+    moe_rows *rows;    /* [places] */
+} moe_layer;
+
+/* Shared by all layers. A pair is what this rank sends or gets back for its own tokens (`packed`), and what
+ * it gets or sends back for its guests. */
+typedef struct {
+    moe_rows unsaved;
+    void *hidden, *out; /* as in moe_experts_args */
+    float *parts;
+    void *packed_vectors, *guest_vectors;                    /* width reals each */
+    moe_choice *packed_choices, *guest_choices;              /* top_k each */
+    float *packed_weight_gradients, *guest_weight_gradients; /* top_k each */
+    float *weight_gradients;                                 /* [tokens, top_k] */
+    void *logit_gradients;
+    moe_traffic *traffic; /* [pieces, places] */
+} moe_stack_scratch;
+
+struct moe_stack {
+    moe_stack_shape shape;
+    moe_plan_shape plan_shape;
+    moe_load round_limit;
+    moe_layer *layers;
+    moe_stack_scratch scratch;
+    float *statistics;
+
+    /* By expert: its owner's place; the same, but -1 for this rank's; its index here, or -1. */
+    int32_t *owner_of, *remote_owner_of, *held_index_of;
+
+    /* Every rank follows how full every place's pool is, so all agree on which rounds are saved. */
+    char *pool;
+    size_t pool_bytes, pool_used_bytes[MOE_MAX_RANKS];
+    bool is_saving;
+
+    moe_rank *rank;
+    int place, held_experts;
+    moe_traffic *group_traffic; /* on the host: [source, pieces, places] */
+    moe_ticket in_flight;
+};
+
+/* Room for a round's rows: in the pool if the pass saves and every place has room, otherwise in scratch. */
+moe_rows moe_stack_take_rows(moe_stack *stack, const moe_round *round);

@@ -1,0 +1,49 @@
+/* The dispatch plan: who sends how many tokens to whom, in how many rounds. Host arithmetic alone.
+ *
+ * Each rank cuts its tokens into as many pieces as its group has places. One piece from every rank is never
+ * more than an even load, even if all of it goes to one place. A round takes as many pieces as fit at every
+ * place: all of them, unless routing is very uneven. All ranks derive the same rounds from the same counts.
+ */
+#pragma once
+
+#include "kernels/expert_args.h"
+#include "router/placement.h"
+#include "runtime/world.h"
+
+/* What arrives at one place. */
+typedef struct {
+    int tokens; /* its own, at most */
+    int guests; /* tokens from other places */
+    int rows;   /* of both */
+} moe_load;
+
+typedef struct {
+    moe_placement placement;
+    int tokens; /* the most on one rank */
+    int top_k;
+} moe_plan_shape;
+
+typedef struct {
+    int first_token, tokens; /* this rank's */
+    int sent[MOE_MAX_RANKS]; /* tokens, by place; 0 for this rank's own */
+    int received[MOE_MAX_RANKS];
+    moe_load loads[MOE_MAX_RANKS];
+} moe_round;
+
+int moe_plan_piece_tokens(moe_plan_shape shape);
+
+/* The fullest place's load under even routing, times `margin`, but no more than any routing can give. */
+moe_load moe_plan_even_load(moe_plan_shape shape, double margin);
+
+/* What one round may bring to a place: that load, and no less than one piece from every rank can bring. */
+moe_load moe_plan_round_limit(moe_plan_shape shape, double margin);
+
+typedef struct {
+    moe_plan_shape shape;
+    moe_load limit;
+    const moe_traffic *traffic; /* [source, piece, destination] */
+    int place, tokens;          /* this rank's */
+} moe_plan_input;
+
+/* Fills at most `places` rounds, and at least one. Gives their number. */
+int moe_plan_rounds(const moe_plan_input *input, moe_round *rounds);
