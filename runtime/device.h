@@ -56,8 +56,9 @@ moe_status moe_device_copy(moe_device *device, moe_stream stream, void *to, cons
 /* Queues on the compute stream the setting of every byte to `value`. */
 moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t bytes);
 
-/* The host waits until both streams have run all that is queued. */
+/* The host waits until both streams, or one, have run all that is queued. */
 moe_status moe_device_finish(moe_device *device);
+moe_status moe_device_finish_stream(moe_device *device, moe_stream stream);
 
 /* A mark is a point in a stream. It may be set again and again; it stands for its latest setting. */
 moe_status moe_mark_create(moe_device *device, moe_mark **mark);
@@ -66,6 +67,9 @@ moe_status moe_mark_set(moe_device *device, moe_mark *mark, moe_stream stream);
 
 /* Work queued on `stream` from now on waits for the mark. The host does not. */
 moe_status moe_mark_hold(moe_device *device, moe_mark *mark, moe_stream stream);
+
+/* Whether the mark is reached, without waiting. */
+moe_status moe_mark_test(moe_device *device, moe_mark *mark, bool *reached);
 
 /* The host waits until the mark is reached. */
 moe_status moe_mark_wait(moe_device *device, moe_mark *mark);

@@ -26,7 +26,3 @@ struct moe_device_ops {
 };
 
 extern const moe_device_ops moe_cpu_device;
-
-/* In CUDA builds only. */
-extern const moe_device_ops moe_cuda_device;
-int moe_cuda_count(const char **why_none);

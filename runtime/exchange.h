@@ -1,7 +1,8 @@
 /* Moves device memory between ranks, over NCCL or MPI, beside the compute stream.
  * A transfer is a start and a finish. It starts after the compute work queued so far, and compute work
  * queued after its finish sees its result. All members of a team start its transfers in the same order,
- * even those in which they have nothing to send or receive. */
+ * even those in which they have nothing to send or receive. NCCL runs a transfer while compute goes on; MPI
+ * runs all of it within the start. After one failure, every call fails. */
 #pragma once
 
 #include "runtime/timeline.h"

@@ -36,6 +36,11 @@ void moe_world_close(moe_world *world);
 /* Ends every rank with `exit_status`. For a command whose failure the other ranks cannot learn of. */
 void moe_world_abort(moe_world *world, int exit_status);
 
+/* Whether a message between ranks failed or timed out. Every collective then fails at once, and closing waits
+ * for no one. The other ranks may never learn why, so this one should report the error, whatever its number.
+ */
+bool moe_world_is_broken(const moe_world *world);
+
 /* Splits the ranks into groups of `group_ranks`, which divides their number. Collective; may be repeated
  * while no exchange is open. */
 moe_status moe_world_form_groups(moe_world *world, int group_ranks);
@@ -44,6 +49,9 @@ int moe_team_size(const moe_world *world, moe_team team);
 
 /* The rank of a team's member `index`. */
 int moe_team_rank(const moe_world *world, moe_team team, int index);
+
+/* This rank's index in a team. */
+int moe_team_index(const moe_world *world, moe_team team);
 
 /* Collective. If any rank passes a failure, all return the lowest such rank's status, with its message. */
 moe_status moe_world_agree(moe_world *world, moe_status status);

@@ -1,0 +1,12 @@
+/* What a CUDA build adds to runtime/. */
+#pragma once
+
+#include "runtime/device_ops.h"
+#include "runtime/transport.h"
+#include "runtime/version.h"
+
+extern const moe_device_ops moe_cuda_device;
+extern const moe_transport_ops moe_nccl_transport;
+
+int moe_cuda_count(const char **why_none);
+void moe_cuda_versions(moe_versions *versions);

@@ -1,0 +1,19 @@
+/* Replaces a file so that a kill or a power cut leaves the old one or the new, never a mixture: the new one
+ * is written beside it as a draft, synced, and renamed. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <limits.h>
+
+#define MOE_DRAFT_SUFFIX ".partial"
+
+moe_status moe_draft_path(const char *path, char draft[PATH_MAX]);
+
+/* Waits until the disk has what was written to a file or folder. */
+moe_status moe_sync_path(const char *path);
+
+/* Puts the draft of `path` in its place. */
+moe_status moe_publish_draft(const char *path);
+
+moe_status moe_replace_text(const char *path, const char *text);

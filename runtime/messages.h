@@ -1,0 +1,40 @@
+/* Messages between ranks, in host memory: all that runtime/ asks of MPI. Private to runtime/.
+ * The world's collectives and the MPI transport are both built on the one call that moves them, so every
+ * wait has a timeout and knows whom it waits for. */
+#pragma once
+
+#include "runtime/world.h"
+
+struct moe_world_state {
+    bool uses_mpi;
+    char breakage[MOE_MESSAGE_BYTES]; /* why the world is broken, or empty */
+};
+
+/* Messages pair up only within a topic, so ranks that are out of step time out rather than read nonsense. */
+typedef enum {
+    MOE_TOPIC_AGREEMENT,
+    MOE_TOPIC_BARRIER,
+    MOE_TOPIC_BROADCAST,
+    MOE_TOPIC_GATHER,
+    MOE_TOPIC_REDUCTION,
+    MOE_TOPIC_PAIR,
+    MOE_TOPIC_TRANSFER,
+    MOE_TOPIC_CLOSE,
+} moe_topic;
+
+typedef struct {
+    int rank; /* the peer's; never this rank's own */
+    bool is_send;
+    void *data;
+    size_t bytes;
+} moe_host_message;
+
+/* Starts MPI, and fills in the world's ranks. */
+moe_status moe_mpi_start(moe_world *world);
+void moe_mpi_stop(void);
+void moe_mpi_abort(int exit_status);
+void moe_mpi_version(char *text, size_t capacity);
+
+/* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
+ * A failure, such as nothing moving for the world's timeout, breaks the world. */
+moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count);

@@ -1,0 +1,219 @@
+/* Transfers over MPI: straight from the CPU's memory, or from a GPU's through a stage in pinned memory. */
+#include "runtime/messages.h"
+#include "runtime/transport.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The host memory that a transfer takes does not grow with its size: a rig may have 4 GB for eight GPUs. */
+enum { STAGE_BYTES = 1 << 23, SEGMENT_VALUES = 1 << 20 };
+
+typedef struct {
+    float *shares;             /* [members, share]: what the members hold of this rank's share of a segment */
+    char *outgoing, *incoming; /* STAGE_BYTES each, when staged */
+} mpi_buffers;
+
+/* How far the messages to or from one peer have got. */
+typedef struct {
+    const moe_message *message, *end;
+    size_t done_bytes;
+} message_cursor;
+
+static size_t smaller(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+static moe_status open_direct(moe_transport *transport)
+{
+    mpi_buffers *buffers = transport->state = calloc(1, sizeof *buffers);
+    if (buffers)
+        buffers->shares = malloc((SEGMENT_VALUES + MOE_MAX_RANKS) * sizeof(float));
+    return buffers && buffers->shares ? MOE_OK : MOE_FAIL("out of host memory");
+}
+
+static moe_status open_staged(moe_transport *transport)
+{
+    MOE_TRY(open_direct(transport));
+    mpi_buffers *buffers = transport->state;
+    MOE_TRY(moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->outgoing));
+    return moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->incoming);
+}
+
+static void close_transport(moe_transport *transport)
+{
+    mpi_buffers *buffers = transport->state;
+    if (!buffers)
+        return;
+    moe_device_free_host(transport->device, buffers->outgoing);
+    moe_device_free_host(transport->device, buffers->incoming);
+    free(buffers->shares);
+    free(buffers);
+}
+
+static moe_status direct_all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
+{
+    const int count = transfer->send_count + transfer->receive_count;
+    moe_host_message *messages = malloc((count + 1) * sizeof *messages);
+    if (!messages)
+        return MOE_FAIL("out of host memory");
+    for (int i = 0; i < count; i++) {
+        const bool is_send = i < transfer->send_count;
+        const moe_message *message =
+            is_send ? &transfer->sends[i] : &transfer->receives[i - transfer->send_count];
+        const int rank = moe_team_rank(transport->world, MOE_TEAM_GROUP, message->place);
+        messages[i] = (moe_host_message){rank, is_send, message->data, message->bytes};
+    }
+    moe_status status = moe_move_messages(transport->world, MOE_TOPIC_TRANSFER, messages, count);
+    free(messages);
+    return status;
+}
+
+/* Sums at most SEGMENT_VALUES in host memory. Each member adds up one share of them, in the members' order,
+ * and sends the result to the rest: the bytes of a ring, in two rounds, and the same bits everywhere. */
+static moe_status sum_segment(moe_transport *transport, moe_team team, float *values, size_t count)
+{
+    moe_world *world = transport->world;
+    float *shares = ((mpi_buffers *)transport->state)->shares;
+    const int members = moe_team_size(world, team), me = moe_team_index(world, team);
+    float *mine = values + count * me / members;
+    const size_t share = count * (me + 1) / members - count * me / members, bytes = share * sizeof(float);
+
+    moe_host_message scatter[2 * MOE_MAX_RANKS] = {0}, gather[2 * MOE_MAX_RANKS] = {0};
+    int messages = 0;
+    for (int member = 0; member < members; member++) {
+        if (member == me)
+            continue;
+        const int rank = moe_team_rank(world, team, member);
+        const size_t first = count * member / members;
+        const size_t their_bytes = (count * (member + 1) / members - first) * sizeof(float);
+        scatter[messages] = (moe_host_message){rank, true, values + first, their_bytes};
+        gather[messages++] = (moe_host_message){rank, false, values + first, their_bytes};
+        scatter[messages] = (moe_host_message){rank, false, shares + member * share, bytes};
+        gather[messages++] = (moe_host_message){rank, true, mine, bytes};
+    }
+    MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, scatter, messages));
+    memcpy(shares + me * share, mine, bytes);
+    for (int member = 1; member < members; member++) {
+        const float *so_far = member == 1 ? shares : mine, *next = shares + member * share;
+#pragma omp simd
+        for (size_t i = 0; i < share; i++)
+            mine[i] = so_far[i] + next[i];
+    }
+    return moe_move_messages(world, MOE_TOPIC_TRANSFER, gather, messages);
+}
+
+static moe_status direct_sum(moe_transport *transport, moe_team team, float *values, size_t count)
+{
+    for (size_t first = 0; first < count; first += SEGMENT_VALUES)
+        MOE_TRY(sum_segment(transport, team, values + first, smaller(count - first, SEGMENT_VALUES)));
+    return MOE_OK;
+}
+
+static moe_status staged_sum(moe_transport *transport, moe_team team, float *values, size_t count)
+{
+    _Static_assert(SEGMENT_VALUES * sizeof(float) <= STAGE_BYTES, "a segment fits the stage");
+    moe_device *device = transport->device;
+    float *stage = (float *)((mpi_buffers *)transport->state)->outgoing;
+    for (size_t first = 0; first < count; first += SEGMENT_VALUES) {
+        const size_t segment = smaller(count - first, SEGMENT_VALUES), bytes = segment * sizeof(float);
+        MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, stage, values + first, bytes));
+        MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_EXCHANGE));
+        MOE_TRY(sum_segment(transport, team, stage, segment));
+        MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, values + first, stage, bytes));
+    }
+    return moe_device_finish_stream(device, MOE_STREAM_EXCHANGE);
+}
+
+static size_t bytes_left(message_cursor cursor, int place)
+{
+    size_t bytes = 0;
+    for (const moe_message *message = cursor.message; message != cursor.end; message++)
+        bytes += message->place == place ? message->bytes : 0;
+    return bytes - cursor.done_bytes;
+}
+
+/* Copies the next bytes of a peer's messages into its slot of the stage, or out of it. */
+static moe_status copy_slot(moe_device *device, message_cursor *cursor, int place,
+                            const moe_host_message *slot)
+{
+    for (size_t copied = 0; copied < slot->bytes;) {
+        const moe_message *message = cursor->message;
+        if (message->place != place || cursor->done_bytes == message->bytes) {
+            *cursor = (message_cursor){message + 1, cursor->end, 0};
+            continue;
+        }
+        const size_t bytes = smaller(slot->bytes - copied, message->bytes - cursor->done_bytes);
+        char *staged = (char *)slot->data + copied, *data = (char *)message->data + cursor->done_bytes;
+        MOE_TRY(slot->is_send ? moe_device_copy(device, MOE_STREAM_EXCHANGE, staged, data, bytes)
+                              : moe_device_copy(device, MOE_STREAM_EXCHANGE, data, staged, bytes));
+        copied += bytes;
+        cursor->done_bytes += bytes;
+    }
+    return MOE_OK;
+}
+
+static message_cursor start_cursor(const moe_message *messages, int count)
+{
+    return (message_cursor){messages, count > 0 ? messages + count : messages, 0};
+}
+
+/* Each peer has a slot of the stage each way, and each round moves a slotful. Both ends of a pair cut their
+ * bytes at the same points, so their rounds match without a word between them. */
+static moe_status staged_all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
+{
+    moe_world *world = transport->world;
+    const mpi_buffers *buffers = transport->state;
+    const int peers = world->group_ranks - 1;
+    const size_t slot_bytes = STAGE_BYTES / peers / 256 * (size_t)256;
+
+    /* Each is [2, peers]: the sends, then the receives. */
+    message_cursor cursors[2 * MOE_MAX_RANKS] = {0};
+    moe_host_message slots[2 * MOE_MAX_RANKS] = {0};
+    int places[2 * MOE_MAX_RANKS] = {0};
+    for (int i = 0; i < 2 * peers; i++) {
+        const bool is_send = i < peers;
+        places[i] = (world->place + 1 + i % peers) % world->group_ranks;
+        cursors[i] = is_send ? start_cursor(transfer->sends, transfer->send_count)
+                             : start_cursor(transfer->receives, transfer->receive_count);
+        slots[i] = (moe_host_message){
+            .rank = moe_team_rank(world, MOE_TEAM_GROUP, places[i]),
+            .is_send = is_send,
+            .data = (is_send ? buffers->outgoing : buffers->incoming) + i % peers * slot_bytes,
+        };
+    }
+    for (;;) {
+        size_t round_bytes = 0;
+        for (int i = 0; i < 2 * peers; i++) {
+            slots[i].bytes = smaller(bytes_left(cursors[i], places[i]), slot_bytes);
+            round_bytes += slots[i].bytes;
+        }
+        for (int i = 0; i < peers; i++)
+            MOE_TRY(copy_slot(transport->device, &cursors[i], places[i], &slots[i]));
+        /* This also waits for the last round's bytes to leave the incoming stage. */
+        MOE_TRY(moe_device_finish_stream(transport->device, MOE_STREAM_EXCHANGE));
+        if (round_bytes == 0)
+            return MOE_OK;
+        MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, slots, 2 * peers));
+        for (int i = peers; i < 2 * peers; i++)
+            MOE_TRY(copy_slot(transport->device, &cursors[i], places[i], &slots[i]));
+    }
+}
+
+const moe_transport_ops moe_mpi_transport = {
+    .name = "mpi",
+    .blocks_host = true,
+    .open = open_direct,
+    .close = close_transport,
+    .all_to_all = direct_all_to_all,
+    .sum = direct_sum,
+};
+
+const moe_transport_ops moe_staged_transport = {
+    .name = "mpi",
+    .blocks_host = true,
+    .open = open_staged,
+    .close = close_transport,
+    .all_to_all = staged_all_to_all,
+    .sum = staged_sum,
+};
