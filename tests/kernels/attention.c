@@ -1,0 +1,231 @@
+#include "tests/kernels/suite.h"
+
+#include <string.h>
+
+enum { LONGEST = 1100 };
+
+typedef struct {
+    size_t sequences, length, heads, kv_heads, head_size, cached;
+    double rate; /* of dropout */
+} attention_shape;
+
+static const attention_shape shapes[] = {
+    {0, 17, 2, 2, 32, 0, 0},      {2, 1, 2, 1, 32, 0, 0},     {3, 7, 3, 1, 6, 0, 0.3},
+    {1, 64, 1, 1, 32, 0, 0},      {1, 64, 1, 1, 64, 0, 0},    {1, 64, 1, 1, 128, 0, 0},
+    {3, 17, 3, 3, 32, 0, 0},      {2, 17, 4, 2, 128, 0, 0.3}, {2, 129, 4, 2, 32, 0, 0},
+    {2, 129, 2, 2, 64, 0, 0.3},   {2, 129, 2, 1, 128, 0, 0},  {2, 256, 2, 2, 64, 0, 0},
+    {1, 300, 6, 2, 32, 0, 0.3},   {2, 300, 3, 1, 64, 0, 0},   {1, 300, 2, 2, 128, 0, 0.3},
+    {1, LONGEST, 1, 1, 64, 0, 0}, {1, 2, 2, 2, 32, 1, 0},     {1, 65, 4, 2, 64, 64, 0},
+    {1, 300, 2, 1, 128, 299, 0},  {2, 300, 2, 2, 32, 37, 0},  {2, 200, 2, 1, 64, 130, 0},
+    {2, 9, 2, 1, 6, 4, 0},        {70, 24, 4, 4, 32, 0, 0}};
+
+typedef struct {
+    attention_shape shape;
+    size_t stride, out_stride;
+    double *qkv, *turns, *out, *log_sums, *out_gradient;
+    double *qkv_gradient; /* NULL for the forward pass alone */
+} attention_values;
+
+/* Gives the turns; the values get their shape. */
+static buffer *begin(attention_shape s, attention_values *v)
+{
+    case_begin("%zu sequences of %zu, heads %zu/%zu of %zu, cached %zu, dropout %g", s.sequences, s.length,
+               s.heads, s.kv_heads, s.head_size, s.cached, s.rate);
+    buffer *turns = case_input("turns", FLOATS, s.length, s.head_size, 2);
+    for (size_t i = 0; i < turns->count; i += 2) {
+        turns->values[i + 1] = sin(turns->values[i]);
+        turns->values[i] = cos(turns->values[i]);
+    }
+    *v = (attention_values){.shape = s,
+                            .stride = (s.heads + 2 * s.kv_heads) * s.head_size,
+                            .out_stride = s.heads * s.head_size,
+                            .turns = turns->values};
+    return turns;
+}
+
+#define SHAPE_ARGS(s)                                                                               \
+    .sequences = (s).sequences, .length = (s).length, .heads = (s).heads, .kv_heads = (s).kv_heads, \
+    .head_size = (s).head_size, .cached = (s).cached, .dropout = some_dropout((s).rate)
+
+static void exact_rotate(const attention_values *v, double *qkv, double direction)
+{
+    const attention_shape s = v->shape;
+    const size_t half = s.head_size / 2;
+    for (size_t token = 0; token < s.sequences * s.length; token++)
+        for (size_t i = 0; i < (s.heads + s.kv_heads) * half && token % s.length >= s.cached; i++) {
+            const double *turn = v->turns + token % s.length * s.head_size + i % half * 2;
+            double *low = qkv + token * v->stride + i / half * s.head_size + i % half;
+            const double turned = *low * turn[0] - direction * low[half] * turn[1];
+            low[half] = low[half] * turn[0] + direction * *low * turn[1];
+            *low = turned;
+        }
+}
+
+/* Sets one query's output, and adds its part of the gradient. */
+static void exact_query(const attention_values *v, size_t sequence, size_t head, size_t position)
+{
+    const attention_shape s = v->shape;
+    const size_t size = s.head_size;
+    const size_t token = sequence * s.length + position;
+    const size_t q = token * v->stride + head * size;
+    const size_t keys = sequence * s.length * v->stride + (s.heads + head * s.kv_heads / s.heads) * size;
+    const size_t values = keys + s.kv_heads * size;
+    const size_t out = (token - (sequence + 1) * s.cached) * v->out_stride + head * size;
+    const double scale = 1 / sqrt((double)size);
+    double weights[LONGEST];
+
+    for (size_t j = 0; j <= position; j++)
+        weights[j] = scale * dot(v->qkv + q, v->qkv + keys + j * v->stride, size);
+    const double log_sum = log_sum_exp(weights, position + 1);
+    v->log_sums[(sequence * s.heads + head) * s.length + position] = log_sum;
+    memset(v->out + out, 0, size * sizeof(double));
+    for (size_t j = 0; j <= position; j++) {
+        weights[j] = exp(weights[j] - log_sum);
+        add_scaled(v->out + out, weights[j] * dropout_scale(s.rate, token, j * s.heads + head),
+                   v->qkv + values + j * v->stride, size);
+    }
+    if (!v->qkv_gradient)
+        return;
+    const double *above = v->out_gradient + out;
+    const double mean = dot(above, v->out + out, size);
+    for (size_t j = 0; j <= position; j++) {
+        const size_t row = j * v->stride;
+        const double kept = dropout_scale(s.rate, token, j * s.heads + head);
+        const double slope = scale * weights[j] * (kept * dot(above, v->qkv + values + row, size) - mean);
+        add_scaled(v->qkv_gradient + values + row, weights[j] * kept, above, size);
+        add_scaled(v->qkv_gradient + keys + row, slope, v->qkv + q, size);
+        add_scaled(v->qkv_gradient + q, slope, v->qkv + keys + row, size);
+    }
+}
+
+static void exact_attention(const attention_values *v)
+{
+    const attention_shape s = v->shape;
+    for (size_t sequence = 0; sequence < s.sequences; sequence++)
+        for (size_t head = 0; head < s.heads; head++)
+            for (size_t position = s.cached; position < s.length; position++)
+                exact_query(v, sequence, head, position);
+    if (v->qkv_gradient)
+        exact_rotate(v, v->qkv_gradient, -1);
+}
+
+static void run_shapes(void (*run_case)(attention_shape))
+{
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        if (!on_gpu() || shapes[i].head_size % 32 == 0)
+            run_case(shapes[i]);
+}
+
+static void rotate_case(attention_shape s)
+{
+    attention_values v;
+    buffer *turns = begin(s, &v);
+    buffer *qkv = case_input("qkv", REALS, s.sequences * s.length, v.stride, 1);
+    CASE_RUN(rotate, .qkv = qkv->device, .turns = turns->device, SHAPE_ARGS(s));
+    exact_rotate(&v, case_expect(qkv), 1);
+    case_end();
+}
+
+void rotate_matches_reference(void)
+{
+    run_shapes(rotate_case);
+}
+
+/* `offset` is added to every query and key; a large one gives scores whose exponentials overflow. */
+static void forward_case_with(attention_shape s, bool wants_log_sums, double offset)
+{
+    attention_values v;
+    buffer *turns = begin(s, &v);
+    buffer *qkv = case_input("qkv", REALS, s.sequences * s.length, v.stride, 1.3);
+    buffer *out = case_output("out", REALS, s.sequences * (s.length - s.cached), v.out_stride, false);
+    buffer *log_sums = case_output("log_sums", FLOATS, s.sequences * s.heads, s.length, false);
+    for (size_t i = 0; i < qkv->count && offset != 0; i += s.head_size)
+        if (i % v.stride < (s.heads + s.kv_heads) * s.head_size)
+            qkv->values[i] = offset;
+    CASE_RUN(attention, .qkv = qkv->device, .turns = turns->device, .out = out->device,
+             .log_sums = wants_log_sums ? log_sums->device : NULL, SHAPE_ARGS(s));
+    for (size_t i = 0; i < log_sums->count; i++)
+        log_sums->expected[i] = ANYTHING;
+    v.qkv = qkv->values;
+    v.out = out->expected;
+    v.log_sums = wants_log_sums ? log_sums->expected : case_doubles(log_sums->count);
+    exact_attention(&v);
+    if (offset != 0 && !on_gpu())
+        out->tolerance = 1e-4;
+    if (on_gpu())
+        log_sums->tolerance = 2e-3;
+    case_end();
+}
+
+static void forward_case(attention_shape s)
+{
+    forward_case_with(s, true, 0);
+}
+
+void attention_matches_reference(void)
+{
+    run_shapes(forward_case);
+    forward_case_with((attention_shape){2, 70, 2, 1, 64, 0, 0}, false, 0);
+    forward_case_with((attention_shape){1, 70, 2, 1, 32, 69, 0}, false, 0);
+    forward_case_with((attention_shape){1, 150, 2, 1, 64, 0, 0}, true, 32);
+}
+
+static void backward_case(attention_shape s)
+{
+    if (s.cached)
+        return;
+    attention_values v;
+    const size_t tokens = s.sequences * s.length;
+    buffer *turns = begin(s, &v);
+    buffer *qkv = case_input("qkv", REALS, tokens, v.stride, 1.3);
+    buffer *out = case_input("out", REALS, tokens, v.out_stride, 0);
+    buffer *log_sums = case_input("log_sums", FLOATS, s.sequences * s.heads, s.length, 0);
+    buffer *out_gradient = case_input("out_gradient", REALS, tokens, v.out_stride, 1);
+    buffer *qkv_gradient = case_output("qkv_gradient", REALS, tokens, v.stride, false);
+    buffer *row_dots = case_output("row_dots", FLOATS, s.sequences * s.heads, s.length, false);
+    v.qkv = qkv->values;
+    v.out = out->values;
+    v.log_sums = log_sums->values;
+    v.out_gradient = out_gradient->values;
+    v.qkv_gradient = qkv_gradient->expected;
+    exact_attention(&v);
+    CASE_RUN(attention_backward, .qkv = qkv->device, .turns = turns->device, .out = out->device,
+             .log_sums = log_sums->device, .out_gradient = out_gradient->device,
+             .qkv_gradient = qkv_gradient->device, .row_dots = row_dots->device, SHAPE_ARGS(s));
+    for (size_t i = 0; i < row_dots->count; i++)
+        row_dots->expected[i] = ANYTHING;
+    case_end();
+}
+
+void attention_backward_matches_reference(void)
+{
+    run_shapes(backward_case);
+}
+
+/* `qkv` is as it is before `rotate`. */
+static double attention_loss(const void *context)
+{
+    attention_values v = *(const attention_values *)context;
+    const size_t tokens = v.shape.sequences * v.shape.length;
+    v.qkv = memcpy(case_doubles(tokens * v.stride), v.qkv, tokens * v.stride * sizeof(double));
+    exact_rotate(&v, v.qkv, 1);
+    exact_attention(&v);
+    return dot(v.out, v.out_gradient, tokens * v.out_stride);
+}
+
+void attention_reference_has_the_right_slope(void)
+{
+    const attention_shape s = {2, 7, 4, 2, 6, 0, 0.3};
+    const size_t tokens = s.sequences * s.length;
+    attention_values v;
+    begin(s, &v);
+    v.qkv = case_input("qkv", FLOATS, tokens, v.stride, 1)->values;
+    v.out_gradient = case_input("out_gradient", FLOATS, tokens, v.out_stride, 1)->values;
+    v.out = case_doubles(tokens * v.out_stride);
+    v.log_sums = case_doubles(tokens * s.heads);
+    double *gradient = v.qkv_gradient = case_doubles(tokens * v.stride);
+    attention_loss(&v);
+    v.qkv_gradient = NULL;
+    case_check_slope("qkv", v.qkv, gradient, tokens * v.stride, attention_loss, &v);
+    case_end();
+}

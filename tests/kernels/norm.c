@@ -1,0 +1,151 @@
+#include "tests/kernels/suite.h"
+
+typedef struct {
+    size_t tokens, width;
+} norm_shape;
+
+static const norm_shape shapes[] = {{0, 8},     {1, 8},    {7, 13},    {33, 72},  {5003, 40},
+                                    {129, 200}, {70, 384}, {300, 768}, {9, 1024}, {37, 1032},
+                                    {5, 2048},  {6, 4104}, {11, 8192}};
+static const float epsilon = 0.01F;
+
+enum { BRANCH = 1, DROPOUT = 2, FLAG_A = 4, FLAG_B = 8, ALL_FLAGS = 16 };
+
+/* Every setting of the flags on one shape, and on the others two that between them set and clear each. */
+static void run_shapes(void (*run_case)(norm_shape, int))
+{
+    for (int flags = 0; flags < ALL_FLAGS; flags++)
+        run_case((norm_shape){19, 136}, flags);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        if (takes_width(shapes[i].width)) {
+            run_case(shapes[i], BRANCH | DROPOUT | FLAG_A);
+            run_case(shapes[i], (i % 2 ? BRANCH : 0) | FLAG_B);
+        }
+}
+
+static void exact_norm(norm_shape s, const double *residual, double *normalised, double *inverse_rms)
+{
+    for (size_t token = 0; token < s.tokens; token++) {
+        const double *row = residual + token * s.width;
+        inverse_rms[token] = 1 / sqrt(dot(row, row, s.width) / (double)s.width + epsilon);
+        for (size_t i = 0; i < s.width; i++)
+            normalised[token * s.width + i] = row[i] * inverse_rms[token];
+    }
+}
+
+static void norm_case(norm_shape s, int flags)
+{
+    const double rate = flags & DROPOUT ? 0.3 : 0;
+    const bool saves = flags & FLAG_A;
+    const double size = flags & FLAG_B ? 0.1 : 2; /* small values show epsilon */
+    case_begin("%zu tokens, width %zu, branch %d, dropout %g, saves %d, size %g", s.tokens, s.width,
+               flags & BRANCH, rate, saves, size);
+    buffer *residual = case_input("residual", FLOATS, s.tokens, s.width, size);
+    buffer *branch = flags & BRANCH ? case_input("branch", REALS, s.tokens, s.width, size) : NULL;
+    buffer *gain = case_input("gain", FLOATS, 1, s.width, 1);
+    buffer *out = case_output("out", REALS, s.tokens, s.width, false);
+    buffer *normalised = saves ? case_output("normalised", REALS, s.tokens, s.width, false) : NULL;
+    buffer *inverse_rms = saves ? case_output("inverse_rms", FLOATS, s.tokens, 1, false) : NULL;
+    CASE_RUN(norm, .residual = residual->device, .branch = device_or_null(branch), .gain = gain->device,
+             .out = out->device, .normalised = device_or_null(normalised),
+             .inverse_rms = device_or_null(inverse_rms), .tokens = s.tokens, .width = s.width,
+             .epsilon = epsilon, .dropout = some_dropout(rate));
+
+    double *sum = case_expect(residual);
+    for (size_t i = 0; i < residual->count && branch; i++)
+        sum[i] += branch->values[i] * dropout_scale(rate, i / s.width, i % s.width);
+    double *exact = saves ? normalised->expected : case_doubles(out->count);
+    exact_norm(s, sum, exact, saves ? inverse_rms->expected : case_doubles(s.tokens));
+    for (size_t i = 0; i < out->count; i++)
+        out->expected[i] = exact[i] * gain->values[i % s.width];
+    case_end();
+}
+
+void norm_matches_reference(void)
+{
+    run_shapes(norm_case);
+}
+
+typedef struct {
+    norm_shape shape;
+    double *residual, *gain, *out_gradient, *normalised, *inverse_rms;
+} norm_values;
+
+/* Adds to both gradients. */
+static void exact_norm_backward(const norm_values *v, double *residual_gradient, double *gain_gradient)
+{
+    const size_t width = v->shape.width;
+    double *scaled = case_doubles(width);
+    for (size_t token = 0; token < v->shape.tokens; token++) {
+        const double *normalised = v->normalised + token * width;
+        for (size_t i = 0; i < width; i++) {
+            scaled[i] = v->out_gradient[token * width + i] * v->gain[i];
+            gain_gradient[i] += v->out_gradient[token * width + i] * normalised[i];
+        }
+        add_scaled(scaled, -dot(scaled, normalised, width) / (double)width, normalised, width);
+        add_scaled(residual_gradient + token * width, v->inverse_rms[token], scaled, width);
+    }
+}
+
+static void norm_backward_case(norm_shape s, int flags)
+{
+    const double rate = flags & DROPOUT ? 0.3 : 0;
+    const bool is_last = flags & FLAG_A;
+    const bool accumulate = flags & FLAG_B;
+    case_begin("%zu tokens, width %zu, branch %d, dropout %g, last %d, accumulate %d", s.tokens, s.width,
+               flags & BRANCH, rate, is_last, accumulate);
+    buffer *out_gradient = case_input("out_gradient", REALS, s.tokens, s.width, 1);
+    buffer *normalised = case_input("normalised", REALS, s.tokens, s.width, 1);
+    buffer *inverse_rms = case_input("inverse_rms", FLOATS, s.tokens, 1, 1);
+    buffer *gain = case_input("gain", FLOATS, 1, s.width, 1);
+    buffer *residual = case_output("residual_gradient", FLOATS, s.tokens, s.width, !is_last);
+    buffer *branch = flags & BRANCH ? case_output("branch_gradient", REALS, s.tokens, s.width, false) : NULL;
+    buffer *gain_gradient = case_output("gain_gradient", FLOATS, 1, s.width, accumulate);
+    for (size_t i = 0; i < normalised->count; i++) /* so that the part along the row is large at any width */
+        out_gradient->values[i] += normalised->values[i] * gain->values[i % s.width];
+    CASE_RUN(norm_backward, .out_gradient = out_gradient->device, .normalised = normalised->device,
+             .inverse_rms = inverse_rms->device, .gain = gain->device, .residual_gradient = residual->device,
+             .branch_gradient = device_or_null(branch), .gain_gradient = gain_gradient->device,
+             .tokens = s.tokens, .width = s.width, .dropout = some_dropout(rate), .is_last_norm = is_last,
+             .accumulate = accumulate);
+
+    const norm_values v = {
+        s, NULL, gain->values, out_gradient->values, normalised->values, inverse_rms->values};
+    exact_norm_backward(&v, residual->expected, gain_gradient->expected);
+    for (size_t i = 0; i < residual->count && branch; i++)
+        branch->expected[i] = residual->expected[i] * dropout_scale(rate, i / s.width, i % s.width);
+    case_end();
+}
+
+void norm_backward_matches_reference(void)
+{
+    run_shapes(norm_backward_case);
+}
+
+static double norm_loss(const void *context)
+{
+    const norm_values *v = context;
+    double loss = 0;
+    exact_norm(v->shape, v->residual, v->normalised, v->inverse_rms);
+    for (size_t i = 0; i < v->shape.tokens * v->shape.width; i++)
+        loss += v->normalised[i] * v->gain[i % v->shape.width] * v->out_gradient[i];
+    return loss;
+}
+
+void norm_reference_has_the_right_slope(void)
+{
+    const norm_shape s = {5, 13};
+    const size_t count = s.tokens * s.width;
+    case_begin("finite differences");
+    norm_values v = {.shape = s, .normalised = case_doubles(count), .inverse_rms = case_doubles(s.tokens)};
+    v.residual = case_input("residual", FLOATS, s.tokens, s.width, 0.3)->values;
+    v.gain = case_input("gain", FLOATS, 1, s.width, 1)->values;
+    v.out_gradient = case_input("out_gradient", FLOATS, s.tokens, s.width, 1)->values;
+    double *residual_gradient = case_doubles(count);
+    double *gain_gradient = case_doubles(s.width);
+    norm_loss(&v);
+    exact_norm_backward(&v, residual_gradient, gain_gradient);
+    case_check_slope("residual", v.residual, residual_gradient, count, norm_loss, &v);
+    case_check_slope("gain", v.gain, gain_gradient, s.width, norm_loss, &v);
+    case_end();
+}

@@ -1,0 +1,122 @@
+#include "tests/kernels/suite.h"
+
+void sum_adds_to_its_total(void)
+{
+    const size_t counts[] = {0, 1, 7, 255, 4099, 1000003};
+    for (size_t c = 0; c < 4 * COUNT_OF(counts); c++) {
+        const size_t count = counts[c / 4];
+        const bool squares = c % 2;
+        const size_t offset = c / 2 % 2; /* a run of losses starts anywhere */
+        case_begin("%zu values from index %zu, squares %d", count, offset, squares);
+        buffer *values = case_input("values", FLOATS, 1, offset + count, 1);
+        buffer *total = case_output("total", FLOATS, 1, 1, true);
+        for (size_t i = 0; i < values->count; i++)
+            values->values[i] = i < offset ? NAN : values->values[i] + 1;
+        CASE_RUN(sum, .values = (float *)values->device + offset, .count = count, .total = total->device,
+                 .squares = squares);
+        for (size_t i = offset; i < values->count; i++)
+            total->expected[0] += values->values[i] * (squares ? values->values[i] : 1);
+        total->scale = 1;
+        case_end();
+    }
+}
+
+typedef struct {
+    size_t count, first_decayed;
+    float clip, loss_sum, gradient_squares;
+    int step;
+    bool was_halted;
+} adamw_setting;
+
+typedef struct {
+    buffer *weights, *means, *squares, *gradients, *operands, *halted;
+    moe_adamw_args args;
+} adamw_case;
+
+static moe_adamw_args adamw_args(const adamw_case *c, const buffer *totals)
+{
+    moe_adamw_args args = c->args;
+    args.weights = c->weights->device;
+    args.first_moments = c->means->device;
+    args.second_moments = c->squares->device;
+    args.gradients = c->gradients->device;
+    args.operands = c->operands->device;
+    args.totals = totals->device;
+    args.halted = c->halted->device;
+    return args;
+}
+
+static adamw_case run_adamw(adamw_setting s)
+{
+    case_begin("%zu weights, decayed from %zu, clip %g, loss %g, squares %g, step %d, halted %d", s.count,
+               s.first_decayed, s.clip, s.loss_sum, s.gradient_squares, s.step, s.was_halted);
+    adamw_case c = {.args = {.count = s.count,
+                             .first_decayed = s.first_decayed,
+                             .learning_rate = 0.5F,
+                             .beta1 = 0.9F,
+                             .beta2 = 0.95F,
+                             .epsilon = 1e-2F,
+                             .weight_decay = 0.3F,
+                             .clip = s.clip,
+                             .correction1 = (float)(1 - pow(0.9, s.step)),
+                             .correction2 = (float)(1 - pow(0.95, s.step))}};
+    c.weights = case_input("weights", FLOATS, 1, s.count, 1);
+    c.means = case_input("first_moments", FLOATS, 1, s.count, s.step > 1);
+    c.squares = case_input("second_moments", FLOATS, 1, s.count, s.step > 1);
+    c.gradients = case_input("gradients", FLOATS, 1, s.count, 1);
+    c.operands = on_gpu() ? case_input("operands", REALS, 1, s.count, 1) : c.weights;
+    c.halted = case_input("halted", INTEGERS, 1, 1, 0);
+    buffer *totals = case_input("totals", FLOATS, 1, 2, 0);
+    for (size_t i = 0; i < s.count; i++) {
+        c.squares->values[i] = fabs(c.squares->values[i]);
+        c.gradients->values[i] *= i % 7 != 0;
+    }
+    c.halted->values[0] = s.was_halted;
+    totals->values[0] = s.loss_sum;
+    totals->values[1] = s.gradient_squares;
+    for (int run = 0; case_prepare_run("adamw", run); run++) {
+        const moe_adamw_args args = adamw_args(&c, totals);
+        case_finish_run(case_backend()->kernels->adamw(case_backend(), &args), run);
+    }
+    return c;
+}
+
+void adamw_matches_reference(void)
+{
+    const adamw_setting settings[] = {{0, 0, 1, 5, 9, 1, false},     {8, 0, 0, 5, 9, 1, false},
+                                      {8, 8, 1, 5, 9, 2, false},     {1032, 72, 10, 5, 9, 3, false},
+                                      {1032, 72, 1, 5, 0, 1, false}, {600008, 1032, 2, 5, 100, 50, false}};
+    for (size_t s = 0; s < COUNT_OF(settings); s++) {
+        const adamw_case c = run_adamw(settings[s]);
+        const moe_adamw_args *a = &c.args;
+        const double scale =
+            a->clip > 0 ? fmin(1, a->clip / (sqrtf(settings[s].gradient_squares) + 1e-6)) : 1;
+        double *weights = case_expect(c.weights);
+        double *means = case_expect(c.means);
+        double *squares = case_expect(c.squares);
+        for (size_t i = 0; i < a->count; i++) {
+            const double gradient = scale * c.gradients->values[i];
+            means[i] += (1.0 - a->beta1) * (gradient - means[i]);
+            squares[i] += (1.0 - a->beta2) * (gradient * gradient - squares[i]);
+            const double direction =
+                means[i] / a->correction1 / (sqrt(squares[i] / a->correction2) + a->epsilon);
+            const double decay = i < a->first_decayed ? 0 : a->weight_decay * weights[i];
+            weights[i] -= a->learning_rate * (direction + decay);
+        }
+        c.operands->expected = weights;
+        case_end();
+    }
+}
+
+void adamw_changes_nothing_once_not_finite(void)
+{
+    const adamw_setting settings[] = {{300008, 8, 1, NAN, 9, 2, false},
+                                      {1032, 8, 1, INFINITY, 9, 2, false},
+                                      {1032, 8, 0, 5, NAN, 2, false},
+                                      {1032, 8, 1, 5, INFINITY, 2, false},
+                                      {1032, 8, 1, 5, 9, 2, true}};
+    for (size_t s = 0; s < COUNT_OF(settings); s++) {
+        case_expect(run_adamw(settings[s]).halted)[0] = 1;
+        case_end();
+    }
+}

@@ -1,0 +1,53 @@
+/* The suite's tests. Each runs many cases; see case.h. */
+#pragma once
+
+#include "tests/kernels/case.h"
+
+#define KERNEL_TEST_LIST(X)                                 \
+    X(shapes_are_refused_only_where_unsupported)            \
+    X(conversions_round_to_nearest)                         \
+    X(draw_is_normal_and_keyed_by_index)                    \
+    X(dropout_keeps_its_share_independently)                \
+    X(sum_adds_to_its_total)                                \
+    X(adamw_matches_reference)                              \
+    X(adamw_changes_nothing_once_not_finite)                \
+    X(matmul_matches_reference)                             \
+    X(embed_matches_reference)                              \
+    X(embed_backward_matches_reference)                     \
+    X(norm_matches_reference)                               \
+    X(norm_backward_matches_reference)                      \
+    X(norm_reference_has_the_right_slope)                   \
+    X(cross_entropy_matches_reference)                      \
+    X(cross_entropy_reference_has_the_right_slope)          \
+    X(rotate_matches_reference)                             \
+    X(attention_matches_reference)                          \
+    X(attention_backward_matches_reference)                 \
+    X(attention_reference_has_the_right_slope)              \
+    X(route_matches_reference)                              \
+    X(route_gives_distinct_experts_for_nan_or_equal_logits) \
+    X(route_backward_matches_reference)                     \
+    X(route_reference_has_the_right_slope)                  \
+    X(count_traffic_matches_reference)                      \
+    X(sort_choices_is_stable)                               \
+    X(pack_matches_reference)                               \
+    X(combine_matches_reference)                            \
+    X(experts_up_matches_reference)                         \
+    X(experts_down_matches_reference)                       \
+    X(experts_down_backward_matches_reference)              \
+    X(experts_down_gradient_matches_reference)              \
+    X(experts_up_backward_matches_reference)                \
+    X(experts_up_gradient_matches_reference)                \
+    X(experts_reference_has_the_right_slope)
+
+#define DECLARE_TEST(name) void name(void);
+KERNEL_TEST_LIST(DECLARE_TEST)
+#undef DECLARE_TEST
+
+/* Whether the device in use takes this width. */
+static inline bool takes_width(size_t width)
+{
+    return !on_gpu() || width % 8 == 0;
+}
+
+/* [tokens, top_k] choices of distinct random experts. One in `none_every` is no choice, unless that is 0. */
+buffer *random_choices(const char *name, size_t tokens, size_t top_k, int experts, int none_every);
