@@ -14,7 +14,8 @@
 
 /* Runs this program on `ranks` ranks of this host, with the arguments argv[1], ... (up to a NULL), and waits.
  * INT, TERM and USR1 are passed on to the ranks; a second Ctrl-C ends them at once. `*exit_status` is the
- * ranks', or 128 + n if signal n killed one, which is then reported. Fails only if no rank could start. */
+ * ranks', or 128 + n if signal n killed one, which is then reported. Fails only if the ranks could not start.
+ */
 moe_status moe_launch(int ranks, char *const *argv, int *exit_status);
 
 /* In a rank that moe_launch started, takes over the launcher's arguments, standard output and standard error,

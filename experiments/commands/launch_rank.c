@@ -1,0 +1,124 @@
+/* A rank's side of being launched: its arguments and output, its cores, and the signals that stop it. */
+#include "experiments/commands/launch_link.h"
+#include "runtime/host.h"
+
+#include <cblas.h>
+#include <errno.h>
+#include <omp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Tools such as `timeout` send one signal twice in a row, which is not a second Ctrl-C. */
+enum { REPEAT_MILLISECONDS = 500 };
+
+static volatile sig_atomic_t stop_signal;
+
+/* Like any process's arguments, they last until it ends. */
+static moe_status load_arguments(int file, int *argc, char ***argv)
+{
+    struct stat facts;
+    char *text = MAP_FAILED;
+    if (fstat(file, &facts) == 0)
+        text = mmap(NULL, facts.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+    if (text == MAP_FAILED)
+        return MOE_FAIL("this rank cannot read its arguments: %s", strerror(errno));
+    int count = 0;
+    for (off_t i = 0; i < facts.st_size; i++)
+        count += text[i] == '\0';
+    char **arguments = calloc(count + 1, sizeof *arguments);
+    if (!arguments)
+        return MOE_FAIL("out of host memory");
+    for (int i = 0; i < count; i++, text += strlen(text) + 1)
+        arguments[i] = text;
+    *argc = count;
+    *argv = arguments;
+    return MOE_OK;
+}
+
+moe_status moe_join_launcher(int *argc, char ***argv)
+{
+    const char *address = getenv(MOE_LINK_VARIABLE);
+    if (!address)
+        return MOE_OK;
+    int files[MOE_LINK_FILES];
+    MOE_TRY(moe_link_call(address, files));
+    unsetenv(MOE_LINK_VARIABLE);
+    signal(SIGTTOU, SIG_IGN); /* ranks write to the terminal from outside its foreground group */
+
+    moe_status status = load_arguments(files[MOE_LINK_ARGUMENTS], argc, argv);
+    if (dup2(files[MOE_LINK_OUTPUT], STDOUT_FILENO) < 0 || dup2(files[MOE_LINK_ERRORS], STDERR_FILENO) < 0)
+        status = MOE_FAIL("this rank cannot take over the launcher's output: %s", strerror(errno));
+    for (int i = 0; i < MOE_LINK_FILES; i++)
+        close(files[i]);
+    return status;
+}
+
+typedef struct {
+    char host[256];
+    cpu_set_t cores;
+} rank_seat;
+
+/* The ranks that may run on any of this rank's cores, itself included. */
+static int count_sharers(const rank_seat *seats, int ranks, const rank_seat *mine)
+{
+    int sharers = 1;
+    for (const rank_seat *other = seats; other < seats + ranks; other++) {
+        cpu_set_t common;
+        CPU_AND(&common, &mine->cores, &other->cores);
+        sharers += other != mine && strcmp(mine->host, other->host) == 0 && CPU_COUNT(&common) > 0;
+    }
+    return sharers;
+}
+
+moe_status moe_share_cores(moe_world *world)
+{
+    rank_seat seats[MOE_MAX_RANKS], *mine = &seats[world->rank];
+    memset(mine, 0, sizeof *mine);
+    gethostname(mine->host, sizeof mine->host - 1);
+    if (sched_getaffinity(0, sizeof mine->cores, &mine->cores) != 0)
+        memset(&mine->cores, 0xff, sizeof mine->cores);
+    MOE_TRY(moe_world_all_gather(world, MOE_TEAM_ALL, mine, sizeof *mine, seats));
+    if (getenv("OMP_NUM_THREADS"))
+        return MOE_OK;
+
+    const int by_cores = moe_host_cores() / count_sharers(seats, world->ranks, mine);
+    const int by_quota = moe_host_core_quota() / world->host_ranks;
+    const int share = by_cores < by_quota ? by_cores : by_quota, threads = share > 1 ? share : 1;
+    openblas_set_num_threads(threads);
+    omp_set_num_threads(threads);
+    return MOE_OK;
+}
+
+static void note_signal(int signal_number)
+{
+    static long long first_milliseconds;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    const long long milliseconds = now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+    if (!stop_signal) {
+        first_milliseconds = milliseconds;
+        stop_signal = signal_number;
+    } else if (signal_number == SIGINT && milliseconds - first_milliseconds > REPEAT_MILLISECONDS) {
+        _exit(128 + SIGINT);
+    }
+}
+
+void moe_catch_stop_signals(void)
+{
+    struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
+    sigfillset(&action.sa_mask);
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
+}
+
+int moe_stop_signal(void)
+{
+    return stop_signal;
+}
