@@ -1,5 +1,5 @@
 /* Saves a model with the state of its run, and loads it on any number of ranks. Only rank 0 touches the file.
- * Every function but the last three is collective, and all ranks fail alike. */
+ * Saving, opening and loading are collective, and all ranks fail alike. */
 #pragma once
 
 #include "experiments/formats/checkpoint_file.h"
@@ -20,6 +20,9 @@ moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model);
 /* What is stored beside the tensors, the same on every rank, until the checkpoint is closed. */
 const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint);
 const moe_run_state *moe_checkpoint_state(const moe_checkpoint *checkpoint);
+
+/* Refuses a model of another shape, naming the difference. */
+moe_status moe_checkpoint_check_config(const moe_checkpoint *checkpoint, const moe_model_config *config);
 
 /* Closing NULL does nothing. */
 void moe_checkpoint_close(moe_checkpoint *checkpoint);

@@ -1,0 +1,243 @@
+#include "experiments/commands/command.h"
+#include "experiments/commands/launch.h"
+#include "experiments/report/progress.h"
+#include "experiments/report/summary.h"
+#include "experiments/report/units.h"
+#include "experiments/training/resume.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    moe_session *session;
+    moe_run_folder folder;
+    moe_folder_use folder_use;
+    moe_training_plan plan;
+    char *config_text;
+    moe_checkpoint *checkpoint; /* while a run is being resumed from it */
+    moe_run_state resumed;      /* at step 0 for a new run */
+    moe_model *model;
+    moe_training_outcome outcome;
+} job;
+
+static moe_status prepare(moe_options *options)
+{
+    if (!options->out)
+        return MOE_REFUSE("train needs a folder for its results; give --out DIR");
+    if (options->resume && options->force)
+        return MOE_REFUSE("--resume keeps the results in %s, and --force removes them; give only one",
+                          options->out);
+    moe_run_folder folder;
+    MOE_TRY(moe_run_folder_name(&folder, options->out));
+    return options->resume ? moe_resume_options(options, &folder) : MOE_OK;
+}
+
+static moe_status claim_folder(job *work)
+{
+    const moe_options *options = &work->session->options;
+    work->folder_use = options->resume  ? MOE_FOLDER_RESUME
+                       : options->force ? MOE_FOLDER_OVERWRITE
+                                        : MOE_FOLDER_NEW;
+    MOE_TRY(moe_run_folder_name(&work->folder, options->out));
+    return work->session->world->rank == 0 ? moe_run_folder_claim(&work->folder, work->folder_use) : MOE_OK;
+}
+
+static moe_status open_checkpoint(job *work)
+{
+    moe_session *session = work->session;
+    bool exists = moe_file_exists(work->folder.checkpoint);
+    MOE_TRY(moe_world_broadcast(session->world, MOE_TEAM_ALL, 0, &exists, sizeof exists));
+    if (!exists)
+        return MOE_OK;
+    MOE_TRY(moe_session_agree(
+        session, moe_checkpoint_open(session->world, work->folder.checkpoint, &work->checkpoint)));
+    work->resumed = *moe_checkpoint_state(work->checkpoint);
+    return moe_session_agree(session, moe_resume_check(work->checkpoint, &work->folder, &session->options,
+                                                       &work->plan.model.config, &work->plan.dataset));
+}
+
+static moe_status fill_model(job *work)
+{
+    moe_session *session = work->session;
+    if (!work->checkpoint)
+        return moe_parameters_initialise(moe_model_parameters(work->model), session->rank.backend,
+                                         (uint64_t)session->options.seed);
+    const moe_status status = moe_checkpoint_load(work->checkpoint, work->model);
+    moe_checkpoint_close(work->checkpoint);
+    work->checkpoint = NULL;
+    work->resumed.options = NULL;
+    return status;
+}
+
+/* All that can be refused, the cheapest first. It writes nothing. */
+static moe_status set_up(job *work)
+{
+    moe_session *session = work->session;
+    MOE_TRY(moe_session_agree(session, claim_folder(work)));
+    MOE_TRY(moe_plan_training(session, &work->plan));
+    MOE_TRY(moe_session_agree(session, moe_options_write_text(&session->options, &work->config_text)));
+    if (session->options.resume)
+        MOE_TRY(open_checkpoint(work));
+    MOE_TRY(moe_session_open_rank(session, work->plan.expert_ranks));
+    MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &work->plan.model, &work->model)));
+    return moe_session_agree(session, fill_model(work));
+}
+
+static void announce(const job *work)
+{
+    const moe_session *session = work->session;
+    const moe_options *options = &session->options;
+    moe_say(session,
+            "Training %s parameters (%d expert%s, top-%d) on %d %s rank%s: %s tokens of data, %s a step",
+            moe_count_words((double)moe_parameters_total(moe_model_parameters(work->model))).text,
+            options->experts, options->experts == 1 ? "" : "s", options->top_k, options->ranks,
+            moe_device_kind_name(session->rank.device->kind), options->ranks == 1 ? "" : "s",
+            moe_count_words((double)work->plan.dataset.training.tokens).text,
+            moe_count_words((double)options->batch * options->context).text);
+    if (!options->resume)
+        return;
+    if (work->resumed.step == 0)
+        moe_say(session, "%s has no checkpoint yet, so the run starts from step 0", options->out);
+    else if (work->resumed.step == options->steps)
+        moe_say(session, "The run has already finished; give more --steps to go on");
+    else
+        moe_say(session, "Resuming after step %lld", (long long)work->resumed.step);
+    if (work->resumed.step > 0 && !moe_file_exists(work->folder.trace))
+        moe_say(session, "%s is missing, so the new trace lacks the earlier steps", work->folder.trace);
+}
+
+static moe_status train(job *work)
+{
+    moe_progress progress = moe_progress_begin(stderr);
+    const moe_training training = {.options = &work->session->options,
+                                   .config_text = work->config_text,
+                                   .model = work->model,
+                                   .dataset = &work->plan.dataset,
+                                   .folder = &work->folder,
+                                   .folder_use = work->folder_use,
+                                   .resumed = work->resumed.step > 0 ? &work->resumed : NULL,
+                                   .stop_signal = moe_stop_signal,
+                                   .notify = moe_progress_notify,
+                                   .listener = &progress};
+    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
+    moe_catch_stop_signals();
+    const moe_status status = moe_train(&training, &work->outcome);
+    moe_progress_end(&progress);
+    return work->outcome.failure_is_shared ? moe_session_agree(work->session, status) : status;
+}
+
+static json_t *json_string_of(const char *text)
+{
+    return moe_json_text(text, strlen(text));
+}
+
+static json_t *load_as_json(const moe_tally *tally)
+{
+    json_t *layers = json_array();
+    for (int layer = 0; layer < tally->layers; layer++) {
+        json_t *shares = json_array();
+        for (int expert = 0; expert < tally->experts; expert++)
+            json_array_append_new(shares, moe_json_number(moe_tally_load_share(tally, layer, expert)));
+        json_array_append_new(layers, shares);
+    }
+    return layers;
+}
+
+static json_t *summary_as_json(const moe_summary *summary)
+{
+    const moe_tally *tally = &summary->outcome->tally;
+    const struct {
+        const char *key;
+        json_t *value;
+    } members[] = {
+        {"steps", json_integer(tally->state.step)},
+        {"finished", json_boolean(tally->state.step == tally->last_step)},
+        {"tokens", json_integer(tally->state.step * tally->step_tokens)},
+        {"loss", moe_json_number(tally->state.loss)},
+        {"val_loss", moe_json_number(tally->state.val_loss)},
+        {"best_val_loss", moe_json_number(tally->state.best_val_loss)},
+        {"tokens_per_s", moe_json_number(moe_tally_tokens_per_second(tally))},
+        {"max_vio", moe_json_number(moe_tally_imbalance(tally))},
+        {"comm_share", moe_json_number(moe_tally_communication_share(tally))},
+        {"peak_bytes", json_integer((json_int_t)summary->outcome->peak_bytes)},
+        {"device", json_string(summary->device)},
+        {"device_name", json_string_of(summary->device_name)},
+        {"transport", json_string(summary->transport)},
+        {"ranks", json_integer(summary->ranks)},
+        {"expert_ranks", json_integer(summary->expert_ranks)},
+        {"shared_gpu", json_boolean(summary->shares_gpu)},
+        {"parameters", json_integer(summary->parameters)},
+        {"active_parameters", json_integer(summary->active_parameters)},
+        {"training_seconds", moe_json_number(tally->training_seconds)},
+        {"evaluation_seconds", moe_json_number(tally->evaluation_seconds)},
+        {"checkpoint_seconds", moe_json_number(tally->checkpoint_seconds)},
+        {"load", load_as_json(tally)},
+        {"out", json_string_of(summary->folder->path)},
+    };
+    json_t *object = json_object();
+    for (size_t index = 0; index < sizeof members / sizeof *members; index++)
+        json_object_set_new(object, members[index].key, members[index].value);
+    return object;
+}
+
+static moe_status report(const job *work)
+{
+    moe_session *session = work->session;
+    const moe_rank *rank = &session->rank;
+    const moe_parameters *parameters = moe_model_parameters(work->model);
+    const moe_summary summary = {.outcome = &work->outcome,
+                                 .folder = &work->folder,
+                                 .device = moe_device_kind_name(rank->device->kind),
+                                 .device_name = rank->device->name,
+                                 .transport = moe_exchange_transport_name(rank->exchange),
+                                 .ranks = session->world->ranks,
+                                 .expert_ranks = work->plan.expert_ranks,
+                                 .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
+                                 .parameters = moe_parameters_total(parameters),
+                                 .active_parameters =
+                                     moe_parameters_active(parameters, session->options.top_k)};
+    if (work->outcome.signal != 0) {
+        session->exit_status = 128 + work->outcome.signal;
+        moe_say(session, "Stopped by a signal, with a checkpoint of step %lld; add --resume to go on",
+                (long long)work->outcome.tally.saved_step);
+    }
+    if (session->options.json)
+        return moe_print_json(session, summary_as_json(&summary));
+    if (session->world->rank != 0)
+        return MOE_OK;
+    moe_summary_print(stdout, &summary);
+    return fflush(stdout) == 0 ? MOE_OK : MOE_FAIL("cannot write the summary: %s", strerror(errno));
+}
+
+static moe_status run(moe_session *session)
+{
+    job work = {.session = session, .folder.lock = -1};
+    moe_status status = set_up(&work);
+    if (status == MOE_OK) {
+        announce(&work);
+        status = train(&work);
+    }
+    if (status == MOE_OK)
+        status = moe_session_agree(session, report(&work));
+
+    /* After a failure that is this rank's alone, freeing device memory could wait for ever on a transfer. */
+    if (status == MOE_OK || session->failure_is_shared)
+        moe_model_destroy(work.model);
+    moe_tally_destroy(&work.outcome.tally);
+    moe_checkpoint_close(work.checkpoint);
+    moe_dataset_close(&work.plan.dataset);
+    moe_run_folder_release(&work.folder);
+    free(work.config_text);
+    return status;
+}
+
+const moe_command moe_train_command = {
+    .name = "train",
+    .usage = "--data PATH --out DIR [OPTION...]",
+    .summary = "train a model, and write its trace, checkpoint and config into a folder",
+    .bit = MOE_FOR_TRAIN,
+    .prepare = prepare,
+    .run = run,
+};

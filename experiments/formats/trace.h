@@ -1,0 +1,51 @@
+/* Writes a run's trace, which can be read while the run lives and after it is killed: see docs/trace.md.
+ * Rows wait in memory, and reach the file twice a second. */
+#pragma once
+
+#include "experiments/formats/trace_costs.h"
+#include "runtime/hdf5_file.h"
+
+typedef struct {
+    int layers, experts, top_k;
+    int ranks, expert_ranks;
+    int sample_tokens;
+} moe_trace_shape;
+
+typedef struct {
+    moe_trace_shape shape;
+    const char *config; /* the text of config.ini */
+    const char *device, *transport;
+    const char *device_names; /* [ranks, MOE_HDF5_NAME_BYTES] */
+    bool shares_gpu;
+    int64_t trace_every;
+    int64_t
+        resumed_step; /* if not 0, the rows up to this step are taken from the trace already at the path */
+} moe_trace_options;
+
+typedef struct {
+    int64_t step;
+    double loss, balance_loss, z_loss, gradient_norm, learning_rate, seconds;
+    const moe_rank_cost *costs; /* of all ranks; NULL for a step that is not traced in detail */
+    const int64_t *load;        /* [layers, experts] */
+} moe_trace_step;
+
+typedef struct moe_trace moe_trace;
+
+/* The smallest --trace-every that keeps a run's trace under about 200 MB. */
+int64_t moe_trace_default_every(moe_trace_shape shape, int64_t steps, int64_t evaluations);
+
+/* Whatever is at `path` is replaced only once the new trace is whole. */
+moe_status moe_trace_create(const char *path, const moe_trace_options *options, moe_trace **trace);
+
+moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
+
+/* `sample` is [layers, sample_tokens, top_k] experts. */
+moe_status moe_trace_add_evaluation(moe_trace *trace, int64_t step, double loss, const int32_t *sample);
+
+/* Makes all rows so far survive a kill; or, for the second, a power cut. */
+moe_status moe_trace_flush(moe_trace *trace);
+moe_status moe_trace_sync(moe_trace *trace);
+
+/* Flushes, and leaves a file that opens without SWMR. Closing NULL does nothing.
+ * Gives `status`, that of the work before, unless that is MOE_OK and closing fails. */
+moe_status moe_trace_close(moe_trace *trace, moe_status status);

@@ -1,0 +1,91 @@
+#include "experiments/formats/trace_history.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { COPY_BYTES = 1 << 20 };
+
+static moe_status open_series(moe_trace_history *history, const char *path, moe_trace_shape shape)
+{
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+        const moe_hdf5_layout layout = moe_series_layout(series, shape);
+        MOE_TRY(moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]));
+    }
+    int64_t ranks = history->series[MOE_SERIES_EXPOSED_SECONDS].shape[1];
+    history->ranks = shape.ranks = ranks >= 1 && ranks <= MOE_MAX_RANKS ? (int)ranks : 1;
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+        moe_hdf5_layout layout = moe_series_layout(series, shape);
+        layout.shape[0] = history->series[series].shape[0];
+        if (memcmp(layout.shape, history->series[series].shape, sizeof layout.shape) != 0)
+            return MOE_REFUSE("%s in %s has the shape of another run", layout.name, path);
+    }
+    return MOE_OK;
+}
+
+/* Lowers `*rows` to the number of them whose step, which only rises, is at most `last_step`. */
+static moe_status count_rows(moe_hdf5_dataset *steps, int64_t last_step, int64_t *rows)
+{
+    int64_t kept = 0;
+    while (kept < *rows) {
+        int64_t middle = kept + (*rows - kept) / 2, step = 0;
+        MOE_TRY(moe_hdf5_read(steps, moe_hdf5_rows(steps, middle, 1), &step));
+        if (step >= 1 && step <= last_step) /* a step that a full disk lost reads as 0 */
+            kept = middle + 1;
+        else
+            *rows = middle;
+    }
+    return MOE_OK;
+}
+
+moe_status moe_trace_history_open(moe_trace_history *history, const char *path, moe_trace_shape shape,
+                                  int64_t last_step)
+{
+    *history = (moe_trace_history){0};
+    MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &history->file));
+    MOE_TRY(moe_hdf5_get_number(history->file, "/", "shared_gpu", MOE_HDF5_INT32, &history->shared_gpu));
+    MOE_TRY(open_series(history, path, shape));
+
+    for (moe_cadence cadence = 0; cadence < MOE_CADENCES; cadence++)
+        history->rows[cadence] = INT64_MAX;
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+        int64_t *rows = &history->rows[moe_series_cadence(series)];
+        if (history->series[series].shape[0] < *rows)
+            *rows = history->series[series].shape[0];
+        if (moe_series_holds_steps(series))
+            MOE_TRY(count_rows(&history->series[series], last_step, rows));
+    }
+    return MOE_OK;
+}
+
+void moe_trace_history_close(moe_trace_history *history)
+{
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++)
+        moe_hdf5_close_dataset(&history->series[series], MOE_FAILED); /* so that it sets no message */
+    moe_hdf5_close(history->file, MOE_FAILED);
+    history->file = NULL;
+}
+
+static moe_status copy_rows(moe_hdf5_dataset *from, moe_hdf5_dataset *to, int64_t rows)
+{
+    size_t row_bytes = moe_hdf5_type_bytes(from->type);
+    for (int dimension = 1; dimension < from->dimensions; dimension++)
+        row_bytes *= (size_t)from->shape[dimension];
+    const int64_t batch = (int64_t)(COPY_BYTES / row_bytes) + 1;
+    void *values = malloc((size_t)batch * row_bytes);
+    moe_status status = values ? MOE_OK : MOE_FAIL("out of host memory for the trace");
+    for (int64_t first = 0; first < rows && status == MOE_OK; first += batch) {
+        const moe_hdf5_block block = moe_hdf5_rows(from, first, rows - first < batch ? rows - first : batch);
+        status = moe_hdf5_read(from, block, values);
+        if (status == MOE_OK)
+            status = moe_hdf5_write(to, block, values);
+    }
+    free(values);
+    return status;
+}
+
+moe_status moe_trace_history_copy(moe_trace_history *history, moe_hdf5_dataset series[MOE_SERIES_COUNT])
+{
+    for (moe_series index = 0; index < MOE_SERIES_COUNT && history->file; index++)
+        MOE_TRY(copy_rows(&history->series[index], &series[index], history->rows[moe_series_cadence(index)]));
+    return MOE_OK;
+}

@@ -1,0 +1,53 @@
+/* The trace's datasets and their dimensions. */
+#pragma once
+
+#include "experiments/formats/trace.h"
+#include "runtime/hdf5_dataset.h"
+
+/* A series is a dataset that grows. Each one's scale comes before it. */
+typedef enum {
+    MOE_SERIES_TRAIN_STEP,
+    MOE_SERIES_LOSS,
+    MOE_SERIES_BALANCE_LOSS,
+    MOE_SERIES_Z_LOSS,
+    MOE_SERIES_GRADIENT_NORM,
+    MOE_SERIES_LEARNING_RATE,
+    MOE_SERIES_STEP_SECONDS,
+    MOE_SERIES_EVALUATION,
+    MOE_SERIES_EVAL_STEP,
+    MOE_SERIES_EVAL_LOSS,
+    MOE_SERIES_SAMPLE,
+    MOE_SERIES_LOAD_STEP,
+    MOE_SERIES_TOKENS,
+    MOE_SERIES_DROPPED,
+    MOE_SERIES_COMM_STEP,
+    MOE_SERIES_RANKS,
+    MOE_SERIES_EXPERT_RANKS,
+    MOE_SERIES_BYTES,
+    MOE_SERIES_COMM_SECONDS,
+    MOE_SERIES_WAIT_SECONDS,
+    MOE_SERIES_EXPOSED_SECONDS,
+    MOE_SERIES_ALLREDUCE_BYTES,
+    MOE_SERIES_ALLREDUCE_SECONDS,
+    MOE_SERIES_COMPUTE_STEP,
+    MOE_SERIES_PART_SECONDS,
+    MOE_SERIES_COUNT
+} moe_series;
+
+/* When a series gains a row. */
+typedef enum { MOE_EACH_STEP, MOE_EACH_EVALUATION, MOE_EACH_TRACED_STEP, MOE_CADENCES } moe_cadence;
+
+extern const moe_hdf5_format moe_trace_format;
+
+moe_cadence moe_series_cadence(moe_series series);
+
+/* Whether a series holds the number of each row's step. */
+bool moe_series_holds_steps(moe_series series);
+
+/* With no rows. The rank dimensions have `shape.ranks` entries. */
+moe_hdf5_layout moe_series_layout(moe_series series, moe_trace_shape shape);
+size_t moe_series_row_bytes(moe_series series, moe_trace_shape shape);
+
+/* Creates every dataset, with its named dimensions, and leaves the series open. */
+moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape,
+                             moe_hdf5_dataset series[MOE_SERIES_COUNT]);

@@ -1,0 +1,17 @@
+/* What a training command did, as text. */
+#pragma once
+
+#include "experiments/training/loop.h"
+
+#include <stdio.h>
+
+typedef struct {
+    const moe_training_outcome *outcome; /* rank 0's */
+    const moe_run_folder *folder;
+    const char *device, *device_name, *transport;
+    int ranks, expert_ranks;
+    bool shares_gpu;
+    int64_t parameters, active_parameters;
+} moe_summary;
+
+void moe_summary_print(FILE *stream, const moe_summary *summary);

@@ -1,0 +1,178 @@
+#include "experiments/training/checkpoint.h"
+
+#include "experiments/training/run_folder.h"
+#include "experiments/training/tensor_stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct moe_checkpoint {
+    moe_world *world;
+    moe_hdf5_file *file; /* on rank 0 */
+    char *options;
+    struct {
+        moe_model_config config;
+        moe_run_state state;
+        size_t options_bytes;
+    } header;
+};
+
+typedef enum { INTEGER, REAL, FLAG } field_kind;
+
+#define FIELD(field, kind) #field, kind, offsetof(moe_model_config, field)
+static const struct {
+    const char *name;
+    field_kind kind;
+    size_t offset;
+} fields[] = {
+    {FIELD(layers, INTEGER)},    {FIELD(width, INTEGER)},     {FIELD(context, INTEGER)},
+    {FIELD(vocab, INTEGER)},     {FIELD(heads, INTEGER)},     {FIELD(kv_heads, INTEGER)},
+    {FIELD(head_size, INTEGER)}, {FIELD(experts, INTEGER)},   {FIELD(expert_width, INTEGER)},
+    {FIELD(top_k, INTEGER)},     {FIELD(renormalise, FLAG)},  {FIELD(tied_embeddings, FLAG)},
+    {FIELD(rotary_base, REAL)},  {FIELD(norm_epsilon, REAL)},
+};
+enum { FIELDS = sizeof fields / sizeof *fields };
+
+static double value_of(const moe_model_config *config, int field)
+{
+    const void *place = (const char *)config + fields[field].offset;
+    if (fields[field].kind == REAL)
+        return *(const float *)place;
+    return fields[field].kind == FLAG ? *(const bool *)place : *(const int *)place;
+}
+
+static moe_status write_config(moe_hdf5_file *file, const moe_model_config *config)
+{
+    for (int field = 0; field < FIELDS; field++) {
+        const bool is_real = fields[field].kind == REAL;
+        const float real = (float)value_of(config, field);
+        const int32_t integer = is_real ? 0 : (int32_t)value_of(config, field);
+        MOE_TRY(moe_hdf5_set_number(file, "/model", fields[field].name,
+                                    is_real ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
+                                    is_real ? (const void *)&real : &integer));
+    }
+    return MOE_OK;
+}
+
+static moe_status read_config(moe_hdf5_file *file, moe_model_config *config)
+{
+    for (int field = 0; field < FIELDS; field++) {
+        const field_kind kind = fields[field].kind;
+        void *place = (char *)config + fields[field].offset;
+        int32_t flag = 0;
+        MOE_TRY(moe_hdf5_get_number(file, "/model", fields[field].name,
+                                    kind == REAL ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
+                                    kind == FLAG ? &flag : place));
+        if (kind == FLAG)
+            *(bool *)place = flag != 0;
+    }
+    if (moe_model_config_check(config) != MOE_OK)
+        return MOE_REFUSE("the checkpoint describes an impossible model: %s", moe_error_message());
+    return MOE_OK;
+}
+
+moe_status moe_checkpoint_check_config(const moe_checkpoint *checkpoint, const moe_model_config *config)
+{
+    for (int field = 0; field < FIELDS; field++) {
+        const double stored = value_of(&checkpoint->header.config, field), wanted = value_of(config, field);
+        if (stored != wanted)
+            return MOE_REFUSE("the checkpoint's model has %s %.9g, not %.9g; keep that, or start a new run",
+                              fields[field].name, stored, wanted);
+    }
+    return MOE_OK;
+}
+
+static moe_status begin_file(const char *path, moe_model *model, const moe_run_state *state,
+                             moe_hdf5_file **file)
+{
+    MOE_TRY(moe_checkpoint_file_create(path, state, file));
+    return write_config(*file, &moe_model_options_of(model)->config);
+}
+
+moe_status moe_checkpoint_save(const char *path, moe_model *model, const moe_run_state *state)
+{
+    moe_world *world = moe_model_rank(model)->world;
+    moe_hdf5_file *file = NULL;
+    moe_status status =
+        moe_world_agree(world, world->rank == 0 ? begin_file(path, model, state, &file) : MOE_OK);
+    if (status == MOE_OK)
+        status = moe_tensors_save(model, file);
+    if (status == MOE_OK)
+        status = moe_world_agree(world, file ? moe_hdf5_publish(file) : MOE_OK);
+    return moe_hdf5_close(file, status);
+}
+
+/* Adds the way out to a refusal of the file's contents. */
+static moe_status advise(moe_status status)
+{
+    if (status == MOE_BAD_INPUT && strncmp(moe_error_message(), "cannot read", strlen("cannot read")) == 0)
+        moe_set_error("%s; if the checkpoint is damaged, put a kept one or a backup in its place",
+                      moe_error_message());
+    return status;
+}
+
+static moe_status read_header(moe_checkpoint *checkpoint, const char *run)
+{
+    char path[PATH_MAX];
+    MOE_TRY(moe_find_checkpoint(run, path));
+    MOE_TRY(
+        moe_checkpoint_file_open(path, &checkpoint->header.state, &checkpoint->options, &checkpoint->file));
+    checkpoint->header.options_bytes = strlen(checkpoint->options) + 1;
+    return read_config(checkpoint->file, &checkpoint->header.config);
+}
+
+static moe_status share_header(moe_checkpoint *checkpoint)
+{
+    moe_world *world = checkpoint->world;
+    MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, 0, &checkpoint->header, sizeof checkpoint->header));
+    if (world->rank != 0)
+        checkpoint->options = malloc(checkpoint->header.options_bytes);
+    checkpoint->header.state.options = checkpoint->options;
+    MOE_TRY(moe_world_agree(world, checkpoint->options ? MOE_OK : MOE_FAIL("out of host memory")));
+    return moe_world_broadcast(world, MOE_TEAM_ALL, 0, checkpoint->options, checkpoint->header.options_bytes);
+}
+
+moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint **checkpoint)
+{
+    moe_checkpoint *opened = calloc(1, sizeof *opened);
+    moe_status status = opened ? MOE_OK : MOE_FAIL("out of host memory");
+    if (opened && world->rank == 0)
+        status = advise(read_header(opened, run));
+    status = moe_world_agree(world, status);
+    if (opened && status == MOE_OK) {
+        opened->world = world;
+        status = share_header(opened);
+    }
+    if (status != MOE_OK) {
+        moe_checkpoint_close(opened);
+        opened = NULL;
+    }
+    *checkpoint = opened;
+    return status;
+}
+
+moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model)
+{
+    MOE_TRY(advise(moe_tensors_load(model, checkpoint->file)));
+    return moe_world_agree(checkpoint->world, moe_parameters_refresh(moe_model_parameters(model),
+                                                                     moe_model_rank(model)->backend));
+}
+
+const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint)
+{
+    return &checkpoint->header.config;
+}
+
+const moe_run_state *moe_checkpoint_state(const moe_checkpoint *checkpoint)
+{
+    return &checkpoint->header.state;
+}
+
+void moe_checkpoint_close(moe_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    moe_hdf5_close(checkpoint->file, MOE_FAILED); /* so that it sets no message */
+    free(checkpoint->options);
+    free(checkpoint);
+}

@@ -1,0 +1,96 @@
+#include "experiments/training/evaluation.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+typedef struct {
+    moe_model *model;
+    moe_world *world;
+    const moe_model_config *config;
+    const moe_evaluation *request;
+    int sample_tokens;
+
+    int32_t *inputs, *targets; /* of one pass */
+    int32_t *routing;          /* of the sampled tokens of one pass */
+    double *sample;            /* 0 for other ranks' tokens, so that a sum gathers it */
+} evaluator;
+
+static moe_status read_windows(evaluator *work, int64_t first, int windows)
+{
+    const size_t context = work->config->context;
+    for (int index = 0; index < windows; index++)
+        MOE_TRY(moe_span_read_window(work->request->span, (int)context, first + index,
+                                     work->inputs + index * context, work->targets + index * context));
+    return MOE_OK;
+}
+
+static moe_status keep_routing(evaluator *work, int64_t first_window, int windows)
+{
+    const moe_model_config *config = work->config;
+    const int64_t first = first_window * config->context;
+    const int64_t tokens = MIN((int64_t)windows * config->context, work->sample_tokens - first);
+    if (tokens <= 0)
+        return MOE_OK;
+    MOE_TRY(moe_model_read_routing(work->model, (int)tokens, work->routing));
+    const int64_t choices = tokens * config->top_k;
+    for (int64_t layer = 0; layer < config->layers; layer++)
+        for (int64_t choice = 0; choice < choices; choice++)
+            work->sample[(layer * work->sample_tokens + first) * config->top_k + choice] =
+                work->routing[layer * choices + choice];
+    return MOE_OK;
+}
+
+static moe_status run_passes(evaluator *work, double *loss_sum)
+{
+    moe_world *world = work->world;
+    const int64_t windows = moe_span_windows(work->request->span, work->config->context);
+    const int64_t pass_windows = (int64_t)moe_model_options_of(work->model)->sequences * world->ranks;
+    for (int64_t done = 0; done < windows; done += pass_windows) {
+        const int64_t count = MIN(pass_windows, windows - done);
+        const int64_t first = done + count * world->rank / world->ranks;
+        const int64_t end = done + count * (world->rank + 1) / world->ranks;
+        const moe_batch batch = {
+            .inputs = work->inputs, .targets = work->targets, .sequences = (int)(end - first)};
+        double pass_sum = 0;
+        MOE_TRY(moe_world_agree(world, read_windows(work, first, batch.sequences)));
+        MOE_TRY(moe_model_evaluate(work->model, &batch, &pass_sum));
+        MOE_TRY(keep_routing(work, first, batch.sequences));
+        *loss_sum += pass_sum;
+    }
+    return moe_world_sum(world, MOE_TEAM_ALL, loss_sum, 1);
+}
+
+moe_status moe_evaluate(moe_model *model, const moe_evaluation *evaluation, moe_evaluation_result *result)
+{
+    const moe_model_options *options = moe_model_options_of(model);
+    const size_t pass_tokens = (size_t)options->sequences * options->config.context;
+    const int sample_tokens = evaluation->sample ? evaluation->sample_tokens : 0;
+    const int choices = options->config.layers * sample_tokens * options->config.top_k;
+    evaluator work = {.model = model,
+                      .world = moe_model_rank(model)->world,
+                      .config = &options->config,
+                      .request = evaluation,
+                      .sample_tokens = sample_tokens,
+                      .inputs = calloc(pass_tokens, sizeof(int32_t)),
+                      .targets = calloc(pass_tokens, sizeof(int32_t)),
+                      .routing = calloc(choices + 1, sizeof(int32_t)),
+                      .sample = calloc(choices + 1, sizeof(double))};
+    const bool has_memory = work.inputs && work.targets && work.routing && work.sample;
+    double loss_sum = 0;
+    moe_status status =
+        moe_world_agree(work.world, has_memory ? MOE_OK : MOE_FAIL("out of host memory for the evaluation"));
+    if (has_memory && status == MOE_OK)
+        status = run_passes(&work, &loss_sum);
+    if (has_memory && status == MOE_OK && evaluation->sample) {
+        status = moe_world_sum(work.world, MOE_TEAM_ALL, work.sample, choices);
+        for (int choice = 0; choice < choices; choice++)
+            evaluation->sample[choice] = (int32_t)work.sample[choice];
+    }
+    result->tokens = evaluation->span.tokens - 1;
+    result->loss = loss_sum / (double)result->tokens;
+    free(work.inputs);
+    free(work.targets);
+    free(work.routing);
+    free(work.sample);
+    return status;
+}

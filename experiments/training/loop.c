@@ -1,0 +1,239 @@
+#include "experiments/training/loop.h"
+
+#include "experiments/training/checkpoint.h"
+#include "experiments/training/evaluation.h"
+#include "experiments/training/recorder.h"
+#include "experiments/training/schedule.h"
+
+#include <math.h>
+#include <stdio.h>
+
+typedef struct {
+    const moe_training *training;
+    const moe_options *options;
+    moe_training_outcome *outcome;
+    moe_tally *tally;
+    moe_world *world;
+    moe_trainer *trainer;
+    moe_recorder recorder;
+} loop;
+
+/* For a status that every rank holds. */
+static moe_status shared(loop *run, moe_status status)
+{
+    run->outcome->failure_is_shared = status != MOE_OK;
+    return status;
+}
+
+static void notify(const loop *run, moe_training_event event)
+{
+    if (run->world->rank == 0)
+        run->training->notify(run->training->listener, event, run->tally);
+}
+
+static bool divides(int64_t every, int64_t step)
+{
+    return every > 0 && step % every == 0;
+}
+
+static bool wants_evaluation(const loop *run, int64_t step)
+{
+    return step == run->options->steps || divides(run->options->eval_every, step);
+}
+
+static bool wants_checkpoint(const loop *run, int64_t step)
+{
+    return step == run->options->steps || run->outcome->signal != 0 ||
+           divides(run->options->checkpoint_every, step) || divides(run->options->keep_every, step);
+}
+
+/* Every rank learns of any rank's signal, and of rank 0's failure to write the trace. */
+static moe_status confer(loop *run)
+{
+    double news[] = {run->training->stop_signal(), run->recorder.status};
+    MOE_TRY(moe_world_max(run->world, MOE_TEAM_ALL, news, 2));
+    if (run->outcome->signal == 0)
+        run->outcome->signal = (int)news[0];
+    return news[1] == MOE_OK ? MOE_OK : shared(run, moe_world_agree(run->world, run->recorder.status));
+}
+
+static moe_status report_divergence(loop *run, const char *what)
+{
+    char rescue[96] = "no checkpoint was written; try";
+    if (run->tally->saved_step > 0)
+        snprintf(rescue, sizeof rescue, "the checkpoint of step %lld is untouched; try --resume with",
+                 (long long)run->tally->saved_step);
+    return shared(run, MOE_FAIL("training diverged: the %s is not finite at step %lld; %s a lower --lr", what,
+                                (long long)run->tally->state.step, rescue));
+}
+
+static moe_status queue_step(loop *run, int64_t step)
+{
+    return moe_trainer_queue_step(run->trainer, step, (float)moe_learning_rate(run->options, step),
+                                  moe_recorder_traces(&run->recorder, step));
+}
+
+/* Runs steps until one calls for an evaluation or a checkpoint, and leaves none queued. The device runs
+ * each step while the host records the one before. */
+static moe_status run_steps(loop *run)
+{
+    moe_tally *tally = run->tally;
+    const double origin_seconds = moe_seconds() - tally->training_seconds;
+    int64_t queued = tally->state.step + 1;
+    MOE_TRY(queue_step(run, queued));
+    while (tally->state.step < queued) {
+        if (!wants_evaluation(run, queued) && !wants_checkpoint(run, queued))
+            MOE_TRY(queue_step(run, ++queued));
+        moe_step_result result;
+        MOE_TRY(moe_trainer_read_step(run->trainer, &result));
+        MOE_TRY(moe_recorder_add_step(&run->recorder, &result));
+        MOE_TRY(confer(run));
+        if (!result.is_finite)
+            return report_divergence(run, isfinite(result.loss) ? "gradient" : "loss");
+        tally->training_seconds = moe_seconds() - origin_seconds;
+        notify(run, MOE_TRAINING_STEPPED);
+    }
+    return MOE_OK;
+}
+
+static moe_status evaluate(loop *run)
+{
+    const moe_evaluation evaluation = {.span = run->training->dataset->held_out,
+                                       .sample = run->recorder.sample,
+                                       .sample_tokens = run->recorder.shape.sample_tokens};
+    const double start_seconds = moe_seconds();
+    moe_evaluation_result result;
+    moe_recorder_flush(&run->recorder); /* or rows would wait as long as this takes */
+    MOE_TRY(moe_evaluate(run->training->model, &evaluation, &result));
+    moe_recorder_add_evaluation(&run->recorder, result.loss);
+    MOE_TRY(confer(run));
+    if (!isfinite(result.loss))
+        return report_divergence(run, "validation loss");
+    run->tally->evaluation_seconds += moe_seconds() - start_seconds;
+    notify(run, MOE_TRAINING_EVALUATED);
+    return MOE_OK;
+}
+
+static moe_status save_to(loop *run, const char *path)
+{
+    const moe_tally *tally = run->tally;
+    const moe_status status = moe_checkpoint_save(path, run->training->model, &tally->state);
+    if (status != MOE_OK)
+        moe_set_error("no checkpoint of step %lld: %s", (long long)tally->state.step, moe_error_message());
+    if (status != MOE_OK && tally->saved_step > 0)
+        moe_set_error("%s; that of step %lld is untouched", moe_error_message(),
+                      (long long)tally->saved_step);
+    return shared(run, status);
+}
+
+/* The trace reaches the disk first, so that it never ends before the checkpoint does. */
+static moe_status save(loop *run)
+{
+    moe_tally *tally = run->tally;
+    const double start_seconds = moe_seconds();
+    moe_recorder_sync(&run->recorder);
+    MOE_TRY(confer(run));
+    tally->state.data_position = tally->state.step * run->options->batch;
+    MOE_TRY(save_to(run, run->training->folder->checkpoint));
+    tally->saved_step = tally->state.step;
+    if (divides(run->options->keep_every, tally->state.step)) {
+        char path[PATH_MAX];
+        moe_run_folder_name_kept(run->training->folder, tally->state.step, path);
+        MOE_TRY(save_to(run, path));
+        tally->kept_checkpoints++;
+    }
+    tally->checkpoint_seconds += moe_seconds() - start_seconds;
+    return MOE_OK;
+}
+
+static moe_status run_to_end(loop *run)
+{
+    const moe_run_state *state = &run->tally->state;
+    while (state->step < run->options->steps && run->outcome->signal == 0) {
+        MOE_TRY(run_steps(run));
+        if (wants_evaluation(run, state->step))
+            MOE_TRY(evaluate(run));
+        if (wants_checkpoint(run, state->step))
+            MOE_TRY(save(run));
+    }
+    double peak_bytes = (double)moe_model_rank(run->training->model)->device->peak_bytes;
+    MOE_TRY(moe_world_max(run->world, MOE_TEAM_ALL, &peak_bytes, 1));
+    run->outcome->peak_bytes = (size_t)peak_bytes;
+    return MOE_OK;
+}
+
+static moe_status allocate(loop *run)
+{
+    const moe_training *training = run->training;
+    const moe_options *options = run->options;
+    const moe_run_state fresh = {.loss = NAN, .val_loss = NAN, .best_val_loss = NAN};
+    const moe_run_state *start = training->resumed ? training->resumed : &fresh;
+    *run->tally = (moe_tally){.layers = options->layers,
+                              .experts = options->experts,
+                              .first_step = start->step,
+                              .last_step = options->steps,
+                              .step_tokens = (int64_t)options->batch * options->context,
+                              .state = *start,
+                              .saved_step = start->step};
+    run->tally->state.options = training->config_text;
+    run->tally->state.data_fingerprint = training->dataset->fingerprint;
+    MOE_TRY(moe_tally_allocate(run->tally));
+
+    const moe_trainer_options step = {.batch = options->batch,
+                                      .seed = (uint64_t)options->seed,
+                                      .dropout = (float)options->dropout,
+                                      .balance_loss = (float)options->balance_loss,
+                                      .z_loss = (float)options->z_loss,
+                                      .beta2 = (float)options->beta2,
+                                      .weight_decay = (float)options->weight_decay,
+                                      .clip = (float)options->clip,
+                                      .read_sequence = moe_dataset_read_sequence,
+                                      .source = training->dataset};
+    return moe_trainer_create(training->model, &step, &run->trainer);
+}
+
+static moe_status begin_folder(const loop *run)
+{
+    const moe_training *training = run->training;
+    moe_status status = MOE_OK;
+    if (run->world->rank == 0)
+        status = moe_run_folder_begin(training->folder, training->folder_use, training->config_text);
+    return moe_world_agree(run->world, status);
+}
+
+/* The folder is first touched here, once nothing else can be refused. A resumed run's trace can still be, so
+ * it goes before the config. */
+static moe_status begin(loop *run)
+{
+    const moe_training *training = run->training;
+    MOE_TRY(moe_world_agree(run->world, allocate(run)));
+    if (!training->resumed)
+        MOE_TRY(begin_folder(run));
+    MOE_TRY(moe_recorder_open(&run->recorder, training->model, run->options, training->folder->trace,
+                              training->dataset->held_out.tokens, run->tally));
+    return training->resumed ? begin_folder(run) : MOE_OK;
+}
+
+moe_status moe_train(const moe_training *training, moe_training_outcome *outcome)
+{
+    *outcome = (moe_training_outcome){0};
+    loop run = {.training = training,
+                .options = training->options,
+                .outcome = outcome,
+                .tally = &outcome->tally,
+                .world = moe_model_rank(training->model)->world};
+    moe_status status = shared(&run, begin(&run));
+    if (status == MOE_OK)
+        status = run_to_end(&run);
+    const moe_status closed = moe_recorder_close(&run.recorder, status);
+    if (status == MOE_OK)
+        status = shared(&run, moe_world_agree(run.world, closed));
+
+    /* A step may still be queued. After a failure that is this rank's alone, it may never end. */
+    if (status == MOE_OK || outcome->failure_is_shared) {
+        if (status != MOE_OK && run.trainer)
+            MOE_TRY(moe_device_finish(moe_model_rank(training->model)->device));
+        moe_trainer_destroy(run.trainer);
+    }
+    return status;
+}

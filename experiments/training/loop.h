@@ -1,0 +1,36 @@
+/* The training loop: steps, evaluations and checkpoints, until the last step or a signal. */
+#pragma once
+
+#include "experiments/data/dataset.h"
+#include "experiments/model/model.h"
+#include "experiments/training/run_folder.h"
+#include "experiments/training/tally.h"
+
+typedef enum { MOE_TRAINING_STEPPED, MOE_TRAINING_EVALUATED } moe_training_event;
+
+typedef struct {
+    const moe_options *options; /* planned */
+    const char *config_text;
+    moe_model *model; /* initialised, or loaded */
+    moe_dataset *dataset;
+    moe_run_folder *folder; /* claimed by rank 0 */
+    moe_folder_use folder_use;
+    const moe_run_state *resumed; /* NULL to start at step 0 */
+
+    /* The signal that has asked this rank to stop, or 0. */
+    int (*stop_signal)(void);
+
+    /* Called on rank 0. */
+    void (*notify)(void *listener, moe_training_event event, const moe_tally *tally);
+    void *listener;
+} moe_training;
+
+typedef struct {
+    moe_tally tally;
+    int signal;             /* that stopped the run, or 0; the same on every rank */
+    size_t peak_bytes;      /* of device memory, on the fullest rank */
+    bool failure_is_shared; /* every rank has returned this failure */
+} moe_training_outcome;
+
+/* Collective. moe_tally_destroy on the outcome's tally follows it, even after a failure. */
+moe_status moe_train(const moe_training *training, moe_training_outcome *outcome);

@@ -1,0 +1,141 @@
+#include "experiments/training/recorder.h"
+
+#include "experiments/training/run_folder.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+enum { SAMPLE_TOKENS = 1024 };
+
+static moe_status allocate(moe_recorder *recorder)
+{
+    const moe_trace_shape shape = recorder->shape;
+    const size_t cost_bytes = moe_rank_cost_bytes(shape.layers, shape.ranks);
+    recorder->own_cost = malloc(cost_bytes);
+    recorder->costs = calloc(recorder->rank->world->rank == 0 ? shape.ranks : 1, cost_bytes);
+    recorder->sample = calloc((size_t)shape.layers * shape.sample_tokens * shape.top_k, sizeof(int32_t));
+    if (!recorder->own_cost || !recorder->costs || !recorder->sample)
+        return MOE_FAIL("out of host memory for the trace");
+    return MOE_OK;
+}
+
+static moe_status create_trace(moe_recorder *recorder, const char *path)
+{
+    const moe_rank *rank = recorder->rank;
+    char name[MOE_HDF5_NAME_BYTES] = {0}, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES];
+    snprintf(name, sizeof name, "%s", rank->device->name);
+    MOE_TRY(moe_world_gather(rank->world, MOE_TEAM_ALL, name, sizeof name, names));
+    moe_status status = MOE_OK;
+    if (rank->world->rank == 0) {
+        const moe_trace_options options = {
+            .shape = recorder->shape,
+            .config = recorder->tally->state.options,
+            .device = moe_device_kind_name(rank->device->kind),
+            .transport = moe_exchange_transport_name(rank->exchange),
+            .device_names = names[0],
+            .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
+            .trace_every = recorder->trace_every,
+            .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
+        };
+        status = moe_trace_create(path, &options, &recorder->trace);
+    }
+    return moe_world_agree(rank->world, status);
+}
+
+moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe_options *options,
+                             const char *path, int64_t held_out_tokens, moe_tally *tally)
+{
+    moe_rank *rank = moe_model_rank(model);
+    const moe_model_config *config = &moe_model_options_of(model)->config;
+    const moe_trace_shape shape = {.layers = config->layers,
+                                   .experts = config->experts,
+                                   .top_k = config->top_k,
+                                   .ranks = rank->world->ranks,
+                                   .expert_ranks = rank->world->group_ranks,
+                                   .sample_tokens = (int)MIN(SAMPLE_TOKENS, held_out_tokens - 1)};
+    *recorder =
+        (moe_recorder){.rank = rank, .tally = tally, .shape = shape, .trace_every = options->trace_every};
+    if (recorder->trace_every == 0) {
+        const int64_t evaluations = 1 + (options->eval_every > 0 ? options->steps / options->eval_every : 0);
+        recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);
+    }
+    MOE_TRY(moe_world_agree(rank->world, allocate(recorder)));
+    return create_trace(recorder, path);
+}
+
+moe_status moe_recorder_close(moe_recorder *recorder, moe_status status)
+{
+    status = moe_trace_close(recorder->trace, status);
+    free(recorder->own_cost);
+    free(recorder->costs);
+    free(recorder->sample);
+    *recorder = (moe_recorder){0};
+    return status;
+}
+
+bool moe_recorder_traces(const moe_recorder *recorder, int64_t step)
+{
+    return step % recorder->trace_every == 0;
+}
+
+static bool can_write(const moe_recorder *recorder)
+{
+    return recorder->trace && recorder->status == MOE_OK;
+}
+
+moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *result)
+{
+    const moe_trace_shape shape = recorder->shape;
+    const bool is_traced = moe_recorder_traces(recorder, result->step);
+    moe_tally *tally = recorder->tally;
+    tally->state.step = result->step;
+    tally->state.loss = result->loss;
+    moe_tally_add_load(tally, result->load);
+    if (is_traced) {
+        moe_rank_cost_fill(recorder->own_cost, shape.layers, shape.ranks, &result->times);
+        MOE_TRY(moe_world_gather(recorder->rank->world, MOE_TEAM_ALL, recorder->own_cost,
+                                 moe_rank_cost_bytes(shape.layers, shape.ranks), recorder->costs));
+    }
+    if (!can_write(recorder))
+        return MOE_OK;
+    if (is_traced)
+        moe_tally_add_costs(tally, recorder->costs);
+    const moe_trace_step row = {.step = result->step,
+                                .loss = result->loss,
+                                .balance_loss = result->balance_loss,
+                                .z_loss = result->z_loss,
+                                .gradient_norm = result->gradient_norm,
+                                .learning_rate = result->learning_rate,
+                                .seconds = result->times.end - result->times.start,
+                                .costs = is_traced ? recorder->costs : NULL,
+                                .load = result->load};
+    recorder->status = moe_trace_add_step(recorder->trace, &row);
+    return MOE_OK;
+}
+
+void moe_recorder_add_evaluation(moe_recorder *recorder, double loss)
+{
+    moe_run_state *state = &recorder->tally->state;
+    state->val_loss = loss;
+    state->val_step = state->step;
+    if (isnan(state->best_val_loss) || loss < state->best_val_loss) {
+        state->best_val_loss = loss;
+        state->best_val_step = state->step;
+    }
+    if (can_write(recorder))
+        recorder->status = moe_trace_add_evaluation(recorder->trace, state->step, loss, recorder->sample);
+}
+
+void moe_recorder_flush(moe_recorder *recorder)
+{
+    if (can_write(recorder))
+        recorder->status = moe_trace_flush(recorder->trace);
+}
+
+void moe_recorder_sync(moe_recorder *recorder)
+{
+    if (can_write(recorder))
+        recorder->status = moe_trace_sync(recorder->trace);
+}

@@ -1,0 +1,39 @@
+/* Gathers what the ranks did into the trace and the tally, on rank 0. Its failures to write are rank 0's
+ * alone, so they wait in `status` until the ranks next agree. */
+#pragma once
+
+#include "experiments/formats/options.h"
+#include "experiments/formats/trace.h"
+#include "experiments/training/tally.h"
+#include "experiments/training/trainer.h"
+
+typedef struct {
+    moe_rank *rank;
+    moe_tally *tally;
+    moe_trace_shape shape;
+    int64_t trace_every;
+    moe_trace *trace;
+    moe_status status;
+    moe_rank_cost *own_cost, *costs;
+    int32_t *sample; /* for an evaluation to fill */
+} moe_recorder;
+
+/* Starts the trace at `path` for the steps that the tally has ahead of it. Collective, and all ranks fail
+ * alike. moe_recorder_close follows it, even after a failure. */
+moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe_options *options,
+                             const char *path, int64_t held_out_tokens, moe_tally *tally);
+
+/* Gives `status`, that of the work before, unless that is MOE_OK and closing fails. */
+moe_status moe_recorder_close(moe_recorder *recorder, moe_status status);
+
+bool moe_recorder_traces(const moe_recorder *recorder, int64_t step);
+
+/* Collective. */
+moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *result);
+
+/* At the tally's step, with `sample`. */
+void moe_recorder_add_evaluation(moe_recorder *recorder, double loss);
+
+/* Makes the trace so far survive a kill; or, for the second, a power cut. */
+void moe_recorder_flush(moe_recorder *recorder);
+void moe_recorder_sync(moe_recorder *recorder);

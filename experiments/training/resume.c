@@ -1,0 +1,76 @@
+#include "experiments/training/resume.h"
+
+#include "experiments/formats/option_table.h"
+
+#include <stdlib.h>
+
+static moe_status read_config(const char *path, char **text)
+{
+    moe_options stored;
+    moe_options_init(&stored);
+    moe_status status = moe_options_read_file(&stored, path);
+    if (status == MOE_OK)
+        status = moe_options_write_text(&stored, text);
+    moe_options_destroy(&stored);
+    return status;
+}
+
+static moe_status read_checkpoint(const char *path, char **text)
+{
+    moe_run_state state;
+    moe_hdf5_file *file = NULL;
+    const moe_status status = moe_checkpoint_file_open(path, &state, text, &file);
+    return moe_hdf5_close(file, status);
+}
+
+/* config.ini comes first, as it is newer than the checkpoint after a resumed run was killed early. */
+moe_status moe_resume_options(moe_options *options, const moe_run_folder *folder)
+{
+    const bool has_config = moe_file_exists(folder->config);
+    if (!has_config && !moe_file_exists(folder->checkpoint)) {
+        if (options->data.count > 0) /* the run was killed before it wrote anything */
+            return MOE_OK;
+        return MOE_REFUSE("%s holds no run to resume; check --out", folder->path);
+    }
+    const char *path = has_config ? folder->config : folder->checkpoint;
+    char *text = NULL;
+    moe_status status = has_config ? read_config(path, &text) : read_checkpoint(path, &text);
+    if (status == MOE_OK)
+        status = moe_options_resume(options, text, path);
+    free(text);
+    return status;
+}
+
+/* Catches a config.ini that was edited, or that is another run's. */
+static moe_status check_options(const moe_options *options, const char *stored_text,
+                                const moe_run_folder *folder)
+{
+    char *text = NULL;
+    moe_options planned;
+    moe_options_init(&planned);
+    moe_status status = moe_options_write_text(options, &text);
+    if (status == MOE_OK)
+        status = moe_options_read_text(&planned, text, folder->config, MOE_SOURCE_CONFIG);
+    if (status == MOE_OK)
+        status = moe_options_resume(&planned, stored_text, folder->checkpoint);
+    moe_options_destroy(&planned);
+    free(text);
+    return status;
+}
+
+moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_folder *folder,
+                            const moe_options *options, const moe_model_config *config,
+                            const moe_dataset *dataset)
+{
+    const moe_run_state *state = moe_checkpoint_state(checkpoint);
+    MOE_TRY(check_options(options, state->options, folder));
+    MOE_TRY(moe_checkpoint_check_config(checkpoint, config));
+    if (state->data_fingerprint != dataset->fingerprint)
+        return MOE_REFUSE("the data (from %s) is not the data that %s was trained on: its length or its "
+                          "contents differ; give the original files, or start a new run in another folder",
+                          moe_corpus_name(dataset->training.corpus), folder->checkpoint);
+    if (state->step < 1 || state->step > options->steps)
+        return MOE_REFUSE("%s is at step %lld, outside the run's %lld steps; give more --steps",
+                          folder->checkpoint, (long long)state->step, (long long)options->steps);
+    return MOE_OK;
+}

@@ -1,0 +1,15 @@
+/* What a resumed run takes from its folder, and what it must keep. */
+#pragma once
+
+#include "experiments/data/dataset.h"
+#include "experiments/training/checkpoint.h"
+#include "experiments/training/run_folder.h"
+
+/* Fills what the user did not give from the folder's config.ini or, without one, from its checkpoint, and
+ * refuses a change to what a run keeps for life. Not collective; it writes nothing. */
+moe_status moe_resume_options(moe_options *options, const moe_run_folder *folder);
+
+/* Refuses a checkpoint that the planned run cannot go on from, naming the difference. */
+moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_folder *folder,
+                            const moe_options *options, const moe_model_config *config,
+                            const moe_dataset *dataset);

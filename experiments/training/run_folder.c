@@ -1,0 +1,173 @@
+#include "experiments/training/run_folder.h"
+
+#include "runtime/durable.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { LONGEST_NAME = 64 };
+
+/* In the order of their removal, so that a kill part of the way leaves no checkpoint without its config. */
+static const char *const results[] = {"checkpoint.h5", "checkpoint-+([0-9]).h5", "trace.h5", "config.ini"};
+enum { RESULTS = sizeof results / sizeof *results };
+
+static void join(const char *folder, const char *name, char path[PATH_MAX])
+{
+    const bool has_slash = folder[0] && folder[strlen(folder) - 1] == '/';
+    snprintf(path, PATH_MAX, "%s%s%s", folder, has_slash ? "" : "/", name);
+}
+
+moe_status moe_run_folder_name(moe_run_folder *folder, const char *path)
+{
+    folder->path = path;
+    folder->lock = -1;
+    if (!path[0])
+        return MOE_REFUSE("the name of the run's folder is empty");
+    if (strlen(path) + LONGEST_NAME >= PATH_MAX)
+        return MOE_REFUSE("the path %.60s... is too long; choose a shorter one", path);
+    join(path, "config.ini", folder->config);
+    join(path, "trace.h5", folder->trace);
+    join(path, "checkpoint.h5", folder->checkpoint);
+    return MOE_OK;
+}
+
+void moe_run_folder_name_kept(const moe_run_folder *folder, int64_t step, char path[PATH_MAX])
+{
+    char name[LONGEST_NAME];
+    snprintf(name, sizeof name, "checkpoint-%08lld.h5", (long long)step);
+    join(folder->path, name, path);
+}
+
+bool moe_file_exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX])
+{
+    moe_run_folder folder;
+    struct stat facts;
+    MOE_TRY(moe_run_folder_name(&folder, run));
+    if (stat(run, &facts) != 0)
+        return MOE_REFUSE("cannot open the run %s: %s; give the folder that train's --out named", run,
+                          strerror(errno));
+    if (!S_ISDIR(facts.st_mode) && !S_ISREG(facts.st_mode))
+        return MOE_REFUSE("%s is neither a run's folder nor a checkpoint", run);
+    snprintf(path, PATH_MAX, "%s", S_ISDIR(facts.st_mode) ? folder.checkpoint : run);
+    if (!moe_file_exists(path))
+        return MOE_REFUSE("%s holds no checkpoint.h5; give the folder of a run that has reached its first "
+                          "checkpoint",
+                          run);
+    return MOE_OK;
+}
+
+/* Finds a file that matches a pattern. `name` is left empty if there is none. */
+static moe_status find_file(const moe_run_folder *folder, const char *pattern, char name[NAME_MAX + 1])
+{
+    name[0] = '\0';
+    DIR *listing = opendir(folder->path);
+    if (!listing)
+        return MOE_REFUSE("cannot list %s: %s", folder->path, strerror(errno));
+    for (const struct dirent *entry = readdir(listing); entry && !name[0]; entry = readdir(listing))
+        if (fnmatch(pattern, entry->d_name, FNM_EXTMATCH) == 0)
+            snprintf(name, NAME_MAX + 1, "%s", entry->d_name);
+    closedir(listing);
+    return MOE_OK;
+}
+
+static moe_status check_results(const moe_run_folder *folder, moe_folder_use use)
+{
+    char name[NAME_MAX + 1];
+    for (int index = 0; index < RESULTS && use == MOE_FOLDER_NEW; index++) {
+        MOE_TRY(find_file(folder, results[index], name));
+        if (name[0])
+            return MOE_REFUSE("%s already holds results (%s); go on with --resume, overwrite them with "
+                              "--force, or choose another --out",
+                              folder->path, name);
+    }
+    if (use != MOE_FOLDER_RESUME || moe_file_exists(folder->checkpoint))
+        return MOE_OK;
+
+    /* The run will start from step 0, which is right only if it never reached a checkpoint. */
+    MOE_TRY(find_file(folder, results[1], name));
+    if (name[0])
+        return MOE_REFUSE("%s holds %s but no checkpoint.h5; copy the checkpoint to resume from to that name",
+                          folder->path, name);
+    if (moe_file_exists(folder->trace) && !moe_file_exists(folder->config))
+        return MOE_REFUSE("%s holds a trace, but no checkpoint or config to resume from; overwrite it with "
+                          "--force, or choose another --out",
+                          folder->path);
+    return MOE_OK;
+}
+
+moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use)
+{
+    /* The lock is on the folder itself: it needs no file, and cannot go stale. */
+    folder->lock = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder->lock < 0 && errno == ENOENT)
+        return MOE_OK;
+    if (folder->lock < 0 || access(folder->path, W_OK | X_OK) != 0)
+        return MOE_REFUSE("cannot use %s as the run's folder: %s; choose another --out", folder->path,
+                          strerror(errno));
+    if (flock(folder->lock, LOCK_EX | LOCK_NB) == 0)
+        return check_results(folder, use);
+    if (errno == EWOULDBLOCK)
+        return MOE_REFUSE("%s is in use by a live run; stop that run, or choose another --out", folder->path);
+    return MOE_REFUSE("cannot lock %s: %s; choose another --out", folder->path, strerror(errno));
+}
+
+void moe_run_folder_release(moe_run_folder *folder)
+{
+    if (folder->lock >= 0)
+        close(folder->lock);
+    folder->lock = -1;
+}
+
+static moe_status make_folders(const char *path)
+{
+    for (size_t end = 1; end <= strlen(path); end++) {
+        if (path[end] != '/' && path[end] != '\0')
+            continue;
+        char parent[PATH_MAX];
+        snprintf(parent, sizeof parent, "%.*s", (int)end, path);
+        if (!moe_file_exists(parent) && mkdir(parent, ACCESSPERMS) != 0 && errno != EEXIST)
+            return MOE_REFUSE("cannot make the folder %s: %s; choose another --out", parent, strerror(errno));
+    }
+    return MOE_OK;
+}
+
+static moe_status remove_files(const moe_run_folder *folder, const char *pattern)
+{
+    for (;;) {
+        char name[NAME_MAX + 1];
+        MOE_TRY(find_file(folder, pattern, name));
+        if (!name[0])
+            return MOE_OK;
+        if (unlinkat(folder->lock, name, 0) != 0)
+            return MOE_FAIL("cannot remove %s from %s: %s", name, folder->path, strerror(errno));
+    }
+}
+
+moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, const char *config_text)
+{
+    if (folder->lock < 0) {
+        MOE_TRY(make_folders(folder->path));
+        /* Whatever is in it by now is another run's. */
+        MOE_TRY(moe_run_folder_claim(folder, MOE_FOLDER_NEW));
+    }
+    for (int index = 0; index < RESULTS; index++) {
+        char drafts[LONGEST_NAME];
+        snprintf(drafts, sizeof drafts, "%s" MOE_DRAFT_SUFFIX, results[index]);
+        MOE_TRY(remove_files(folder, drafts));
+        if (use == MOE_FOLDER_OVERWRITE)
+            MOE_TRY(remove_files(folder, results[index]));
+    }
+    return moe_replace_text(folder->config, config_text);
+}

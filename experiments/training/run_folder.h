@@ -1,0 +1,39 @@
+/* A run's folder: the names of its files, and the rules that keep results from being lost. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum {
+    MOE_FOLDER_NEW,       /* it must hold no results */
+    MOE_FOLDER_OVERWRITE, /* its results are removed */
+    MOE_FOLDER_RESUME,
+} moe_folder_use;
+
+typedef struct {
+    const char *path; /* the caller's */
+    char config[PATH_MAX], trace[PATH_MAX], checkpoint[PATH_MAX];
+    int lock; /* -1 unless this process holds it */
+} moe_run_folder;
+
+/* Only works out the paths. */
+moe_status moe_run_folder_name(moe_run_folder *folder, const char *path);
+
+/* The path of the checkpoint that is kept of a step. */
+void moe_run_folder_name_kept(const moe_run_folder *folder, int64_t step, char path[PATH_MAX]);
+
+/* Locks the folder if it exists, and refuses one that is live, cannot be written or does not suit `use`.
+ * It changes nothing on the disk. The lock ends with moe_run_folder_release, or with the process. */
+moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use);
+void moe_run_folder_release(moe_run_folder *folder);
+
+/* After a claim: makes the folder, removes what `use` overwrites, and writes config.ini. */
+moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, const char *config_text);
+
+bool moe_file_exists(const char *path);
+
+/* The checkpoint that `run` stands for: itself if it is a file, or else the latest in it. */
+moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX]);

@@ -1,0 +1,52 @@
+/* The running totals of a training command, from which its progress and its summary are told. They start
+ * afresh when a run is resumed. A figure that has not been measured yet is NaN. */
+#pragma once
+
+#include "experiments/formats/checkpoint_file.h"
+#include "experiments/formats/trace_costs.h"
+
+enum { MOE_RECENT_STEPS = 100 };
+
+typedef struct {
+    int layers, experts;
+    int64_t first_step, last_step; /* the step before the first to run, and the last that is to run */
+    int64_t step_tokens;
+
+    moe_run_state state;
+    int64_t saved_step; /* of the latest checkpoint; 0 for none */
+    int kept_checkpoints;
+    double training_seconds, evaluation_seconds, checkpoint_seconds;
+
+    int64_t *load;    /* [layers, experts] assignments in the recent steps */
+    int64_t *history; /* [MOE_RECENT_STEPS, layers, experts], a ring */
+
+    /* Summed over the traced steps and all ranks. On rank 0 only. */
+    struct {
+        int64_t steps;
+        double seconds, part_seconds[MOE_PARTS], exposed_seconds;
+        double exchange_seconds, wait_seconds, exchange_bytes, allreduce_bytes;
+    } traced;
+} moe_tally;
+
+/* Once the sizes are set. Destroying follows it, even after a failure. */
+moe_status moe_tally_allocate(moe_tally *tally);
+void moe_tally_destroy(moe_tally *tally);
+
+/* Adds step `state.step`. */
+void moe_tally_add_load(moe_tally *tally, const int64_t *load);
+void moe_tally_add_costs(moe_tally *tally, const moe_rank_cost *costs);
+
+/* Over the training steps alone. */
+double moe_tally_tokens_per_second(const moe_tally *tally);
+double moe_tally_seconds_left(const moe_tally *tally);
+
+/* The part of a step in which compute stood still for communication. */
+double moe_tally_communication_share(const moe_tally *tally);
+
+/* Of the recent steps: an expert's part of its layer's load; a layer's (max - mean) / mean; and the mean of
+ * that over the layers. */
+double moe_tally_load_share(const moe_tally *tally, int layer, int expert);
+double moe_tally_layer_imbalance(const moe_tally *tally, int layer);
+double moe_tally_imbalance(const moe_tally *tally);
+
+int moe_tally_busiest_expert(const moe_tally *tally, int layer);
