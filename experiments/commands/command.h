@@ -6,6 +6,7 @@
 #include "experiments/model/model.h"
 
 #include <jansson.h>
+#include <stdio.h>
 
 /* One rank's part in a command. main closes the rank and the world. */
 typedef struct {
@@ -45,6 +46,15 @@ moe_status moe_session_open_rank(moe_session *session, int expert_ranks);
 
 /* Rank 0 writes a line to standard error. */
 void moe_say(const moe_session *session, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Says how many files a corpus left out, if any. */
+void moe_say_skipped(const moe_session *session, const moe_corpus *corpus);
+
+/* Fails if anything written to standard output was lost. */
+moe_status moe_flush_output(void);
+
+/* The GPUs of this host that the options allow: none under --device cpu. */
+int moe_usable_gpus(const moe_options *options);
 
 /* Rank 0 writes `object` to standard output as one line. Every rank gives up its reference; NULL, as from a
  * failed json_pack, is a failure. */

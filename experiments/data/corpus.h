@@ -17,7 +17,7 @@ typedef struct {
     uint64_t fingerprint; /* of the files' lengths and scanned tokens, not of their names */
 } moe_corpus_facts;
 
-/* Opens files, folders and globs, in the order given, leaving out the files of `except` (usually NULL).
+/* Opens files, folders and globs, in the order given; the last two omit the files of `except` (or NULL).
  * Closing NULL does nothing. */
 moe_status moe_corpus_open(const moe_strings *paths, const moe_corpus *except, moe_corpus **corpus);
 void moe_corpus_close(moe_corpus *corpus);

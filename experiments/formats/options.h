@@ -2,7 +2,7 @@
  * config. Options are named here as on the command line, without the dashes: "top-k". */
 #pragma once
 
-#include "runtime/status.h"
+#include "experiments/formats/words.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -28,11 +28,6 @@ typedef struct {
     moe_source source;
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
-
-typedef struct {
-    char **items;
-    int count;
-} moe_strings;
 
 enum { MOE_MAX_OPTIONS = 96 };
 
@@ -92,8 +87,8 @@ typedef struct {
 void moe_options_init(moe_options *options);
 void moe_options_destroy(moe_options *options);
 
-/* Reads the words after a command's name, then the --config and --preset that they name. `command` is one
- * MOE_FOR_* bit. */
+/* Reads the words after a command's name, then the --config that they name. `command` is one MOE_FOR_* bit.
+ * The preset is left to presets/presets.h. */
 moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words);
 
 /* Reads INI text. `name` stands for it in errors. For a run's stored config, the source is STORED. */
@@ -110,13 +105,16 @@ moe_status moe_options_write_text(const moe_options *options, char **text);
  * fingerprint instead. */
 moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name);
 
+/* Sets `steps` from --steps or --train-tokens, whichever has the stronger source, and clears the latter. */
+moe_status moe_options_settle_length(moe_options *options);
+
 moe_source moe_options_source(const moe_options *options, const char *name);
 
 /* Whether the user gave an option: by a flag, --config or --preset. */
 bool moe_options_given(const moe_options *options, const char *name);
 
-/* Returns `status`. If that is a refusal whose message names options that came from a file, it first puts
- * the place of the earliest named before the message: "run.ini:7: top-k is 5, but ...". */
+/* Returns `status`. If that is a refusal whose message names options that the user set, and the first of
+ * them came from a file, it puts that place before the message: "run.ini:7: top-k is 5, but ...". */
 moe_status moe_options_locate(const moe_options *options, moe_status status);
 
 /* A command's options, by group, for --help. The caller frees the text. */

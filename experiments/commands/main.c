@@ -1,0 +1,181 @@
+/* The moerig command: from its arguments to a row of the table, run on every rank. */
+#include "experiments/commands/command.h"
+#include "experiments/commands/launch.h"
+#include "experiments/presets/presets.h"
+#include "runtime/host.h"
+#include "runtime/version.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <time.h>
+
+static const moe_command *const commands[] = {&moe_train_command, &moe_eval_command, &moe_generate_command,
+                                              &moe_bench_command};
+
+enum { COMMANDS = sizeof commands / sizeof commands[0], MOST_DEFAULT_CPU_RANKS = 4 };
+
+/* What the arguments ask for: a command, its help, the general help, or the version. */
+typedef struct {
+    const moe_command *command;
+    bool wants_help, wants_version;
+} request;
+
+static moe_status find_command(const char *name, const moe_command **command)
+{
+    moe_suggestion suggestion = {.typed = name};
+    for (int i = 0; i < COMMANDS; i++) {
+        if (strcmp(name, commands[i]->name) == 0) {
+            *command = commands[i];
+            return MOE_OK;
+        }
+        moe_suggestion_consider(&suggestion, commands[i]->name);
+    }
+    if (suggestion.nearest)
+        return MOE_REFUSE("unknown command '%s'; did you mean '%s'?", name, suggestion.nearest);
+    return MOE_REFUSE("unknown command '%s'; a command comes first, and 'moerig --help' lists them", name);
+}
+
+static int default_ranks(const moe_options *options)
+{
+    const int gpus = moe_usable_gpus(options);
+    if (gpus > 0)
+        return MIN(gpus, MOE_MAX_RANKS);
+    if (options->device == MOE_DEVICE_CUDA)
+        return 1; /* which will be refused, with the reason */
+    const int cores = MIN(moe_host_cores(), moe_host_core_quota());
+    return MIN(cores, MOST_DEFAULT_CPU_RANKS);
+}
+
+static moe_status prepare(const moe_command *command, moe_options *options)
+{
+    const moe_strings *arguments = &options->arguments;
+    if (arguments->count > command->max_arguments)
+        return MOE_REFUSE("'%s' is not an option or the value of one; usage: moerig %s %s",
+                          arguments->items[command->max_arguments], command->name, command->usage);
+    if (arguments->count < command->min_arguments)
+        return MOE_REFUSE("an argument is missing; usage: moerig %s %s", command->name, command->usage);
+    if (options->preset)
+        MOE_TRY(moe_options_locate(options, moe_preset_apply(options, options->preset)));
+    if (command->prepare)
+        MOE_TRY(command->prepare(options));
+    if (options->ranks == 0 && !moe_world_was_launched())
+        options->ranks = default_ranks(options);
+    return MOE_OK;
+}
+
+static moe_status read_request(int argc, char **argv, request *asked, moe_options *options)
+{
+    if (argc < 2)
+        return MOE_REFUSE("a command is missing; 'moerig --help' lists them");
+    asked->wants_version = strcmp(argv[1], "--version") == 0;
+    asked->wants_help = !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help");
+    if (asked->wants_version || asked->wants_help)
+        return asked->wants_help && argc > 2 ? find_command(argv[2], &asked->command) : MOE_OK;
+    MOE_TRY(find_command(argv[1], &asked->command));
+    MOE_TRY(moe_options_parse(options, asked->command->bit, argc - 2, argv + 2));
+    asked->wants_help = options->help;
+    return asked->wants_help ? MOE_OK : prepare(asked->command, options);
+}
+
+static moe_status print_version(void)
+{
+    const moe_versions versions = moe_library_versions();
+    printf("moerig %s\n%s\n", MOE_VERSION, versions.mpi);
+    if (*versions.cuda)
+        printf("CUDA %s, NCCL %s\n", versions.cuda, versions.nccl);
+    else
+        printf("built without CUDA\n");
+    return moe_flush_output();
+}
+
+static moe_status print_help(const moe_command *command)
+{
+    if (command) {
+        char *options = NULL;
+        MOE_TRY(moe_options_help(command->bit, &options));
+        printf("moerig %s: %s\n\nusage: moerig %s %s\nDefaults are in brackets.\n%s", command->name,
+               command->summary, command->name, command->usage, options);
+        free(options);
+        return moe_flush_output();
+    }
+    printf("moerig trains mixture-of-experts language models across GPUs.\n\n"
+           "usage: moerig COMMAND [OPTION...]\n\n");
+    for (int i = 0; i < COMMANDS; i++)
+        printf("  %-10s%s\n", commands[i]->name, commands[i]->summary);
+    printf("\n'moerig COMMAND --help' lists a command's options, and 'moerig --version' the versions.\n"
+           "For a first run: moerig train --preset cpu --data book.txt --out runs/first\n");
+    return moe_flush_output();
+}
+
+static moe_status serve(moe_session *session, const request *asked)
+{
+    moe_world *world = session->world;
+    if (asked->wants_version || asked->wants_help) {
+        if (world->rank != 0)
+            return MOE_OK;
+        return asked->wants_version ? print_version() : print_help(asked->command);
+    }
+    if (moe_options_given(&session->options, "ranks") && session->options.ranks != world->ranks)
+        moe_say(session, "Note: --ranks is ignored, as mpirun or srun started %d", world->ranks);
+    session->options.ranks = world->ranks;
+    MOE_TRY(moe_share_cores(world));
+    return asked->command->run(session);
+}
+
+static int report(moe_status status)
+{
+    fprintf(stderr, "moerig: %s\n", moe_error_message());
+    return (int)status;
+}
+
+/* The other ranks may be waiting for this one, or may have failed alike. Each holds back for longer than
+ * those below it, so the lowest speaks, and ends the rest before they do. */
+static int fail_alone(moe_world *world, moe_status status)
+{
+    const long tenths = world->rank == 0 ? 0 : 10 + 5L * world->rank;
+    nanosleep(&(struct timespec){.tv_sec = tenths / 10, .tv_nsec = tenths % 10 * 100000000}, NULL);
+    fprintf(stderr, "moerig: rank %d: %s\n", world->rank, moe_error_message());
+    moe_world_abort(world, (int)status);
+    return (int)status;
+}
+
+/* `status` is that of reading the request: under a launcher, only the world can report it once. */
+static int run_rank(moe_session *session, const request *asked, moe_status status)
+{
+    const moe_status opened = moe_world_open(session->options.timeout, &session->world);
+    if (opened != MOE_OK)
+        return report(opened);
+    moe_world *world = session->world;
+    status = moe_session_agree(session, status);
+    if (status == MOE_OK)
+        status = serve(session, asked);
+    if (status != MOE_OK && !session->failure_is_shared && world->ranks > 1)
+        return fail_alone(world, status);
+    if (status != MOE_OK && world->rank == 0)
+        report(status);
+    moe_rank_close(&session->rank);
+    moe_world_close(world);
+    return status == MOE_OK ? session->exit_status : (int)status;
+}
+
+int main(int argc, char **argv)
+{
+    if (moe_join_launcher(&argc, &argv) != MOE_OK)
+        return report(MOE_FAILED);
+    moe_session session = {0};
+    request asked = {0};
+    moe_options_init(&session.options);
+    const moe_status status = read_request(argc, argv, &asked, &session.options);
+
+    int exit_status = 0;
+    if (status == MOE_OK && !asked.wants_help && session.options.ranks > 1 && !moe_world_was_launched()) {
+        const moe_status launched = moe_launch(session.options.ranks, argv, &exit_status);
+        if (launched != MOE_OK)
+            exit_status = report(launched);
+    } else {
+        exit_status = run_rank(&session, &asked, status);
+    }
+    moe_options_destroy(&session.options);
+    return exit_status;
+}

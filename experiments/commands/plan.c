@@ -1,0 +1,128 @@
+/* From a training run's options to its data, its model and its share of each rank. */
+#include "experiments/commands/command.h"
+#include "experiments/data/file_list.h"
+#include "router/placement.h"
+
+#include <sys/param.h>
+
+enum { MOST_DEFAULT_PASS_TOKENS = 16384 };
+
+int moe_choose_micro_batch(int requested, int64_t batch, int ranks, int context)
+{
+    const int64_t share = (batch + ranks - 1) / ranks;
+    if (requested > 0)
+        return (int)MIN(requested, share);
+    const int most = MAX(1, MOST_DEFAULT_PASS_TOKENS / context);
+    const int64_t passes = (share + most - 1) / most;
+    return (int)((share + passes - 1) / passes);
+}
+
+moe_status moe_model_config_from_options(const moe_options *options, moe_model_config *config)
+{
+    *config = (moe_model_config){.layers = options->layers,
+                                 .width = options->width,
+                                 .context = options->context,
+                                 .vocab = options->vocab,
+                                 .heads = options->heads,
+                                 .kv_heads = options->kv_heads,
+                                 .experts = options->experts,
+                                 .expert_width = options->expert_width,
+                                 .top_k = options->top_k};
+    return moe_model_config_complete(config);
+}
+
+static void choose_autos(moe_options *options)
+{
+    if (options->kv_heads == 0)
+        options->kv_heads = options->heads;
+    if (options->experts == 0)
+        options->experts = options->ranks < 3 ? 4 : options->ranks;
+    if (options->expert_width == 0)
+        options->expert_width = 2 * options->width;
+    if (options->top_k == 0)
+        options->top_k = MIN(2, options->experts);
+    if (options->min_lr < 0)
+        options->min_lr = options->lr / 10;
+}
+
+/* All that can be checked without the data. */
+static moe_status check_options(moe_session *session, moe_training_plan *plan)
+{
+    moe_options *options = &session->options;
+    choose_autos(options);
+    MOE_TRY(moe_options_settle_length(options));
+    if (options->min_lr > options->lr)
+        return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
+                          options->lr);
+    if ((int64_t)options->batch * options->context > INT32_MAX)
+        return MOE_REFUSE("batch is %d, which makes a step of more than %d tokens; lower --batch",
+                          options->batch, INT32_MAX);
+    moe_options with_vocab = *options;
+    with_vocab.vocab = options->vocab ? options->vocab : MOE_BYTE_VOCAB;
+    MOE_TRY(moe_model_config_from_options(&with_vocab, &plan->model.config));
+
+    if (options->expert_ranks > 0 && options->ranks % options->expert_ranks != 0 &&
+        !moe_options_given(options, "expert-ranks")) {
+        moe_say(session, "Note: the run's groups of %d do not divide %d ranks, so the groups are chosen anew",
+                options->expert_ranks, options->ranks);
+        options->expert_ranks = 0;
+    }
+    return moe_choose_expert_ranks(options->ranks, options->experts, options->expert_ranks,
+                                   &plan->expert_ranks);
+}
+
+static moe_status make_plan(moe_session *session, moe_training_plan *plan)
+{
+    moe_options *options = &session->options;
+    MOE_TRY(moe_options_locate(options, check_options(session, plan)));
+    MOE_TRY(moe_dataset_open(&plan->dataset, &(moe_dataset_options){.data = &options->data,
+                                                                    .val_data = &options->val_data,
+                                                                    .context = options->context,
+                                                                    .batch = options->batch,
+                                                                    .vocab = options->vocab,
+                                                                    .eval_tokens = options->eval_tokens,
+                                                                    .seed = (uint64_t)options->seed}));
+    const bool is_text = moe_corpus_facts_of(plan->dataset.training.corpus)->is_text;
+    options->trained_on = is_text ? MOE_TRAINED_ON_TEXT : MOE_TRAINED_ON_TOKENS;
+    options->vocab = plan->dataset.vocab;
+    MOE_TRY(moe_anchor_paths(&options->data));
+    MOE_TRY(moe_anchor_paths(&options->val_data));
+
+    plan->model.use = MOE_USE_TRAINING;
+    plan->model.spare_bytes = MOE_SPARE_BYTES;
+    plan->model.sequences =
+        moe_choose_micro_batch(options->micro_batch, options->batch, options->ranks, options->context);
+    return moe_model_config_from_options(options, &plan->model.config);
+}
+
+/* On several hosts, one path can name different files. */
+static moe_status check_same_data(moe_session *session, const moe_dataset *dataset)
+{
+    uint64_t first = dataset->fingerprint;
+    MOE_TRY(moe_world_broadcast(session->world, MOE_TEAM_ALL, 0, &first, sizeof first));
+    const moe_status status =
+        first == dataset->fingerprint
+            ? MOE_OK
+            : MOE_REFUSE("rank %d finds other data at these paths than rank 0 does; give "
+                         "every host the same files",
+                         session->world->rank);
+    return moe_session_agree(session, status);
+}
+
+moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)
+{
+    const bool vocab_is_auto = session->options.vocab == 0;
+    *plan = (moe_training_plan){0};
+    MOE_TRY(moe_session_agree(session, make_plan(session, plan)));
+    const moe_dataset *dataset = &plan->dataset;
+    MOE_TRY(check_same_data(session, dataset));
+
+    const moe_corpus_facts *facts = moe_corpus_facts_of(dataset->training.corpus);
+    moe_say_skipped(session, dataset->training.corpus);
+    if (dataset->held_out.corpus != dataset->training.corpus)
+        moe_say_skipped(session, dataset->held_out.corpus);
+    if (vocab_is_auto && !facts->is_text)
+        moe_say(session, "Note: using a vocabulary of %d, from the largest id in %sthe data; --vocab sets it",
+                dataset->vocab, facts->was_sampled ? "samples of " : "");
+    return MOE_OK;
+}

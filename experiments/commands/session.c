@@ -1,0 +1,132 @@
+/* What every command does with its rank: agreeing, opening the device, and speaking once. */
+#include "experiments/commands/command.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A world that has lost a rank cannot agree, so its failure stays this rank's own. */
+moe_status moe_session_agree(moe_session *session, moe_status status)
+{
+    const moe_status agreed = moe_world_agree(session->world, status);
+    if (agreed == MOE_FAILED) {
+        char message[MOE_MESSAGE_BYTES];
+        snprintf(message, sizeof message, "%s", moe_error_message());
+        session->failure_is_shared = moe_world_barrier(session->world) == MOE_OK;
+        moe_set_error("%s", message);
+    } else {
+        session->failure_is_shared = agreed != MOE_OK;
+    }
+    return agreed;
+}
+
+int moe_usable_gpus(const moe_options *options)
+{
+    const char *why_none = NULL;
+    return options->device == MOE_DEVICE_CPU ? 0 : moe_gpu_count(&why_none);
+}
+
+static void describe_rank(const moe_session *session)
+{
+    if (session->options.device == MOE_DEVICE_AUTO && session->rank.device->kind == MOE_DEVICE_CPU) {
+        const char *why_none = NULL;
+        const bool has_gpu = moe_gpu_count(&why_none) > 0;
+        moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)",
+                has_gpu ? "another rank's host has none" : why_none);
+    }
+    if (moe_exchange_shares_gpu(session->rank.exchange))
+        moe_say(session, "Warning: ranks share a GPU and take turns on it; results hold, but timings say "
+                         "nothing about a real rig");
+}
+
+moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
+{
+    const moe_options *options = &session->options;
+    const moe_rank_options choices = {.device = (moe_device_kind)options->device,
+                                      .transport = (moe_transport_kind)options->transport,
+                                      .kernel_class = (moe_kernel_class)options->kernels,
+                                      .expert_ranks = expert_ranks};
+    moe_rank_close(&session->rank);
+    const moe_status status = moe_rank_open(&session->rank, session->world, choices);
+    MOE_TRY(moe_session_agree(session, moe_options_locate(options, status)));
+    if (!session->has_described_rank)
+        describe_rank(session);
+    session->has_described_rank = true;
+    return MOE_OK;
+}
+
+void moe_say(const moe_session *session, const char *format, ...)
+{
+    if (session->world->rank != 0)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+}
+
+void moe_say_skipped(const moe_session *session, const moe_corpus *corpus)
+{
+    const moe_corpus_facts *facts = moe_corpus_facts_of(corpus);
+    if (facts->skipped_files > 0)
+        moe_say(session, "Note: reading %d %s file%s, and leaving out %d that %s", facts->files,
+                facts->is_text ? "text" : "token", facts->files == 1 ? "" : "s", facts->skipped_files,
+                facts->is_text ? "held nothing or no text" : "did not end in .bin");
+}
+
+moe_status moe_flush_output(void)
+{
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return MOE_FAIL("cannot write to standard output: %s", strerror(errno));
+    return MOE_OK;
+}
+
+/* With 15 digits where that loses nothing, so that 0.1 is not 0.10000000000000001. */
+static char *dump_json(const json_t *object)
+{
+    char *text = json_dumps(object, JSON_REAL_PRECISION(15));
+    json_t *read_back = text ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
+    const bool is_exact = json_equal(object, read_back);
+    json_decref(read_back);
+    if (is_exact)
+        return text;
+    free(text);
+    return json_dumps(object, 0);
+}
+
+moe_status moe_print_json(const moe_session *session, json_t *object)
+{
+    char *text = dump_json(object);
+    json_decref(object);
+    if (!text)
+        return MOE_FAIL("cannot put the result into JSON: out of memory");
+    if (session->world->rank == 0)
+        puts(text);
+    free(text);
+    return moe_flush_output();
+}
+
+json_t *moe_json_number(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+json_t *moe_json_text(const char *bytes, size_t length)
+{
+    static const char replacement[] = {'\xef', '\xbf', '\xbd'};
+    char *text = malloc(sizeof replacement * length + 1);
+    if (!text)
+        return NULL;
+    size_t used = 0;
+    for (size_t at = 0; at < length;) {
+        const size_t valid = moe_utf8_bytes(bytes + at, length - at);
+        memcpy(text + used, valid ? bytes + at : replacement, valid ? valid : sizeof replacement);
+        used += valid ? valid : sizeof replacement;
+        at += valid ? valid : 1;
+    }
+    json_t *string = json_stringn(text, used);
+    free(text);
+    return string;
+}

@@ -1,0 +1,167 @@
+#include "experiments/data/data_file.h"
+
+#include "kernels/random.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Without O_NONBLOCK, opening a pipe would wait for its writer. */
+static moe_status open_path(const char *path, int *descriptor)
+{
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (*descriptor >= 0)
+        return MOE_OK;
+    if (errno == ENOENT)
+        return MOE_REFUSE("%s does not exist; check the path", path);
+    return MOE_REFUSE("cannot open %s: %s; check the path and its permissions", path, strerror(errno));
+}
+
+static moe_status refuse_changed(const moe_data_file *file)
+{
+    return MOE_FAIL("%s changed size while in use; restore it, and leave data as it is during a run",
+                    file->path);
+}
+
+static moe_status read_at(const moe_data_file *file, int descriptor, size_t offset, size_t bytes,
+                          unsigned char *to)
+{
+    for (size_t done = 0; done < bytes;) {
+        const ssize_t got = pread(descriptor, to + done, bytes - done, (off_t)(offset + done));
+        if (got == 0)
+            return refuse_changed(file);
+        if (got < 0 && errno != EINTR)
+            return MOE_FAIL("cannot read %s: %s", file->path, strerror(errno));
+        done += got > 0 ? (size_t)got : 0;
+    }
+    return MOE_OK;
+}
+
+static moe_status identify(moe_data_file *file, int descriptor)
+{
+    struct stat facts;
+    if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode))
+        return MOE_REFUSE("%s is a pipe or a device, but data is read in random order; save it to a file",
+                          file->path);
+    file->volume = facts.st_dev;
+    file->inode = facts.st_ino;
+    file->bytes = (size_t)facts.st_size;
+    unsigned char head[MOE_HEAD_BYTES] = {0};
+    MOE_TRY(read_at(file, descriptor, 0, file->bytes < sizeof head ? file->bytes : sizeof head, head));
+    return moe_identify_file(file->path, head, facts.st_size, &file->format);
+}
+
+moe_status moe_data_file_open(moe_data_file *file, const char *path)
+{
+    *file = (moe_data_file){.path = strdup(path)};
+    if (!file->path)
+        return MOE_FAIL("out of memory");
+    int descriptor = -1;
+    MOE_TRY(open_path(path, &descriptor));
+    const moe_status status = identify(file, descriptor);
+    close(descriptor);
+    return status;
+}
+
+void moe_data_file_close(moe_data_file *file)
+{
+    moe_data_file_unmap(file);
+    free(file->contents);
+    free(file->path);
+    *file = (moe_data_file){0};
+}
+
+moe_status moe_data_file_copy(moe_data_file *file)
+{
+    int descriptor = -1;
+    MOE_TRY(open_path(file->path, &descriptor));
+    file->contents = malloc(file->bytes);
+    const moe_status status = file->contents ? read_at(file, descriptor, 0, file->bytes, file->contents)
+                                             : MOE_FAIL("out of memory");
+    close(descriptor);
+    return status;
+}
+
+moe_status moe_data_file_map(moe_data_file *file)
+{
+    int descriptor = -1;
+    MOE_TRY(open_path(file->path, &descriptor));
+    void *mapping = mmap(NULL, file->bytes, PROT_READ, MAP_SHARED, descriptor, 0);
+    const int error = errno;
+    close(descriptor);
+    if (mapping == MAP_FAILED)
+        return MOE_FAIL("cannot map %s into memory: %s; raise 'ulimit -v', or split the file", file->path,
+                        strerror(error));
+    madvise(mapping, file->bytes, MADV_RANDOM); /* reading ahead of a shuffled window is wasted */
+    file->contents = mapping;
+    file->is_mapped = true;
+    return MOE_OK;
+}
+
+void moe_data_file_unmap(moe_data_file *file)
+{
+    if (!file->is_mapped)
+        return;
+    munmap(file->contents, file->bytes);
+    file->contents = NULL;
+    file->is_mapped = false;
+}
+
+moe_status moe_data_file_check_size(const moe_data_file *file)
+{
+    struct stat facts;
+    const bool changed =
+        file->is_mapped && stat(file->path, &facts) == 0 && (size_t)facts.st_size != file->bytes;
+    return changed ? refuse_changed(file) : MOE_OK;
+}
+
+int64_t moe_data_file_blocks(const moe_data_file *file)
+{
+    return (file->format.tokens + MOE_SCAN_BLOCK_TOKENS - 1) / MOE_SCAN_BLOCK_TOKENS;
+}
+
+static moe_status scan_block(moe_data_file *file, int descriptor, int64_t first)
+{
+    const int token_bytes = file->format.token_bytes;
+    const int64_t left = file->format.tokens - first;
+    const size_t count = left < MOE_SCAN_BLOCK_TOKENS ? (size_t)left : MOE_SCAN_BLOCK_TOKENS;
+    const size_t offset = (size_t)(file->format.header_bytes + first * token_bytes);
+    unsigned char buffer[MOE_SCAN_BLOCK_TOKENS * sizeof(uint32_t)] = {0};
+    const unsigned char *block = file->contents ? file->contents + offset : buffer;
+    if (!file->contents)
+        MOE_TRY(read_at(file, descriptor, offset, count * token_bytes, buffer));
+
+    uint64_t hash = 0; /* FNV-1a's step, over whole ids */
+    for (size_t i = 0; i < count; i++) {
+        const uint32_t id = moe_decode_token(block + i * token_bytes, token_bytes);
+        hash = (hash ^ id) * 0x100000001b3U;
+        if (id > file->largest_id) {
+            file->largest_id = id;
+            file->largest_at = first + (int64_t)i;
+        }
+    }
+    file->fingerprint = moe_random(file->fingerprint, hash);
+    return MOE_OK;
+}
+
+moe_status moe_data_file_scan(moe_data_file *file, int64_t blocks)
+{
+    int descriptor = -1;
+    if (!file->contents)
+        MOE_TRY(open_path(file->path, &descriptor));
+    const bool is_whole = blocks >= moe_data_file_blocks(file);
+    const int64_t count = is_whole ? moe_data_file_blocks(file) : blocks;
+    const int64_t last_start = file->format.tokens - MOE_SCAN_BLOCK_TOKENS;
+    file->fingerprint = (uint64_t)file->format.tokens;
+    moe_status status = MOE_OK;
+    for (int64_t block = 0; block < count && status == MOE_OK; block++)
+        status = scan_block(file, descriptor,
+                            is_whole ? block * MOE_SCAN_BLOCK_TOKENS : last_start * block / (count - 1));
+    if (descriptor >= 0)
+        close(descriptor);
+    return status;
+}

@@ -1,0 +1,42 @@
+/* One file of a corpus. It holds no descriptor, so there may be any number of them. */
+#pragma once
+
+#include "experiments/data/file_format.h"
+
+#include <sys/types.h>
+
+typedef struct {
+    char *path;
+    dev_t volume;
+    ino_t inode;
+    size_t bytes;
+    moe_file_format format;
+    unsigned char *contents; /* a copy, a mapping, or NULL */
+    bool is_mapped;
+
+    /* From the scan. */
+    uint32_t largest_id;
+    int64_t largest_at;
+    uint64_t fingerprint;
+} moe_data_file;
+
+enum { MOE_SCAN_BLOCK_TOKENS = 4096 };
+
+/* Finds a file's size and format. moe_data_file_close follows it, even after a failure. */
+moe_status moe_data_file_open(moe_data_file *file, const char *path);
+void moe_data_file_close(moe_data_file *file);
+
+/* Reads the whole file into memory, after which nothing that happens to it matters. */
+moe_status moe_data_file_copy(moe_data_file *file);
+
+moe_status moe_data_file_map(moe_data_file *file);
+void moe_data_file_unmap(moe_data_file *file);
+
+/* Refuses a mapped file that has changed size, as reading past its end would kill the process. */
+moe_status moe_data_file_check_size(const moe_data_file *file);
+
+/* How many blocks the whole file is. */
+int64_t moe_data_file_blocks(const moe_data_file *file);
+
+/* Scans the whole file, or if it has more than `blocks` (at least 2), that many spread from start to end. */
+moe_status moe_data_file_scan(moe_data_file *file, int64_t blocks);

@@ -1,0 +1,129 @@
+#include "experiments/data/dataset.h"
+
+#include "kernels/random.h"
+
+#include <inttypes.h>
+
+enum { HELD_OUT_PART = 10, VOCAB_MULTIPLE = 128, LARGEST_VOCAB = 1 << 24, SHUFFLE_ROUNDS = 6 };
+
+static int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static moe_status open_spans(moe_dataset *dataset, const moe_dataset_options *options)
+{
+    moe_span *training = &dataset->training;
+    moe_span *held_out = &dataset->held_out;
+    if (options->val_data && options->val_data->count > 0)
+        MOE_TRY(moe_corpus_open(options->val_data, NULL, &held_out->corpus));
+    MOE_TRY(moe_corpus_open(options->data, held_out->corpus, &training->corpus));
+    training->tokens = moe_corpus_facts_of(training->corpus)->tokens;
+    if (held_out->corpus) {
+        held_out->tokens = lesser(moe_corpus_facts_of(held_out->corpus)->tokens, options->eval_tokens);
+    } else {
+        const int64_t tokens = lesser(training->tokens / HELD_OUT_PART, options->eval_tokens);
+        training->tokens -= tokens;
+        *held_out = (moe_span){.corpus = training->corpus, .first = training->tokens, .tokens = tokens};
+    }
+    return MOE_OK;
+}
+
+static moe_status check_spans(const moe_dataset *dataset)
+{
+    const moe_corpus *training = dataset->training.corpus;
+    const moe_corpus *held_out = dataset->held_out.corpus;
+    const moe_corpus_facts *facts = moe_corpus_facts_of(training);
+    const char *others = facts->files > 1 ? " with the other files" : "";
+    if (facts->is_text != moe_corpus_facts_of(held_out)->is_text)
+        return MOE_REFUSE("%s holds %s, but %s does not, and their ids mean different things; give one kind",
+                          moe_corpus_name(training), facts->is_text ? "text" : "tokens",
+                          moe_corpus_name(held_out));
+    if (dataset->training.tokens <= dataset->context)
+        return MOE_REFUSE("%s%s is too short: it leaves %" PRId64
+                          " tokens to train on, but one sequence takes "
+                          "%d; give more data, or a smaller --context",
+                          moe_corpus_name(training), others, dataset->training.tokens, dataset->context + 1);
+    if (dataset->held_out.tokens < 2)
+        return MOE_REFUSE("%s is too short: it leaves fewer than 2 tokens to evaluate on; give more data",
+                          moe_corpus_name(held_out));
+    return MOE_OK;
+}
+
+static int choose_vocab(const moe_corpus_facts *training, const moe_corpus_facts *held_out)
+{
+    if (training->is_text)
+        return MOE_BYTE_VOCAB;
+    const int64_t largest =
+        training->largest_id > held_out->largest_id ? training->largest_id : held_out->largest_id;
+    return (int)lesser((largest / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
+}
+
+/* How many offsets an epoch's windows can have: a whole context's, unless the data is nearly one window. */
+static int64_t count_offsets(const moe_dataset *dataset)
+{
+    return lesser(dataset->context, dataset->training.tokens - dataset->context);
+}
+
+moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options)
+{
+    *dataset = (moe_dataset){.context = options->context, .batch = options->batch, .seed = options->seed};
+    MOE_TRY(open_spans(dataset, options));
+    MOE_TRY(check_spans(dataset));
+    const moe_corpus_facts *training = moe_corpus_facts_of(dataset->training.corpus);
+    const moe_corpus_facts *held_out = moe_corpus_facts_of(dataset->held_out.corpus);
+    dataset->vocab = options->vocab ? options->vocab : choose_vocab(training, held_out);
+    const char *fix = "set --vocab to the size of the tokenizer's vocabulary";
+    MOE_TRY(moe_corpus_limit_ids(dataset->training.corpus, dataset->vocab, fix));
+    MOE_TRY(moe_corpus_limit_ids(dataset->held_out.corpus, dataset->vocab, fix));
+    dataset->epoch_windows = (dataset->training.tokens - count_offsets(dataset)) / dataset->context;
+    dataset->fingerprint = moe_random(moe_random(training->fingerprint, (uint64_t)dataset->training.tokens),
+                                      moe_random(held_out->fingerprint, (uint64_t)dataset->held_out.tokens));
+    return MOE_OK;
+}
+
+void moe_dataset_close(moe_dataset *dataset)
+{
+    if (dataset->held_out.corpus != dataset->training.corpus)
+        moe_corpus_close(dataset->held_out.corpus);
+    moe_corpus_close(dataset->training.corpus);
+    *dataset = (moe_dataset){0};
+}
+
+/* A keyed permutation of 0 .. count - 1, without a table. A Feistel network permutes the next power of four,
+ * and is applied again until the result is in range, which takes under four tries on average. */
+static uint64_t shuffle(uint64_t key, uint64_t index, uint64_t count)
+{
+    int half_bits = 1;
+    while ((count - 1) >> (2 * half_bits))
+        half_bits++;
+    const uint64_t mask = ((uint64_t)1 << half_bits) - 1;
+    do {
+        for (uint64_t round = 0; round < SHUFFLE_ROUNDS; round++) {
+            const uint64_t low = index & mask;
+            const uint64_t mixed = (index >> half_bits) ^ (moe_random(moe_random(key, round), low) & mask);
+            index = low << half_bits | mixed;
+        }
+    } while (index >= count);
+    return index;
+}
+
+int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index)
+{
+    enum { ORDER, OFFSET };
+    const uint64_t key = moe_random(dataset->seed, MOE_KEY_DATA);
+    const uint64_t windows = (uint64_t)dataset->epoch_windows;
+    const uint64_t offsets = (uint64_t)count_offsets(dataset);
+    const uint64_t drawn = (uint64_t)((step - 1) * dataset->batch + index);
+    const uint64_t epoch = drawn / windows;
+    const uint64_t window = shuffle(moe_random(moe_random(key, ORDER), epoch), drawn % windows, windows);
+    const uint64_t offset = shuffle(moe_random(key, OFFSET), epoch % offsets, offsets);
+    return dataset->training.first + (int64_t)(offset + window * (uint64_t)dataset->context);
+}
+
+moe_status moe_dataset_read_sequence(void *dataset, int64_t step, int index, int32_t *tokens)
+{
+    const moe_dataset *data = dataset;
+    return moe_corpus_read(data->training.corpus, moe_dataset_position(data, step, index), data->context + 1,
+                           tokens);
+}

@@ -1,0 +1,117 @@
+#include "experiments/data/file_list.h"
+
+#include <errno.h>
+#include <fts.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const char GLOB_MARKS[] = "*?[]{}\\";
+
+static int compare_paths(const void *a, const void *b)
+{
+    return strverscmp(*(char *const *)a, *(char *const *)b);
+}
+
+static int compare_entries(const FTSENT **a, const FTSENT **b)
+{
+    return strverscmp((*a)->fts_name, (*b)->fts_name);
+}
+
+/* A run that is written inside its own data must not become part of it. */
+static bool is_run_folder(const char *folder)
+{
+    char trace[PATH_MAX];
+    return snprintf(trace, sizeof trace, "%s/trace.h5", folder) < PATH_MAX && access(trace, F_OK) == 0;
+}
+
+static moe_status list_folder(char *folder, moe_strings *files)
+{
+    FTS *walk = fts_open((char *[]){folder, NULL}, FTS_LOGICAL | FTS_NOCHDIR, compare_entries);
+    if (!walk)
+        return MOE_REFUSE("cannot list %s: %s", folder, strerror(errno));
+    moe_status status = MOE_OK;
+    for (FTSENT *entry = fts_read(walk); entry && status == MOE_OK; entry = fts_read(walk)) {
+        const int kind = entry->fts_info;
+        if (entry->fts_level > 0 &&
+            (entry->fts_name[0] == '.' || (kind == FTS_D && is_run_folder(entry->fts_path))))
+            fts_set(walk, entry, FTS_SKIP);
+        else if (kind == FTS_F || kind == FTS_SLNONE) /* a broken link is refused when it is opened */
+            status = moe_strings_add(files, entry->fts_path);
+        else if (kind == FTS_DNR || kind == FTS_ERR || kind == FTS_NS)
+            status = MOE_REFUSE("cannot read %s: %s; make it readable, or name the files to use",
+                                entry->fts_path, strerror(entry->fts_errno));
+    }
+    fts_close(walk);
+    return status;
+}
+
+static bool is_folder(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+static moe_status list_matches(const char *pattern, moe_strings *files)
+{
+    glob_t matches = {0};
+    moe_status status = MOE_OK;
+    if (glob(pattern, GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE_CHECK, NULL, &matches) == 0)
+        qsort((void *)matches.gl_pathv, matches.gl_pathc, sizeof *matches.gl_pathv, compare_paths);
+    else
+        status = MOE_REFUSE("no file matches %s; check the pattern", pattern);
+    for (size_t i = 0; status == MOE_OK && i < matches.gl_pathc; i++) {
+        char *match = matches.gl_pathv[i];
+        status = is_folder(match) ? list_folder(match, files) : moe_strings_add(files, match);
+    }
+    globfree(&matches);
+    return status;
+}
+
+/* A file whose name only looks like a pattern is that file. */
+static bool is_pattern(const char *path)
+{
+    return (path[0] == '~' || strpbrk(path, GLOB_MARKS)) && access(path, F_OK) != 0;
+}
+
+moe_status moe_list_files(const char *path, moe_strings *files, bool *was_named)
+{
+    *was_named = false;
+    if (is_pattern(path))
+        return list_matches(path, files);
+    if (is_folder(path))
+        return list_folder((char *)path, files);
+    *was_named = true;
+    return moe_strings_add(files, path);
+}
+
+moe_status moe_anchor_paths(moe_strings *paths)
+{
+    char here[PATH_MAX];
+    for (int i = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        const bool as_pattern = is_pattern(path);
+        if (path[0] == '/' || (as_pattern && path[0] == '~'))
+            continue;
+        if (!getcwd(here, sizeof here))
+            return MOE_REFUSE("cannot find the working folder: %s; give absolute paths", strerror(errno));
+        char *anchored = malloc(2 * strlen(here) + strlen(path) + 2);
+        if (!anchored)
+            return MOE_FAIL("out of memory");
+        char *end = anchored;
+        for (const char *at = here; *at; at++) {
+            if (as_pattern && strchr(GLOB_MARKS, *at))
+                *end++ = '\\';
+            *end++ = *at;
+        }
+        *end++ = '/';
+        memcpy(end, path, strlen(path) + 1);
+        free(paths->items[i]);
+        paths->items[i] = anchored;
+    }
+    return MOE_OK;
+}

@@ -1,0 +1,129 @@
+#include "experiments/formats/option_table.h"
+
+#include "kernels/kernels.h"
+#include "runtime/exchange.h"
+
+/* A choice's words are in the order of its enumeration. */
+_Static_assert(MOE_DEVICE_CPU == 0 && MOE_DEVICE_CUDA == 1 && MOE_DEVICE_AUTO == 2, "--device");
+_Static_assert(MOE_TRANSPORT_NCCL == 0 && MOE_TRANSPORT_MPI == 1 && MOE_TRANSPORT_AUTO == 2, "--transport");
+_Static_assert(MOE_KERNELS_AUTO == 0 && MOE_KERNELS_SM80 == 1, "--kernels");
+
+enum {
+    TRAIN = MOE_FOR_TRAIN,
+    EVAL = MOE_FOR_EVAL,
+    GENERATE = MOE_FOR_GENERATE,
+    BENCH = MOE_FOR_BENCH,
+    ALL = TRAIN | EVAL | GENERATE | BENCH,
+};
+
+#define FIELD(field, kind) .offset = offsetof(moe_options, field), .type = MOE_OPTION_##kind
+#define SWITCH(field) FIELD(field, SWITCH)
+#define INT(field, from, to) FIELD(field, INT), .value_name = "N", .least = (from), .most = (to)
+#define INT64(field, from, to) FIELD(field, INT64), .value_name = "N", .least = (from), .most = (to)
+#define REAL(field, from, to) FIELD(field, REAL), .value_name = "X", .least = (from), .most = (to)
+#define CHOICE(field, words) FIELD(field, CHOICE), .value_name = (words)
+#define TEXT(field, kind, word) FIELD(field, kind), .value_name = (word)
+#define USE(default_text, users, fate) \
+    .initial = (default_text), .commands = (users), .life = MOE_OPTION_##fate
+
+const moe_option moe_option_table[] = {
+    {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN, UNSAVED), .help = "the run's folder", .group = "run"},
+    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny or base"},
+    {"config", TEXT(config, PATH, "FILE"), USE(NULL, TRAIN, UNSAVED),
+     .help = "an INI file of options; it overrides the preset, and flags override it"},
+    {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
+    {"force", SWITCH(force), USE(NULL, TRAIN, UNSAVED), .help = "overwrite the results in --out"},
+    {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
+     .help = "processes; auto is one for each GPU, or up to 4 on the CPU, but 1 for bench, and for generate "
+             "if the "
+             "model fits"},
+    {"device", CHOICE(device, "cpu|cuda|auto"), USE("auto", ALL, FREE),
+     .help = "auto is a GPU if there is one"},
+    {"transport", CHOICE(transport, "nccl|mpi|auto"), USE("auto", ALL, FREE),
+     .help = "auto is NCCL on GPUs and MPI on CPUs"},
+    {"kernels", CHOICE(kernels, "auto|sm80"), USE("auto", ALL, FREE),
+     .help = "sm80 runs an RTX 3090's kernels on any GPU"},
+    {"seed", INT64(seed, 0, 1e18), USE("0", TRAIN | GENERATE | BENCH, FIXED),
+     .help = "of all random choices"},
+    {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL, FREE),
+     .help = "the seconds to wait for another rank"},
+    {"json", SWITCH(json), USE(NULL, ALL, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, ALL, UNSAVED), .help = "print this help"},
+
+    {"data", TEXT(data, PATHS, "PATH..."), USE(NULL, TRAIN | EVAL, FREE),
+     .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
+    {"val-data", TEXT(val_data, PATHS, "PATH..."), USE(NULL, TRAIN, FREE),
+     .help = "held-out data; without it, the last tenth of --data, up to --eval-tokens"},
+    {"vocab", INT(vocab, 2, 1 << 24), USE("auto", TRAIN, FIXED),
+     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids found"},
+    {"trained-on", CHOICE(trained_on, "text|tokens"), USE("text", 0, FREE), .help = "set from the data"},
+
+    {"layers", INT(layers, 1, 1024), USE("4", TRAIN, FIXED), .help = "blocks of attention and experts",
+     .group = "model"},
+    {"heads", INT(heads, 1, 1024), USE("4", TRAIN, FIXED), .help = "query heads"},
+    {"kv-heads", INT(kv_heads, 1, 1024), USE("auto", TRAIN, FIXED),
+     .help = "key and value heads; auto is --heads"},
+    {"width", INT(width, 1, 1 << 16), USE("128", TRAIN, FIXED), .help = "of a token's vector"},
+    {"context", INT(context, 1, 1 << 20), USE("64", TRAIN | EVAL, FIXED),
+     .help = "tokens in a sequence; eval's default is the model's"},
+    {"dropout", REAL(dropout, 0, 0.99), USE("0", TRAIN, FIXED),
+     .help = "on embeddings, attention weights and both branches"},
+
+    {"experts", INT(experts, 1, MOE_MAX_EXPERTS), USE("auto", TRAIN, FIXED),
+     .help = "in each layer; auto is one for each rank, or 4 with fewer than 3 ranks", .group = "experts"},
+    {"expert-width", INT(expert_width, 1, 1 << 16), USE("auto", TRAIN, FIXED),
+     .help = "an expert's hidden size; auto is twice --width"},
+    {"top-k", INT(top_k, 1, MOE_MAX_TOP_K), USE("auto", TRAIN, FIXED),
+     .help = "experts for each token; auto is 2, or 1 with one expert"},
+    {"router", CHOICE(router, "softmax"), USE("softmax", TRAIN, FIXED), .help = "the gate"},
+    {"balance-loss", REAL(balance_loss, 0, 1e3), USE("0.01", TRAIN, FIXED),
+     .help = "the weight of the load-balancing loss"},
+    {"z-loss", REAL(z_loss, 0, 1e3), USE("0.001", TRAIN, FIXED), .help = "the weight of the router's z-loss"},
+
+    {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
+     .help = "ranks in a group that holds each expert once; 1 is data parallelism, auto the largest group",
+     .group = "links"},
+
+    {"batch", INT(batch, 1, 1 << 24), USE("16", TRAIN, FIXED), .help = "sequences a step, over all ranks",
+     .group = "training"},
+    {"micro-batch", INT(micro_batch, 1, 1 << 24), USE("auto", TRAIN | EVAL | BENCH, FREE),
+     .help = "sequences a pass, on each rank; auto keeps a pass within 16,384 tokens"},
+    {"steps", INT64(steps, 1, 1e10), USE("1000", TRAIN, FREE), .help = "the run's length"},
+    {"train-tokens", INT64(train_tokens, 1, 1e16), USE(NULL, TRAIN, FREE),
+     .help = "the run's length in tokens (10B), instead of --steps"},
+    {"lr", REAL(lr, 0, 1e38), USE("0.001", TRAIN, FREE), .help = "the peak learning rate"},
+    {"min-lr", REAL(min_lr, 0, 1e38), USE("auto", TRAIN, FREE),
+     .help = "the final learning rate; auto is a tenth of --lr"},
+    {"warmup", INT64(warmup, 0, 1e10), USE("100", TRAIN, FIXED), .help = "steps of linear warm-up"},
+    {"schedule", CHOICE(schedule, "cosine|wsd|constant"), USE("cosine", TRAIN, FREE),
+     .help = "of the learning rate after warm-up"},
+    {"beta2", REAL(beta2, 0, 0.999999), USE("0.95", TRAIN, FIXED), .help = "AdamW's; beta1 is 0.9"},
+    {"weight-decay", REAL(weight_decay, 0, 1e3), USE("0.1", TRAIN, FIXED),
+     .help = "on matrices, not on gains"},
+    {"clip", REAL(clip, 0, 1e30), USE("1", TRAIN, FIXED),
+     .help = "the limit on the gradient's norm; 0 is none"},
+
+    {"eval-every", INT64(eval_every, 0, 1e10), USE("250", TRAIN, FREE),
+     .help = "steps between evaluations; 0 is only at the end", .group = "records"},
+    {"eval-tokens", INT64(eval_tokens, 2, 1e16), USE("10M", TRAIN, FIXED),
+     .help = "the most tokens held out"},
+    {"checkpoint-every", INT64(checkpoint_every, 0, 1e10), USE("1000", TRAIN, FREE),
+     .help = "steps between checkpoints; 0 is only at the end"},
+    {"keep-every", INT64(keep_every, 0, 1e10), USE("0", TRAIN, FREE),
+     .help = "steps between checkpoints that are kept; 0 keeps only the latest"},
+    {"trace-every", INT64(trace_every, 1, 1e10), USE("auto", TRAIN, FREE),
+     .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
+
+    {"prompt", TEXT(prompt, TEXT, "TEXT"), USE(NULL, GENERATE, UNSAVED),
+     .help = "what to continue; for a model trained on token files, ids such as \"464 3290\"",
+     .group = "sampling"},
+    {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
+    {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
+     .help = "0 takes the likeliest token"},
+
+    {"tracing", CHOICE(tracing, "on|off|both"), USE("on", BENCH, UNSAVED),
+     .help = "both alternates traced and untraced repeats, and reports the cost", .group = "timing"},
+};
+
+const int moe_option_count = sizeof moe_option_table / sizeof *moe_option_table;
+_Static_assert(sizeof moe_option_table / sizeof *moe_option_table <= MOE_MAX_OPTIONS, "raise the limit");

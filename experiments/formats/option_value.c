@@ -1,0 +1,194 @@
+/* One option at a time: its name, and its value to and from text. */
+#include "experiments/formats/option_table.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+const moe_option *moe_option_find(const char *name)
+{
+    for (int row = 0; row < moe_option_count; row++)
+        if (moe_same_name(name, moe_option_table[row].name))
+            return &moe_option_table[row];
+    return NULL;
+}
+
+moe_status moe_option_refuse_name(const char *name, unsigned command, const char *dashes)
+{
+    if (moe_option_find(name))
+        return MOE_REFUSE("%s%s is not an option of this command; --help lists those that are", dashes, name);
+    moe_suggestion suggestion = {.typed = name};
+    for (int row = 0; row < moe_option_count; row++)
+        if (moe_option_table[row].commands & command)
+            moe_suggestion_consider(&suggestion, moe_option_table[row].name);
+    if (suggestion.nearest)
+        return MOE_REFUSE("unknown option %s%s; did you mean %s%s?", dashes, name, dashes,
+                          suggestion.nearest);
+    return MOE_REFUSE("unknown option %s%s; --help lists the options", dashes, name);
+}
+
+static bool allows_auto(const moe_option *option)
+{
+    return option->initial && strcmp(option->initial, "auto") == 0;
+}
+
+/* What stands for "auto", or for no value: a number just outside the range. */
+static int open_value(const moe_option *option)
+{
+    return option->least > 0 ? 0 : -1;
+}
+
+static moe_status read_number(const moe_option *option, const char *text, long double *value)
+{
+    const bool whole = option->type != MOE_OPTION_REAL;
+    if (allows_auto(option) && strcasecmp(text, "auto") == 0) {
+        *value = open_value(option);
+        return MOE_OK;
+    }
+    if (!moe_read_number(text, value) || (whole && *value != floorl(*value)))
+        return MOE_REFUSE("%s is '%s', but it takes a %s%s", option->name, text,
+                          whole ? "whole number, such as 12, 1e4 or 10M" : "number, such as 0.5 or 1e-3",
+                          strchr(text, ',') ? ", without commas" : "");
+    if (*value < option->least)
+        return MOE_REFUSE("%s is %s, but must be at least %.10g", option->name, text, option->least);
+    if (*value > option->most)
+        return MOE_REFUSE("%s is %s, but must be at most %.10g", option->name, text, option->most);
+    return MOE_OK;
+}
+
+/* The index of `text` among words parted by '|', or -1. */
+static int find_word(const char *words, const char *text)
+{
+    for (int index = 0;; index++) {
+        const size_t length = strcspn(words, "|");
+        if (strlen(text) == length && strncasecmp(words, text, length) == 0)
+            return index;
+        if (!words[length])
+            return -1;
+        words += length + 1;
+    }
+}
+
+/* Checks `text`, and gives the value of any option that is not a string. */
+static moe_status read_value(const moe_option *option, const char *text, long double *value)
+{
+    switch (option->type) {
+    case MOE_OPTION_SWITCH: {
+        const int word = find_word("false|true|no|yes|off|on|0|1", text);
+        *value = word % 2;
+        return word >= 0 ? MOE_OK : MOE_REFUSE("%s is '%s', but it takes true or false", option->name, text);
+    }
+    case MOE_OPTION_CHOICE:
+        *value = find_word(option->value_name, text);
+        return *value >= 0
+                   ? MOE_OK
+                   : MOE_REFUSE("%s is '%s', but it takes %s", option->name, text, option->value_name);
+    case MOE_OPTION_TEXT:
+        return MOE_OK;
+    case MOE_OPTION_PATH:
+    case MOE_OPTION_PATHS:
+        return *text ? MOE_OK : MOE_REFUSE("%s is empty; give a %s", option->name, option->value_name);
+    default:
+        return read_number(option, text, value);
+    }
+}
+
+static moe_status replace_text(char **field, const char *text)
+{
+    free(*field);
+    *field = text ? strdup(text) : NULL;
+    return text && !*field ? MOE_FAIL("out of memory") : MOE_OK;
+}
+
+moe_status moe_option_set(moe_options *options, const moe_option *option, const char *text, moe_source source,
+                          const char *place)
+{
+    long double value = 0;
+    MOE_TRY(read_value(option, text, &value));
+    moe_origin *origin = &options->origins[option - moe_option_table];
+    if (source < origin->source)
+        return MOE_OK;
+    const bool overrides = source > origin->source;
+    origin->source = source;
+    MOE_TRY(replace_text(&origin->place, place));
+
+    void *field = (char *)options + option->offset;
+    switch (option->type) {
+    case MOE_OPTION_SWITCH:
+        *(bool *)field = value != 0;
+        break;
+    case MOE_OPTION_INT:
+    case MOE_OPTION_CHOICE:
+        *(int *)field = (int)value;
+        break;
+    case MOE_OPTION_INT64:
+        *(int64_t *)field = (int64_t)value;
+        break;
+    case MOE_OPTION_REAL:
+        *(double *)field = (double)value;
+        break;
+    case MOE_OPTION_TEXT:
+    case MOE_OPTION_PATH:
+        return replace_text((char **)field, text);
+    case MOE_OPTION_PATHS:
+        if (overrides)
+            moe_strings_clear(field);
+        return moe_strings_add(field, text);
+    }
+    return MOE_OK;
+}
+
+bool moe_option_is_open(const moe_options *options, const moe_option *option)
+{
+    const void *field = (const char *)options + option->offset;
+    switch (option->type) {
+    case MOE_OPTION_INT:
+        return *(const int *)field < option->least;
+    case MOE_OPTION_INT64:
+        return (double)*(const int64_t *)field < option->least;
+    case MOE_OPTION_REAL:
+        return *(const double *)field < option->least;
+    case MOE_OPTION_TEXT:
+    case MOE_OPTION_PATH:
+        return !*(char *const *)field;
+    case MOE_OPTION_PATHS:
+        return ((const moe_strings *)field)->count == 0;
+    default:
+        return false;
+    }
+}
+
+static void format_real(double value, char *text)
+{
+    for (int digits = 15; digits <= 17; digits++) {
+        snprintf(text, MOE_OPTION_TEXT_BYTES, "%.*g", digits, value);
+        if (strtod(text, NULL) == value)
+            return;
+    }
+}
+
+static void format_choice(const char *words, int index, char *text)
+{
+    for (; index > 0 && strchr(words, '|'); index--)
+        words += strcspn(words, "|") + 1;
+    snprintf(text, MOE_OPTION_TEXT_BYTES, "%.*s", (int)strcspn(words, "|"), words);
+}
+
+void moe_option_format(const moe_options *options, const moe_option *option, char text[MOE_OPTION_TEXT_BYTES])
+{
+    const void *field = (const char *)options + option->offset;
+    if (moe_option_is_open(options, option))
+        snprintf(text, MOE_OPTION_TEXT_BYTES, "auto");
+    else if (option->type == MOE_OPTION_SWITCH)
+        snprintf(text, MOE_OPTION_TEXT_BYTES, "%s", *(const bool *)field ? "true" : "false");
+    else if (option->type == MOE_OPTION_CHOICE)
+        format_choice(option->value_name, *(const int *)field, text);
+    else if (option->type == MOE_OPTION_REAL)
+        format_real(*(const double *)field, text);
+    else if (option->type == MOE_OPTION_INT64)
+        snprintf(text, MOE_OPTION_TEXT_BYTES, "%" PRId64, *(const int64_t *)field);
+    else
+        snprintf(text, MOE_OPTION_TEXT_BYTES, "%d", *(const int *)field);
+}

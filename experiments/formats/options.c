@@ -1,0 +1,184 @@
+/* The options as a whole: defaults, flags, resuming, and where each value came from. */
+#include "experiments/formats/option_table.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+void moe_options_init(moe_options *options)
+{
+    *options = (moe_options){0};
+    for (int row = 0; row < moe_option_count; row++) {
+        const moe_option *option = &moe_option_table[row];
+        if (option->initial) /* never a string, so this cannot run out of memory */
+            moe_option_set(options, option, option->initial, MOE_SOURCE_DEFAULT, NULL);
+    }
+}
+
+void moe_options_destroy(moe_options *options)
+{
+    for (int row = 0; row < moe_option_count; row++) {
+        const moe_option *option = &moe_option_table[row];
+        void *field = (char *)options + option->offset;
+        if (option->type == MOE_OPTION_PATHS)
+            moe_strings_clear(field);
+        else if (option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH)
+            free(*(char **)field);
+        free(options->origins[row].place);
+    }
+    moe_strings_clear(&options->arguments);
+    *options = (moe_options){0};
+}
+
+static bool is_flag(const char *word)
+{
+    return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
+}
+
+/* Reads the flag at words[*at], and moves past its value. */
+static moe_status read_flag(moe_options *options, unsigned command, int count, char *const *words, int *at,
+                            const moe_option **option)
+{
+    const char *word = strcmp(words[*at], "-h") == 0 ? "--help" : words[*at];
+    const char *equals = strchr(word, '=');
+    const char *start = word + (word[1] == '-' ? 2 : 1);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
+    *option = moe_option_find(name);
+    if (word[1] != '-')
+        return MOE_REFUSE("unknown option -%s; options begin with two dashes, and --help lists them", name);
+    if (!*option || !((*option)->commands & command))
+        return moe_option_refuse_name(name, command, "--");
+
+    const char *value = "true";
+    if (equals)
+        value = equals + 1;
+    else if ((*option)->type != MOE_OPTION_SWITCH) {
+        if (*at + 1 == count || (strncmp(words[*at + 1], "--", 2) == 0 && words[*at + 1][2]))
+            return MOE_REFUSE("--%s needs a value: --%s %s", name, name, (*option)->value_name);
+        value = words[++*at];
+    }
+    return moe_option_set(options, *option, value, MOE_SOURCE_FLAG, NULL);
+}
+
+moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words)
+{
+    const moe_option *latest = NULL;
+    bool flags_ended = false, has_spare_path = false;
+    for (int at = 0; at < count; at++) {
+        if (!flags_ended && strcmp(words[at], "--") == 0) {
+            flags_ended = true;
+        } else if (!flags_ended && is_flag(words[at])) {
+            MOE_TRY(read_flag(options, command, count, words, &at, &latest));
+        } else if (!flags_ended && latest && latest->type == MOE_OPTION_PATHS) { /* a shell expanded a glob */
+            MOE_TRY(moe_option_set(options, latest, words[at], MOE_SOURCE_FLAG, NULL));
+            has_spare_path = true;
+        } else {
+            MOE_TRY(moe_strings_add(&options->arguments, words[at]));
+        }
+    }
+    if (command == MOE_FOR_EVAL && has_spare_path && options->arguments.count == 0) { /* --data FILE MODEL */
+        MOE_TRY(moe_strings_add(&options->arguments, options->data.items[options->data.count - 1]));
+        free(options->data.items[--options->data.count]);
+    }
+    return options->config && !options->help ? moe_options_read_file(options, options->config) : MOE_OK;
+}
+
+moe_source moe_options_source(const moe_options *options, const char *name)
+{
+    const moe_option *option = moe_option_find(name);
+    return option ? options->origins[option - moe_option_table].source : MOE_SOURCE_DEFAULT;
+}
+
+bool moe_options_given(const moe_options *options, const char *name)
+{
+    return moe_options_source(options, name) > MOE_SOURCE_STORED;
+}
+
+/* An "auto" that the user gave means what it meant when the run began. */
+static moe_status keep_fixed_option(moe_options *options, const moe_options *stored, const moe_option *option,
+                                    const char *name)
+{
+    char now[MOE_OPTION_TEXT_BYTES];
+    char before[MOE_OPTION_TEXT_BYTES];
+    moe_origin *origin = &options->origins[option - moe_option_table];
+    moe_option_format(options, option, now);
+    moe_option_format(stored, option, before);
+    if (moe_option_is_open(options, option))
+        origin->source = MOE_SOURCE_DEFAULT;
+    else if (origin->source > MOE_SOURCE_STORED && strcmp(now, before) != 0)
+        return MOE_REFUSE(
+            "%s%s%s is %s, but it is %s in %s, and a resumed run keeps it; give --%s %s, or start "
+            "a new run in another folder",
+            origin->place ? origin->place : "", origin->place ? ": " : "", option->name, now, before, name,
+            option->name, before);
+    return MOE_OK;
+}
+
+moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name)
+{
+    moe_options stored;
+    moe_options_init(&stored);
+    moe_status status = moe_options_read_text(&stored, stored_text, name, MOE_SOURCE_STORED);
+    for (int row = 0; row < moe_option_count && status == MOE_OK; row++) {
+        const moe_option *option = &moe_option_table[row];
+        if (option->life == MOE_OPTION_FIXED)
+            status = keep_fixed_option(options, &stored, option, name);
+        /* Resuming twice must not list the stored paths twice. */
+        if (options->origins[row].source == MOE_SOURCE_STORED)
+            options->origins[row].source = MOE_SOURCE_DEFAULT;
+    }
+    moe_options_destroy(&stored);
+    MOE_TRY(status);
+    return moe_options_read_text(options, stored_text, name, MOE_SOURCE_STORED);
+}
+
+static bool is_name_letter(char letter)
+{
+    return isalnum((unsigned char)letter) || letter == '-' || letter == '_' || letter == '/';
+}
+
+/* Where `text` first holds `name` as a word or as a flag, or NULL. */
+static const char *find_mention(const char *text, const char *name)
+{
+    for (const char *at = strstr(text, name); at; at = strstr(at + 1, name)) {
+        const bool begins = at == text || !is_name_letter(at[-1]) || (at - text >= 2 && at[-2] == '-');
+        if (begins && !is_name_letter(at[strlen(name)]))
+            return at;
+    }
+    return NULL;
+}
+
+moe_status moe_options_locate(const moe_options *options, moe_status status)
+{
+    if (status != MOE_BAD_INPUT)
+        return status;
+    const char *message = moe_error_message();
+    const char *earliest = NULL;
+    const char *place = NULL;
+    for (int row = 0; row < moe_option_count; row++) {
+        const moe_origin *origin = &options->origins[row];
+        const char *mention = find_mention(message, moe_option_table[row].name);
+        if (mention && origin->source != MOE_SOURCE_DEFAULT && (!earliest || mention < earliest)) {
+            earliest = mention;
+            place = origin->place;
+        }
+    }
+    return place ? MOE_REFUSE("%s: %s", place, message) : status;
+}
+
+moe_status moe_options_settle_length(moe_options *options)
+{
+    const moe_source by_steps = moe_options_source(options, "steps");
+    const moe_source by_tokens = moe_options_source(options, "train-tokens");
+    if (options->train_tokens && by_tokens == by_steps)
+        return MOE_REFUSE("steps and train-tokens both set the run's length; give only one of them");
+    if (options->train_tokens && by_tokens > by_steps) {
+        const int64_t step_tokens = (int64_t)options->batch * options->context;
+        char steps[MOE_OPTION_TEXT_BYTES];
+        snprintf(steps, sizeof steps, "%lld", (long long)((options->train_tokens - 1) / step_tokens) + 1);
+        MOE_TRY(moe_option_set(options, moe_option_find("steps"), steps, by_tokens, NULL));
+    }
+    options->train_tokens = 0;
+    return MOE_OK;
+}
