@@ -1,0 +1,101 @@
+"""The cases that test_model.py runs on every number of ranks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tests.experiments.model.driver import EVALUATION, GENERATION, Array, Case, Tensors
+
+STARVED_EXPERT = 3
+
+
+def in_turn(case: Case) -> Array:
+    """Perfectly even routing."""
+    return np.arange(case.batch * case.context * case.top_k).reshape(-1, case.top_k) % case.experts
+
+
+def starve_in_step_two(case: Case) -> Array:
+    first = in_turn(case)
+    second = np.where(first == STARVED_EXPERT, 0, first)
+    return np.stack([first, second])[:, np.newaxis]
+
+
+def skew_layers_oppositely(weights: Tensors, tokens: Array) -> None:
+    """Every token gets a large first coordinate, which the two routers read with opposite signs."""
+    weights["embedding"][:, 0] = 4
+    weights["layers.0.router"][:, 0] = [0.3] * 4 + [-0.3] * 4
+    weights["layers.1.router"][:, 0] = [-0.3] * 4 + [0.3] * 4
+
+
+def equal_logits(weights: Tensors, tokens: Array) -> None:
+    weights["layers.0.router"][:] = 0
+
+
+def nan_logits(weights: Tensors, tokens: Array) -> None:
+    """One expert's logit in the first layer, and so all of them in the second."""
+    weights["layers.0.router"][0, 0] = np.nan
+
+
+def nan_token_in_step_two(weights: Tensors, tokens: Array) -> None:
+    """On the last rank alone."""
+    weights["embedding"][-1, 0] = np.nan
+    tokens[1, -1, 5] = len(weights["embedding"]) - 1
+
+
+# 16 experts give each of 8 ranks both of a token's choices.
+TO_FIRST_RANK = Case(experts=16, force=lambda case: np.array([1, 0]))
+TO_LAST_RANK = Case(experts=16, batch=11, dropout=0.1, force=lambda case: np.array([14, 15]))
+ACCUMULATION = Case(batch=11, pass_sequences=4, balance_loss=0, dropout=0.1)
+
+# Their loss and gradients must be those of one CPU rank.
+AGREEING = {
+    "plain": Case(),
+    "dropout": Case(dropout=0.2, batch=11),
+    "grouped_queries_and_tied_embeddings": Case(width=128, heads=4, tied_embeddings=True, logit_tokens=20),
+    "one_sequence": Case(batch=1, context=70, heads=1, kv_heads=1),
+    "top_1": Case(top_k=1, balance_loss=0, z_loss=0),
+    "top_5_of_19": Case(experts=19, top_k=5, expert_width=136),
+    "accumulation": ACCUMULATION,
+    "accumulation_with_balance_loss": Case(batch=29, pass_sequences=24, tied_embeddings=True),
+    "to_first_rank": TO_FIRST_RANK,
+    "to_last_rank": TO_LAST_RANK,
+    "to_first_rank_with_accumulation": replace(TO_FIRST_RANK, pass_sequences=6, balance_loss=0),
+    "to_first_rank_with_room": replace(TO_FIRST_RANK, spare_bytes=1 << 26),
+    "groups_of_two": Case(expert_ranks=2, batch=11, dropout=0.1),
+    "groups_of_two_with_accumulation": replace(ACCUMULATION, expert_ranks=2),
+    "groups_of_two_to_last_rank": replace(TO_LAST_RANK, expert_ranks=2),
+    "groups_of_one": Case(expert_ranks=1),
+}
+
+# With every expert chosen, bf16's rounding cannot change the routing.
+SCORED = Case(top_k=8, kv_heads=1, batch=1, scored=(4, 5, 6, 23))
+ADAMW = Case(steps=3, learning_rate=0.01, weight_decay=0.5, clip=0.25)
+
+OTHERS = {
+    "free_routing": Case(),
+    "zeroed": Case(is_poisoned=False),
+    "zeroed_to_first_rank": replace(TO_FIRST_RANK, is_poisoned=False),
+    "starved": Case(steps=2, is_poisoned=False, force=starve_in_step_two),
+    "even": Case(layers=3, force=in_turn),
+    "skewed": Case(top_k=4, edit=skew_layers_oppositely),
+    "equal_logits": Case(top_k=3, edit=equal_logits),
+    "nan_logits": Case(learning_rate=0.01, edit=nan_logits),
+    "not_finite": Case(steps=3, queued_ahead=3, learning_rate=0.01, edit=nan_token_in_step_two),
+    "adamw": ADAMW,
+    "adamw_again": ADAMW,
+    "generation": replace(SCORED, use=GENERATION),
+    "evaluation": replace(SCORED, use=EVALUATION),
+    "evaluation_after_training": replace(SCORED, dropout=0.2),
+    "drawn": Case(experts=4, use=EVALUATION, draws_weights=True),
+}
+
+# Eight ranks take turns on one GPU at every exchange, so there they run only these.
+ON_A_CROWDED_GPU = {"plain", "dropout", "one_sequence", "accumulation", "to_first_rank", "groups_of_two"}
+
+
+def on_one_rank(case: Case) -> Case:
+    """The plainest way to the same gradients. Only the balance loss depends on how passes are cut."""
+    passes = case.pass_sequences if case.balance_loss else 0
+    return replace(
+        case, expert_ranks=0, pass_sequences=passes, logit_tokens=0, spare_bytes=0, is_poisoned=False
+    )

@@ -1,0 +1,234 @@
+"""Writes cases for model_driver, starts it, and puts the ranks' results together."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+TRAINING, EVALUATION, GENERATION = range(3)
+
+
+@dataclass(frozen=True)
+class Case:
+    layers: int = 2
+    width: int = 64
+    context: int = 24
+    vocab: int = 101
+    heads: int = 2
+    kv_heads: int = 2
+    experts: int = 8
+    expert_width: int = 72
+    top_k: int = 2
+    tied_embeddings: bool = False
+
+    use: int = TRAINING
+    batch: int = 8
+    pass_sequences: int = 0  # over all ranks, rounded up to a multiple of them; 0 for the whole batch
+    expert_ranks: int = 0  # 0 for the largest groups
+    spare_bytes: int = 0
+    logit_tokens: int = 0  # the most that the classifier takes at a time; 0 leaves that to the model
+    is_poisoned: bool = True  # scratch and gradients hold NaN before each step, or zeros before the first
+    draws_weights: bool = False
+
+    steps: int = 1
+    queued_ahead: int = 0  # this step is queued before the one before it is read
+    dropout: float = 0
+    balance_loss: float = 0.1
+    z_loss: float = 0.01
+    learning_rate: float = 0
+    beta2: float = 0.95
+    weight_decay: float = 0
+    clip: float = 0
+    scored: tuple[int, ...] = ()  # positions of the first sequence, to evaluate or to generate at
+
+    # Changes the weights and the tokens in place.
+    edit: Callable[[Tensors, Array], None] | None = None
+    # Gives experts that broadcast to [steps, layers, batch * context, top_k].
+    force: Callable[["Case"], Array] | None = None
+
+    def micro_batch(self, ranks: int) -> int:
+        return -(-(self.pass_sequences or self.batch) // ranks)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        width, head_size = self.width, self.width // self.heads
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, width), "final_norm": (width,)}
+        if not self.tied_embeddings:
+            shapes["head"] = (self.vocab, width)
+        for layer in range(self.layers):
+            block: dict[str, tuple[int, ...]] = {
+                "attention_norm": (width,),
+                "qkv": ((self.heads + 2 * self.kv_heads) * head_size, width),
+                "attention_out": (width, width),
+                "experts_norm": (width,),
+                "router": (self.experts, width),
+                "up": (self.experts, 2 * self.expert_width, width),
+                "down": (self.experts, width, self.expert_width),
+            }
+            shapes |= {f"layers.{layer}.{name}": shape for name, shape in block.items()}
+        return shapes
+
+    def inputs(self) -> tuple[Tensors, Array]:
+        """Weights large enough for every part to matter, and tokens[steps, batch, context + 1].
+
+        The last id of the vocabulary is left for `edit`.
+        """
+        random = np.random.default_rng(1)
+        weights = {}
+        for name, shape in self.shapes().items():
+            values = random.standard_normal(shape)
+            if name.endswith("norm"):
+                values = 1 + 0.2 * values
+            else:
+                values *= 0.25 if name == "embedding" else 0.7 / np.sqrt(shape[-1])
+            weights[name] = values.astype(np.float32)
+        tokens = random.integers(
+            self.vocab - 1, size=(self.steps, self.batch, self.context + 1), dtype=np.int32
+        )
+        if self.edit:
+            self.edit(weights, tokens)
+        return weights, tokens
+
+    def write(self, folder: Path, ranks: int) -> None:
+        folder.mkdir(parents=True)
+        weights, tokens = self.inputs()
+        for name, values in (weights | {"tokens": tokens}).items():
+            values.tofile(folder / name)
+        if self.force:
+            shape = (self.steps, self.layers, self.batch * self.context, self.top_k)
+            np.broadcast_to(self.force(self), shape).astype(np.int32).tofile(folder / "forced")
+        settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("edit", "force")}
+        settings |= {"micro_batch": self.micro_batch(ranks), "is_forced": self.force is not None}
+        (folder / "case.json").write_text(json.dumps(settings))
+
+
+class Result:
+    """What all ranks computed for a case. Whatever several ranks hold must have the same bits on each."""
+
+    def __init__(self, case: Case, folder: Path, ranks: int) -> None:
+        self.case, self.folder, self.ranks = case, folder, ranks
+        self.by_rank = [json.loads((folder / f"results.{rank}").read_text()) for rank in range(ranks)]
+
+    def read(self, name: str, rank: int, dtype: type = np.float32) -> Array:
+        return np.fromfile(self.folder / f"{name}.{rank}", dtype)
+
+    def _shared(self, name: str, dtype: type) -> Array:
+        copies = [self.read(name, rank, dtype) for rank in range(self.ranks)]
+        for copy in copies:
+            np.testing.assert_array_equal(copy, copies[0], err_msg=f"the ranks differ in their {name}")
+        return copies[0]
+
+    def scalars(self, step: int = 1) -> dict[str, float]:
+        names = ("loss", "balance_loss", "z_loss", "gradient_norm", "is_finite")
+        row = self._shared("scalars", np.float64).reshape(-1, len(names))[step - 1]
+        return dict(zip(names, row.tolist(), strict=True))
+
+    def load(self) -> Array:
+        """[steps, layers, experts]"""
+        return self._shared("load", np.int64).reshape(-1, self.case.layers, self.case.experts)
+
+    def tensors(self, buffer: str, dump: int = 0) -> Tensors:
+        """There is a dump after each step, and for the weights one before them all."""
+        shapes = self.case.shapes()
+        pieces: dict[str, dict[int, Array]] = {name: {} for name in shapes}
+        for rank, results in enumerate(self.by_rank):
+            flat = self.read(buffer, rank).reshape(-1, results["count"])[dump]
+            for name, first_expert, held, offset in results["tensors"]:
+                piece = flat[offset : offset + held * int(np.prod(shapes[name][-2:]))]
+                known = pieces[name].setdefault(first_expert, piece)
+                assert piece.tobytes() == known.tobytes(), f"rank {rank} has other {buffer} for {name}"
+        return {name: np.concatenate(list(pieces[name].values())).reshape(shapes[name]) for name in shapes}
+
+    def _by_token(self, name: str, dtype: type, dump: int) -> Array:
+        case = self.case
+        assert not case.pass_sequences, "only the latest pass is dumped"
+        columns = case.experts if name == "logits" else case.top_k
+        shape = (-1, case.layers, case.micro_batch(self.ranks) * case.context, columns)
+        shares = np.array_split(np.arange(case.batch), self.ranks)
+        parts = [
+            self.read(name, rank, dtype).reshape(shape)[dump, :, : len(share) * case.context]
+            for rank, share in enumerate(shares)
+        ]
+        return np.concatenate(parts, axis=1)
+
+    def routing(self, dump: int = 0) -> Array:
+        """[layers, batch * context, top_k]"""
+        return self._by_token("routing", np.int32, dump)
+
+    def logits(self, dump: int = 0) -> Array:
+        """The routers': [layers, batch * context, experts]"""
+        return self._by_token("logits", np.float32, dump).astype(np.float64)
+
+
+class Launch:
+    """Runs cases in one start of the driver. If one ends the driver, those before it still have results."""
+
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        cases: dict[str, Case],
+        ranks: int,
+        device: str,
+        transport: str,
+    ) -> None:
+        self.folder, self.cases = folder, cases
+        self.ranks, self.device, self.transport = ranks, device, transport
+        for name, case in cases.items():
+            case.write(folder / name, ranks)
+        self.finished = subprocess.run(
+            [*command, device, transport, *(str(folder / name) for name in cases)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+
+    def __getitem__(self, name: str) -> Result:
+        if not all((self.folder / name / f"results.{rank}").exists() for rank in range(self.ranks)):
+            pytest.fail(f"no result for {name}:\n{self.finished.stdout[-2000:]}", pytrace=False)
+        return Result(self.cases[name], self.folder / name, self.ranks)
+
+
+@dataclass
+class Launcher:
+    build: Path
+    mpirun: Callable[[int], list[str]]
+    folders: pytest.TempPathFactory
+
+    def __call__(
+        self, cases: dict[str, Case], ranks: int = 1, device: str = "cpu", transport: str = "mpi"
+    ) -> Launch:
+        command = [*self.mpirun(ranks), str(self.build / "tests/experiments/model/model_driver")]
+        return Launch(command, self.folders.mktemp("model"), cases, ranks, device, transport)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    """Relative L2; infinite for a NaN, or for anything but zero where zero is expected."""
+    distance = float(np.linalg.norm(got.astype(np.float64) - expected))
+    size = float(np.linalg.norm(expected.astype(np.float64)))
+    if distance == 0:
+        return 0
+    return distance / size if size > 0 and np.isfinite(distance) else np.inf
+
+
+def assert_close(got: Tensors, expected: Tensors, tolerance: float) -> None:
+    assert got.keys() == expected.keys()
+    errors = {name: relative_error(got[name], expected[name]) for name in expected}
+    print(f"worst relative L2: {max(errors.values()):.2e} of {tolerance:g}")
+    if max(errors.values()) > tolerance:
+        listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        pytest.fail(f"relative L2 above {tolerance:g}: {listed}", pytrace=False)
+
+
+def assert_same_bits(got: Tensors, expected: Tensors) -> None:
+    assert [name for name in expected if got[name].tobytes() != expected[name].tobytes()] == []

@@ -1,0 +1,345 @@
+/* Runs many cases through the model and the trainer in one launch, and dumps all that they compute.
+ *
+ *     model_driver DEVICE TRANSPORT FOLDER...
+ *
+ * A folder holds a case's inputs and gets its results; driver.py writes the one and reads the other. */
+#include "experiments/model/state.h"
+#include "experiments/training/trainer.h"
+#include "experts/stack.h"
+
+#include <jansson.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const char *folder;
+    json_t *settings, *results;
+    moe_rank *rank;
+    moe_model *model;
+    moe_model_config config;
+    int32_t *tokens; /* [steps, batch, context + 1] */
+    int32_t *forced; /* [layers, batch * context, top_k], of the step being queued */
+    int32_t *routing;
+} job;
+
+static double number(const job *j, const char *name)
+{
+    const json_t *value = json_object_get(j->settings, name);
+    return json_is_true(value) ? 1 : json_number_value(value);
+}
+
+static int integer(const job *j, const char *name)
+{
+    return (int)number(j, name);
+}
+
+static moe_status read_input(const job *j, const char *name, size_t first_byte, void *data, size_t bytes)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", j->folder, name);
+    FILE *file = fopen(path, "rb");
+    if (!file)
+        return MOE_FAIL("cannot open %s", path);
+    const bool is_read = fseek(file, (long)first_byte, SEEK_SET) == 0 && fread(data, 1, bytes, file) == bytes;
+    fclose(file);
+    return is_read ? MOE_OK : MOE_FAIL("%s is too short", path);
+}
+
+/* Appends host memory to this rank's file of that name. */
+static moe_status dump_host(const job *j, const char *name, const void *data, size_t bytes)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s.%d", j->folder, name, j->rank->world->rank);
+    FILE *file = fopen(path, "ab");
+    if (!file)
+        return MOE_FAIL("cannot open %s", path);
+    const bool is_written = fwrite(data, 1, bytes, file) == bytes;
+    return fclose(file) == 0 && is_written ? MOE_OK : MOE_FAIL("cannot write %s", path);
+}
+
+static moe_status copy_now(const job *j, void *to, const void *from, size_t bytes)
+{
+    MOE_TRY(moe_device_finish(j->rank->device));
+    MOE_TRY(moe_device_copy(j->rank->device, MOE_STREAM_COMPUTE, to, from, bytes));
+    return moe_device_finish(j->rank->device);
+}
+
+static moe_status dump(const job *j, const char *name, const float *values, size_t count)
+{
+    float *copy = calloc(count + 1, sizeof *copy);
+    moe_status status = copy ? copy_now(j, copy, values, count * sizeof *copy) : MOE_FAIL("out of memory");
+    if (status == MOE_OK)
+        status = dump_host(j, name, copy, count * sizeof *copy);
+    free(copy);
+    return status;
+}
+
+static moe_status load_tensor(const job *j, const moe_tensor *tensor)
+{
+    const size_t bytes = moe_tensor_count(tensor) * sizeof(float);
+    float *values = malloc(bytes);
+    moe_status status =
+        values ? read_input(j, tensor->name, bytes / tensor->held * tensor->first_expert, values, bytes)
+               : MOE_FAIL("out of memory");
+    if (status == MOE_OK)
+        status = copy_now(j, j->model->parameters.weights + tensor->offset, values, bytes);
+    free(values);
+    return status;
+}
+
+static moe_status set_weights(const job *j)
+{
+    moe_parameters *parameters = &j->model->parameters;
+    json_t *table = json_array();
+    json_object_set_new(j->results, "tensors", table);
+    json_object_set_new(j->results, "count", json_integer((json_int_t)parameters->count));
+    for (const moe_tensor *t = parameters->tensors; t < parameters->tensors + parameters->tensor_count; t++) {
+        json_array_append_new(table,
+                              json_pack("[siiI]", t->name, t->first_expert, t->held, (json_int_t)t->offset));
+        if (!integer(j, "draws_weights"))
+            MOE_TRY(load_tensor(j, t));
+    }
+    MOE_TRY(integer(j, "draws_weights") ? moe_parameters_initialise(parameters, j->rank->backend, 7)
+                                        : moe_parameters_refresh(parameters, j->rank->backend));
+    return dump(j, "weights", parameters->weights, parameters->count);
+}
+
+static moe_status fill_scratch(const job *j)
+{
+    const moe_model *model = j->model;
+    if (integer(j, "is_poisoned"))
+        return moe_model_poison(j->model);
+    return moe_device_fill(j->rank->device, model->memory + model->size.parameter_bytes + model->table_bytes,
+                           0, model->size.activation_bytes - model->table_bytes);
+}
+
+static moe_status read_sequence(void *source, int64_t step, int index, int32_t *tokens)
+{
+    const job *j = source;
+    const size_t length = j->config.context + 1;
+    memcpy(tokens, j->tokens + ((step - 1) * integer(j, "batch") + index) * length, length * sizeof *tokens);
+    return MOE_OK;
+}
+
+/* The routers' logits and choices in the latest pass, for as many tokens as a pass can hold. */
+static moe_status dump_routers(const job *j)
+{
+    const size_t tokens = j->model->most_tokens;
+    json_t *rounds = json_array();
+    json_object_set_new(j->results, "rounds", rounds);
+    for (int layer = 0; layer < j->config.layers; layer++) {
+        int count = 0;
+        int unsaved = 0;
+        moe_stack_count_rounds(j->model->stack, layer, &count, &unsaved);
+        json_array_append_new(rounds, json_pack("[ii]", count, unsaved));
+        MOE_TRY(dump(j, "logits", j->model->stack->layers[layer].router.logits, tokens * j->config.experts));
+    }
+    MOE_TRY(moe_model_read_routing(j->model, (int)tokens, j->routing));
+    return dump_host(j, "routing", j->routing, sizeof(int32_t) * j->config.layers * tokens * j->config.top_k);
+}
+
+static moe_status dump_state(const job *j)
+{
+    const moe_parameters *parameters = &j->model->parameters;
+    MOE_TRY(dump(j, "weights", parameters->weights, parameters->count));
+    MOE_TRY(dump(j, "gradients", parameters->gradients, parameters->count));
+    MOE_TRY(dump(j, "first_moments", parameters->first_moments, parameters->count));
+    MOE_TRY(dump(j, "second_moments", parameters->second_moments, parameters->count));
+    return dump_routers(j);
+}
+
+static moe_status read_step(const job *j, moe_trainer *trainer)
+{
+    moe_step_result r;
+    MOE_TRY(moe_trainer_read_step(trainer, &r));
+    const double scalars[] = {r.loss, r.balance_loss, r.z_loss, r.gradient_norm, r.is_finite};
+    MOE_TRY(dump_host(j, "scalars", scalars, sizeof scalars));
+    return dump_host(j, "load", r.load, sizeof *r.load * j->config.layers * j->config.experts);
+}
+
+/* Dumps after each step, but that step `queued_ahead` is queued while the one before it is unread. */
+static moe_status run_steps(const job *j, moe_trainer *trainer)
+{
+    const size_t forced_bytes =
+        sizeof(int32_t) * j->config.layers * integer(j, "batch") * j->config.context * j->config.top_k;
+    for (int step = 1; step <= integer(j, "steps"); step++) {
+        if (integer(j, "is_forced"))
+            MOE_TRY(read_input(j, "forced", (step - 1) * forced_bytes, j->forced, forced_bytes));
+        if (step == 1 || integer(j, "is_poisoned"))
+            MOE_TRY(fill_scratch(j));
+        MOE_TRY(moe_trainer_queue_step(trainer, step, (float)number(j, "learning_rate"), step % 2));
+        if (step + 1 == integer(j, "queued_ahead"))
+            continue;
+        if (step == integer(j, "queued_ahead"))
+            MOE_TRY(read_step(j, trainer));
+        MOE_TRY(read_step(j, trainer));
+        MOE_TRY(dump_state(j));
+    }
+    return MOE_OK;
+}
+
+static moe_status train(job *j)
+{
+    const moe_trainer_options options = {.batch = integer(j, "batch"),
+                                         .seed = 7,
+                                         .dropout = (float)number(j, "dropout"),
+                                         .balance_loss = (float)number(j, "balance_loss"),
+                                         .z_loss = (float)number(j, "z_loss"),
+                                         .beta2 = (float)number(j, "beta2"),
+                                         .weight_decay = (float)number(j, "weight_decay"),
+                                         .clip = (float)number(j, "clip"),
+                                         .read_sequence = read_sequence,
+                                         .source = j,
+                                         .forced_routing = integer(j, "is_forced") ? j->forced : NULL};
+    moe_trainer *trainer = NULL;
+    MOE_TRY(moe_trainer_create(j->model, &options, &trainer));
+    const moe_status status = run_steps(j, trainer);
+    moe_trainer_destroy(trainer);
+    return status;
+}
+
+/* The last rank takes the first sequence, and the others none. Only the targets in "scored" count. */
+static moe_status evaluate(const job *j)
+{
+    const json_t *scored = json_object_get(j->settings, "scored");
+    if (json_array_size(scored) == 0)
+        return MOE_OK;
+    int32_t *targets = malloc(j->config.context * sizeof *targets);
+    if (!targets)
+        return MOE_FAIL("out of memory");
+    memset(targets, 0xff, j->config.context * sizeof *targets);
+    for (size_t i = 0; i < json_array_size(scored); i++) {
+        const json_int_t position = json_integer_value(json_array_get(scored, i));
+        targets[position] = j->tokens[position + 1];
+    }
+    const moe_world *world = j->rank->world;
+    const moe_batch batch = {
+        .inputs = j->tokens, .targets = targets, .sequences = world->rank == world->ranks - 1};
+    double loss_sum = 0;
+    moe_status status = fill_scratch(j);
+    if (status == MOE_OK)
+        status = moe_model_evaluate(j->model, &batch, &loss_sum);
+    free(targets);
+    return status == MOE_OK ? dump_host(j, "evaluated", &loss_sum, sizeof loss_sum) : status;
+}
+
+/* Rank 0 gives the logits at each position in "scored", from the cache or from the sequence's start. */
+static moe_status generate(const job *j, bool uses_cache, float *logits)
+{
+    const json_t *scored = json_object_get(j->settings, "scored");
+    int cached = 0;
+    for (size_t i = 0; i < json_array_size(scored); i++) {
+        const int end =
+            j->rank->world->rank == 0 ? (int)json_integer_value(json_array_get(scored, i)) + 1 : 0;
+        if (cached == 0)
+            MOE_TRY(fill_scratch(j));
+        MOE_TRY(moe_model_extend(j->model, j->tokens + cached, cached, end - cached, logits));
+        MOE_TRY(dump_host(j, uses_cache ? "cached" : "uncached", logits, j->config.vocab * sizeof *logits));
+        cached = uses_cache ? end : 0;
+    }
+    return MOE_OK;
+}
+
+static moe_status generate_both_ways(const job *j)
+{
+    float *logits = calloc(j->config.vocab, sizeof *logits);
+    moe_status status = logits ? generate(j, true, logits) : MOE_FAIL("out of memory");
+    if (status == MOE_OK)
+        status = generate(j, false, logits);
+    free(logits);
+    return status;
+}
+
+static moe_status run_model(job *j)
+{
+    j->config = (moe_model_config){.layers = integer(j, "layers"),
+                                   .width = integer(j, "width"),
+                                   .context = integer(j, "context"),
+                                   .vocab = integer(j, "vocab"),
+                                   .heads = integer(j, "heads"),
+                                   .kv_heads = integer(j, "kv_heads"),
+                                   .experts = integer(j, "experts"),
+                                   .expert_width = integer(j, "expert_width"),
+                                   .top_k = integer(j, "top_k"),
+                                   .tied_embeddings = integer(j, "tied_embeddings")};
+    MOE_TRY(moe_model_config_complete(&j->config));
+    const moe_model_options options = {.config = j->config,
+                                       .use = (moe_model_use)integer(j, "use"),
+                                       .sequences = integer(j, "micro_batch"),
+                                       .spare_bytes = (size_t)number(j, "spare_bytes")};
+    MOE_TRY(moe_model_create(j->rank, &options, &j->model));
+    if (integer(j, "logit_tokens") > 0 && integer(j, "logit_tokens") < j->model->logit_tokens)
+        j->model->logit_tokens = integer(j, "logit_tokens");
+
+    const size_t token_count = (size_t)integer(j, "steps") * integer(j, "batch") * (j->config.context + 1);
+    const size_t choices_each = (size_t)j->config.layers * j->config.context * j->config.top_k;
+    j->tokens = calloc(token_count, sizeof(int32_t));
+    j->forced = calloc(choices_each * integer(j, "batch"), sizeof(int32_t));
+    j->routing = calloc(choices_each * options.sequences, sizeof(int32_t));
+    if (!j->tokens || !j->forced || !j->routing)
+        return MOE_FAIL("out of memory");
+    MOE_TRY(read_input(j, "tokens", 0, j->tokens, token_count * sizeof(int32_t)));
+    MOE_TRY(set_weights(j));
+    if (options.use == MOE_USE_GENERATION)
+        return generate_both_ways(j);
+    if (options.use == MOE_USE_TRAINING)
+        MOE_TRY(train(j));
+    return evaluate(j);
+}
+
+/* The rank stays open from case to case while the groups stay the same, as NCCL is slow to start. */
+static moe_status run_job(job *j, moe_world *world, moe_rank_options options)
+{
+    if (!j->settings)
+        return MOE_FAIL("cannot read case.json");
+    MOE_TRY(moe_choose_expert_ranks(world->ranks, integer(j, "experts"), integer(j, "expert_ranks"),
+                                    &options.expert_ranks));
+    if (!j->rank->exchange || options.expert_ranks != world->group_ranks) {
+        moe_rank_close(j->rank);
+        MOE_TRY(moe_rank_open(j->rank, world, options));
+    }
+    MOE_TRY(run_model(j));
+    json_object_set_new(j->results, "device", json_string(moe_device_kind_name(j->rank->device->kind)));
+    json_object_set_new(j->results, "transport", json_string(moe_exchange_transport_name(j->rank->exchange)));
+    json_object_set_new(j->results, "group_ranks", json_integer(world->group_ranks));
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/results.%d", j->folder, world->rank);
+    return json_dump_file(j->results, path, 0) == 0 ? MOE_OK : MOE_FAIL("cannot write %s", path);
+}
+
+int main(int argc, char **argv)
+{
+    enum { TIMEOUT_SECONDS = 60 };
+    moe_world *world = NULL;
+    if (argc < 4 || moe_world_open(TIMEOUT_SECONDS, &world) != MOE_OK) {
+        fprintf(stderr, "usage: model_driver DEVICE TRANSPORT FOLDER...\n%s\n", moe_error_message());
+        return MOE_BAD_INPUT;
+    }
+    const moe_rank_options options = {
+        .device = strcmp(argv[1], "cuda") == 0 ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
+        .transport = strcmp(argv[2], "nccl") == 0 ? MOE_TRANSPORT_NCCL : MOE_TRANSPORT_MPI};
+    moe_rank rank = {0};
+    for (int index = 3; index < argc; index++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/case.json", argv[index]);
+        job j = {.folder = argv[index],
+                 .settings = json_load_file(path, 0, NULL),
+                 .results = json_object(),
+                 .rank = &rank};
+        if (run_job(&j, world, options) != MOE_OK) {
+            fprintf(stderr, "%s, rank %d: %s\n", j.folder, world->rank, moe_error_message());
+            moe_world_abort(world, MOE_FAILED);
+        }
+        moe_model_destroy(j.model);
+        json_decref(j.settings);
+        json_decref(j.results);
+        free(j.tokens);
+        free(j.forced);
+        free(j.routing);
+    }
+    moe_rank_close(&rank);
+    moe_world_close(world);
+    return MOE_OK;
+}

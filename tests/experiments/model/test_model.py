@@ -1,0 +1,306 @@
+"""The model and the training step do not depend on the ranks, the device or the transport.
+
+One launch runs all the cases for a number of ranks, and the tests read its results. The reference is one CPU
+rank, which tests/peers holds to transformers. A GPU replays the reference's routing.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.experiments.model.cases import (
+    AGREEING,
+    ON_A_CROWDED_GPU,
+    OTHERS,
+    STARVED_EXPERT,
+    in_turn,
+    on_one_rank,
+)
+from tests.experiments.model.driver import (
+    Array,
+    Case,
+    Launch,
+    Launcher,
+    Result,
+    Tensors,
+    assert_close,
+    assert_same_bits,
+    relative_error,
+)
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
+TOLERANCE = 2e-2 if ON_GPU else 1e-5
+WORLDS = (
+    ["1-nccl", "2-nccl", "3-nccl", "8-nccl", "2-mpi"]
+    if ON_GPU
+    else ["1-mpi", "2-mpi", "3-mpi", "4-mpi", "8-mpi"]
+)
+
+
+@pytest.fixture(scope="module")
+def launcher(
+    build: Path, mpirun: Callable[[int], list[str]], tmp_path_factory: pytest.TempPathFactory
+) -> Launcher:
+    return Launcher(build, mpirun, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def reference(launcher: Launcher) -> Launch:
+    cases = {name: on_one_rank(case) for name, case in AGREEING.items()}
+    in_one_pass = {f"{name}_routing": replace(case, pass_sequences=0) for name, case in cases.items()}
+    return launcher(cases | in_one_pass | {name: OTHERS[name] for name in ("drawn", "generation")})
+
+
+def replaying(case: Case, routing: Array) -> Case:
+    return replace(case, force=lambda _: routing)
+
+
+@pytest.fixture(scope="module", params=WORLDS)
+def world(request: pytest.FixtureRequest, launcher: Launcher, reference: Launch, device: str) -> Launch:
+    count, transport = request.param.split("-")
+    ranks = int(count)
+    cases = OTHERS | AGREEING
+    if ON_GPU:
+        cases |= {
+            name: replaying(case, reference[f"{name}_routing"].routing()) for name, case in AGREEING.items()
+        }
+        cases["zeroed"] = replace(cases["plain"], is_poisoned=False)
+    if ON_GPU and ranks == 8:
+        cases = {name: case for name, case in cases.items() if name in ON_A_CROWDED_GPU}
+    for name, case in cases.items():
+        if ranks % max(case.expert_ranks, 1):
+            cases[name] = replace(case, expert_ranks=1)
+    # Changing the groups starts NCCL anew, so cases with the same ones run together.
+    order = sorted(cases, key=lambda name: (-(cases[name].expert_ranks or ranks), name not in AGREEING))
+    return launcher({name: cases[name] for name in order}, ranks, device, transport)
+
+
+def result_of(world: Launch, name: str) -> Result:
+    if name not in world.cases:
+        pytest.skip("too slow with eight ranks on one GPU")
+    return world[name]
+
+
+def norm_of(tensors: Tensors) -> float:
+    return float(np.sqrt(sum(np.square(values, dtype=np.float64).sum() for values in tensors.values())))
+
+
+def log_sum_exp(logits: Array) -> Array:
+    return np.logaddexp.reduce(logits.astype(np.float64), axis=-1)
+
+
+def test_all_cases_finish_on_the_device_and_transport_asked_for(world: Launch) -> None:
+    assert world.finished.returncode == 0, world.finished.stdout[-4000:]
+    for results in world["plain"].by_rank:
+        assert (results["device"], results["group_ranks"]) == (world.device, world.ranks)
+        assert results["transport"] == world.transport
+    assert world["groups_of_two"].by_rank[0]["group_ranks"] == 2 - world.ranks % 2
+
+
+@pytest.mark.parametrize("name", AGREEING)
+def test_loss_and_every_gradient_equal_one_ranks(world: Launch, reference: Launch, name: str) -> None:
+    result, expected = result_of(world, name), reference[name]
+    assert_close(result.tensors("gradients"), expected.tensors("gradients"), TOLERANCE)
+    assert result.scalars()["loss"] == pytest.approx(expected.scalars()["loss"], rel=TOLERANCE / 10)
+    for scalar in ("z_loss", "gradient_norm", *(["balance_loss"] if result.case.balance_loss else [])):
+        assert result.scalars()[scalar] == pytest.approx(expected.scalars()[scalar], rel=TOLERANCE), scalar
+    choices = reference[f"{name}_routing"].routing()
+    counted = [np.bincount(layer.ravel(), minlength=result.case.experts) for layer in choices]
+    np.testing.assert_array_equal(result.load()[0], counted)
+
+
+def test_routing_differs_from_one_ranks_only_at_near_ties(world: Launch, reference: Launch) -> None:
+    """On a GPU each layer has the reference's routing before it, so that one flip does not cause more."""
+    logits, expected = result_of(world, "plain").logits(), reference["plain"].logits()
+    assert relative_error(logits, expected) < TOLERANCE
+    chosen = np.argsort(-logits, kind="stable")[..., :2]
+    best = np.take_along_axis(expected, reference["plain"].routing(), axis=-1)
+    shortfall = np.abs(best - np.take_along_axis(expected, chosen, axis=-1))
+    assert shortfall.max() <= 4 * TOLERANCE * expected.std()
+
+
+def test_routers_choose_their_largest_logits(world: Launch) -> None:
+    result = result_of(world, "free_routing")
+    np.testing.assert_array_equal(result.routing(), np.argsort(-result.logits(), kind="stable")[..., :2])
+
+
+@pytest.mark.parametrize("name", ["to_first_rank", "to_last_rank"])
+def test_every_token_to_one_rank_runs_in_rounds_and_recomputes(world: Launch, name: str) -> None:
+    rounds, unsaved = np.array(result_of(world, name).by_rank[0]["rounds"]).T
+    if world.ranks == 1:
+        assert (rounds.tolist(), unsaved.tolist()) == ([1, 1], [0, 0])
+    else:
+        assert rounds.min() > 1
+        assert 0 < unsaved.sum() < rounds.sum()
+
+
+def test_spare_memory_saves_the_rounds(world: Launch) -> None:
+    assert result_of(world, "to_first_rank_with_room").by_rank[0]["rounds"] == [[1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("name", ["to_first_rank", "one_sequence"])
+def test_a_step_finishes_when_a_rank_gets_no_rows_or_has_no_sequence(world: Launch, name: str) -> None:
+    result = result_of(world, name)
+    assert result.scalars()["is_finite"]
+    assert (result.load().sum(axis=-1) == result.case.batch * result.case.context * result.case.top_k).all()
+
+
+def test_an_expert_that_loses_its_rows_gets_a_gradient_of_exactly_zero(world: Launch) -> None:
+    result = result_of(world, "starved")
+    before, after = result.tensors("gradients", 0), result.tensors("gradients", 1)
+    for name in ("layers.0.up", "layers.0.down", "layers.1.up", "layers.1.down"):
+        assert before[name][STARVED_EXPERT].any()
+        assert [expert for expert in range(8) if not after[name][expert].any()] == [STARVED_EXPERT]
+
+
+@pytest.mark.parametrize(
+    ("poisoned", "zeroed"), [("plain", "zeroed"), ("to_first_rank", "zeroed_to_first_rank")]
+)
+def test_buffers_full_of_nan_give_the_same_bits_as_zeroed_ones(
+    world: Launch, poisoned: str, zeroed: str
+) -> None:
+    assert_same_bits(
+        result_of(world, poisoned).tensors("gradients"), result_of(world, zeroed).tensors("gradients")
+    )
+    assert world[poisoned].scalars() == world[zeroed].scalars()
+
+
+@pytest.mark.parametrize("name", ["plain", "groups_of_two", "groups_of_one"])
+def test_the_clipping_norm_counts_every_weight_once(world: Launch, name: str) -> None:
+    result = result_of(world, name)
+    assert result.scalars()["gradient_norm"] == pytest.approx(norm_of(result.tensors("gradients")), rel=1e-5)
+
+
+def test_top_1_router_gradient_is_not_zero_and_matches_finite_differences(
+    launcher: Launcher, reference: Launch
+) -> None:
+    step = 0.02
+    gradients = reference["top_1"].tensors("gradients")
+    names = ["layers.0.router", "layers.1.router"]
+
+    def moved(name: str, distance: float) -> Case:
+        def edit(weights: Tensors, tokens: Array) -> None:
+            weights[name] += distance * gradients[name] / np.linalg.norm(gradients[name])
+
+        return replace(replaying(AGREEING["top_1"], reference["top_1"].routing()), edit=edit)
+
+    assert all(np.linalg.norm(gradients[name]) > 1e-3 for name in names)
+    losses = launcher({f"{name}{sign}": moved(name, sign * step) for name in names for sign in (1, -1)})
+    for name in names:
+        slope = (losses[f"{name}1"].scalars()["loss"] - losses[f"{name}-1"].scalars()["loss"]) / (2 * step)
+        assert slope == pytest.approx(np.linalg.norm(gradients[name]), rel=1e-2)
+
+
+def test_even_routing_has_a_balance_loss_of_one(world: Launch) -> None:
+    result = result_of(world, "even")
+    assert (result.routing() == in_turn(result.case)).all()
+    assert result.scalars()["balance_loss"] == pytest.approx(1, rel=1e-5)
+
+
+def test_opposite_skews_in_two_layers_do_not_cancel_in_the_balance_loss(world: Launch) -> None:
+    result = result_of(world, "skewed")
+    logits = result.logits()
+    probabilities = np.exp(logits - log_sum_exp(logits)[..., np.newaxis]).mean(axis=1)
+    shares = result.load()[0] / result.routing()[0].size
+    by_layer = 8 * (shares * probabilities).sum(axis=-1).mean()
+    pooled = 8 * (shares.mean(axis=0) * probabilities.mean(axis=0)).sum()
+    assert by_layer > pooled + 0.5
+    assert result.scalars()["balance_loss"] == pytest.approx(by_layer, rel=1e-5)
+    assert result.scalars()["z_loss"] == pytest.approx(np.square(log_sum_exp(logits)).mean(), rel=1e-5)
+
+
+def test_equal_logits_choose_the_lowest_experts(world: Launch) -> None:
+    result = result_of(world, "equal_logits")
+    assert (result.routing()[0] == [0, 1, 2]).all()
+    assert result.scalars()["is_finite"]
+
+
+def test_nan_logits_choose_distinct_experts_and_change_no_weight(world: Launch) -> None:
+    result = result_of(world, "nan_logits")
+    routing = result.routing()
+    assert np.isin(routing, range(8)).all()
+    assert (routing[..., 0] != routing[..., 1]).all()
+    assert not result.scalars()["is_finite"]
+    assert_same_bits(result.tensors("weights", 1), result.tensors("weights", 0))
+
+
+def test_a_non_finite_step_and_the_one_queued_after_it_change_nothing(world: Launch) -> None:
+    result = result_of(world, "not_finite")
+    assert [result.scalars(step)["is_finite"] for step in (1, 2, 3)] == [True, False, False]
+    assert np.isfinite([result.scalars(3)["loss"], result.scalars(3)["gradient_norm"]]).all()
+    assert relative_error(result.tensors("weights", 1)["head"], result.tensors("weights", 0)["head"]) > 1e-2
+    assert_same_bits(result.tensors("weights", 2), result.tensors("weights", 1))
+    for moments in ("first_moments", "second_moments"):
+        assert_same_bits(result.tensors(moments, 1), result.tensors(moments, 0))
+
+
+def test_experts_start_different_and_the_same_as_on_one_rank(world: Launch, reference: Launch) -> None:
+    weights = result_of(world, "drawn").tensors("weights")
+    assert_close(weights, reference["drawn"].tensors("weights"), 1e-5 if ON_GPU else 0)
+    for kind in ("up", "down"):
+        experts = np.concatenate([weights[f"layers.{layer}.{kind}"].reshape(4, -1) for layer in (0, 1)])
+        assert np.abs(np.corrcoef(experts) - np.eye(8)).max() < 0.1
+
+
+def test_clipped_steps_equal_adamw_stated_in_numpy(world: Launch) -> None:
+    result = result_of(world, "adamw")
+    case = result.case
+    start = {name: values.astype(np.float64) for name, values in case.inputs()[0].items()}
+    weights = dict(start)
+    means = {name: np.zeros_like(values) for name, values in start.items()}
+    squares = dict(means)
+    for step in (1, 2, 3):
+        gradients = result.tensors("gradients", step - 1)
+        scale = case.clip / (norm_of(gradients) + 1e-6)
+        assert scale < 0.9
+        for name, gradient in gradients.items():
+            clipped = scale * gradient.astype(np.float64)
+            means[name] = 0.9 * means[name] + 0.1 * clipped
+            squares[name] = case.beta2 * squares[name] + (1 - case.beta2) * clipped**2
+            direction = (
+                means[name] / (1 - 0.9**step) / (np.sqrt(squares[name] / (1 - case.beta2**step)) + 1e-8)
+            )
+            decay = 0 if name.endswith("norm") else case.weight_decay
+            weights[name] = weights[name] - case.learning_rate * (direction + decay * weights[name])
+    got = result.tensors("weights", 3)
+    assert_close({n: got[n] - start[n] for n in start}, {n: weights[n] - start[n] for n in start}, 1e-4)
+    assert_close(result.tensors("first_moments", 2), means, 1e-4)
+    assert_close(result.tensors("second_moments", 2), squares, 1e-4)
+
+
+def test_a_second_run_gives_the_same_bits(world: Launch, launcher: Launcher) -> None:
+    """In the same processes, and on three ranks also in new ones."""
+    assert_same_bits(
+        result_of(world, "adamw_again").tensors("weights", 3), world["adamw"].tensors("weights", 3)
+    )
+    if world.ranks == 3:
+        again = launcher({"adamw": OTHERS["adamw"]}, world.ranks, world.device, world.transport)
+        assert_same_bits(again["adamw"].tensors("weights", 3), world["adamw"].tensors("weights", 3))
+
+
+def test_the_key_value_cache_gives_the_logits_of_a_full_pass(world: Launch, reference: Launch) -> None:
+    def by_position(result: Result, name: str) -> Tensors:
+        rows = result.read(name, 0).reshape(-1, result.case.vocab)
+        return {f"position {position}": row for position, row in zip(result.case.scored, rows, strict=True)}
+
+    result = result_of(world, "generation")
+    assert_close(by_position(result, "cached"), by_position(result, "uncached"), TOLERANCE)
+    assert_close(by_position(result, "cached"), by_position(reference["generation"], "uncached"), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["evaluation", "evaluation_after_training"])
+def test_evaluation_sums_the_losses_of_its_targets_without_dropout(
+    world: Launch, reference: Launch, name: str
+) -> None:
+    result = result_of(world, name)
+    logits = reference["generation"].read("uncached", 0).reshape(-1, result.case.vocab)
+    targets = result.case.inputs()[1][0, 0, np.array(result.case.scored) + 1]
+    expected = (log_sum_exp(logits) - logits[np.arange(len(targets)), targets]).sum()
+    sums = [result.read("evaluated", rank, np.float64).item() for rank in range(world.ranks)]
+    assert sums == pytest.approx([0] * (world.ranks - 1) + [expected], rel=TOLERANCE / 4)
