@@ -104,6 +104,6 @@ clean:
 	rm -rf $(BUILD)
 
 -include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
--include .make/checks.mk
+include .make/checks.mk
 
 endif

@@ -196,8 +196,8 @@ static moe_status begin_transfer(moe_exchange *exchange, moe_label label, moe_te
         exchange->ended =
             displaced > exchange->ended ? displaced : exchange->ended; /* the watch moves it too */
     }
-    if (exchange->ops->blocks_host)
-        MOE_TRY(moe_timeline_begin_stall(exchange->timeline));
+    /* If the compute stream runs dry while the host is in the transport, that is exposed time too. */
+    MOE_TRY(moe_timeline_begin_stall(exchange->timeline));
     MOE_TRY(moe_mark_set(device, exchange->ready, MOE_STREAM_COMPUTE));
     MOE_TRY(moe_mark_hold(device, exchange->ready, MOE_STREAM_EXCHANGE));
     return moe_timeline_begin_transfer(exchange->timeline, MOE_STREAM_EXCHANGE, label, team, bytes_to);
@@ -210,9 +210,8 @@ static moe_status end_transfer(moe_exchange *exchange, moe_label label, moe_tick
     MOE_TRY(moe_timeline_end_transfer(exchange->timeline, MOE_STREAM_EXCHANGE));
     MOE_TRY(moe_mark_set(exchange->transport.device, transfer->done, MOE_STREAM_EXCHANGE));
     *ticket = ++exchange->started;
-    if (!exchange->ops->blocks_host)
-        return MOE_OK;
-    exchange->finished = exchange->ended = exchange->started;
+    if (exchange->ops->blocks_host)
+        exchange->ended = exchange->started;
     return moe_timeline_end_stall(exchange->timeline);
 }
 

@@ -34,7 +34,7 @@ typedef struct {
 
 /* Unless the user has set them. All ranks are on this host, so the search for network fabrics is skipped;
  * and containers often forbid one process to read another's memory. */
-static const char *const MPI_SETTINGS[][2] = {
+static const char *const MPIRUN_SETTINGS[][2] = {
     {"OMPI_MCA_pml", "ob1"},
     {"OMPI_MCA_btl", "^openib,ofi,uct,usnic"},
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
@@ -81,8 +81,8 @@ static void become_mpirun(const launcher *self, pid_t parent, char *const *comma
     dup2(self->log, STDERR_FILENO);
 
     setenv(MOE_LINK_VARIABLE, self->address, 1);
-    for (size_t i = 0; i < sizeof MPI_SETTINGS / sizeof *MPI_SETTINGS; i++)
-        setenv(MPI_SETTINGS[i][0], MPI_SETTINGS[i][1], 0);
+    for (size_t i = 0; i < sizeof MPIRUN_SETTINGS / sizeof *MPIRUN_SETTINGS; i++)
+        setenv(MPIRUN_SETTINGS[i][0], MPIRUN_SETTINGS[i][1], 0);
     execvp(command[0], command);
     dprintf(STDERR_FILENO, "%s: %s; install Open MPI ('make deps' does), or use --ranks 1", command[0],
             strerror(errno));

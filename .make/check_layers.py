@@ -1,0 +1,80 @@
+"""Checks that each folder uses only the folders before it. Usage: check_layers.py ROOT"""
+
+import posixpath
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+EXPERIMENTS = ["formats", "presets", "data", "model", "training", "links", "report", "commands"]
+LAYERS = [
+    "runtime",
+    "kernels",
+    "router",
+    "experts",
+    *(f"experiments/{name}" for name in EXPERIMENTS),
+    "tests",
+]
+
+# The only files that may ask whether the build has CUDA.
+BACK_END_LISTS = ["runtime/backends.c", "kernels/kernels.c"]
+
+# A library, what gives its use away, and where it may be used. Tests may use anything.
+LIBRARIES = [
+    ("MPI", r"\bMPI_\w+|<mpi\.h>", ["runtime/"]),
+    ("NCCL", r"\bnccl[A-Z]\w*|<nccl\.h>", ["runtime/cuda/"]),
+    ("CUDA", r"\bcu(?:da|blas)?[A-Z]\w*|<cu(?:da|blas)\w*\.h>", ["runtime/cuda/", "kernels/cuda/"]),
+    ("MOE_WITH_CUDA", r"\bMOE_WITH_CUDA\b", BACK_END_LISTS),
+]
+
+# What a folder must not know, though it stands earlier.
+HIDDEN_FROM_KERNELS = re.compile(r"runtime/(world|exchange|timeline|hdf5\w*)\.h")
+
+INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+COMMENT_OR_STRING = re.compile(r"""/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
+
+
+def layer_of(path: str) -> int | None:
+    return next((index for index, layer in enumerate(LAYERS) if path.startswith(f"{layer}/")), None)
+
+
+def check_include(path: str, layer: int, header: str) -> Iterator[str]:
+    if header != posixpath.normpath(header) or header.startswith("../"):
+        yield f"includes {header}; name it from the root"
+    included = layer_of(header)
+    if included is not None and included > layer:
+        yield f"includes {header}, but {LAYERS[included]}/ comes after {LAYERS[layer]}/"
+    if path.startswith("kernels/") and HIDDEN_FROM_KERNELS.fullmatch(header):
+        yield f"includes {header}, but kernels know neither ranks nor files"
+
+
+def check_file(path: str, text: str) -> Iterator[str]:
+    layer = layer_of(path)
+    if layer is None:
+        yield f"{path}: is in none of the layers; the list is in {Path(__file__).name}"
+        return
+    code = COMMENT_OR_STRING.sub(lambda match: "\n" * match[0].count("\n"), text)
+    for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), start=1):
+        if include := INCLUDE.match(line):
+            yield from (f"{path}:{number}: {fault}" for fault in check_include(path, layer, include[1]))
+        for library, pattern, homes in LIBRARIES:
+            if re.search(pattern, bare) and not path.startswith((*homes, "tests/")):
+                yield f"{path}:{number}: uses {library}, which belongs in {' and '.join(homes)}"
+
+
+def main(root: Path) -> int:
+    folders = dict.fromkeys(layer.split("/")[0] for layer in LAYERS)
+    files = [file for folder in folders for file in sorted((root / folder).rglob("*"))]
+    faults = [
+        fault
+        for file in files
+        if file.suffix in (".c", ".h", ".cu", ".cuh")
+        for fault in check_file(file.relative_to(root).as_posix(), file.read_text())
+    ]
+    for fault in faults:
+        print(fault, file=sys.stderr)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

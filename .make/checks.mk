@@ -1,0 +1,69 @@
+# The first run, the tests and the linters.
+
+.PHONY: run test test-c test-sanitized test-peers test-gpu lint lint-layers lint-format lint-tidy lint-scripts format
+
+RUN_STEPS ?= 600
+RUN_TEXT := README.md $(call find,docs,*.md) $(call find,$(FOLDERS),*.[ch])
+
+run: $(BUILD)/moerig
+	@cat $(RUN_TEXT) >$(BUILD)/first-run.txt
+	$(BUILD)/moerig train --preset cpu --data $(BUILD)/first-run.txt --steps $(RUN_STEPS) --out $(BUILD)/first-run --force
+	$(BUILD)/moerig generate $(BUILD)/first-run --prompt 'moe_status ' --tokens 400
+
+# $(call python,NAME) runs a Python that has the packages in .make/NAME.txt.
+python = .make/python-with $1 $(BUILD)
+pytest = MOERIG_BUILD=$(abspath $(BUILD)) $(call python,$1) -m pytest $(PYTEST_FLAGS)
+
+# Runs every C test, even after one fails, and leaves the names of those that failed in $failed.
+RUN_C_TESTS = failed=; for test in $(TESTS); do echo $$test; $$test || failed="$$failed $$test"; done
+VERDICT = test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
+
+test: test-programs
+	@$(RUN_C_TESTS); $(call pytest,test) tests --ignore tests/peers || failed="$$failed pytest"; $(VERDICT)
+
+test-c: $(TESTS)
+	@$(RUN_C_TESTS); $(VERDICT)
+
+test-sanitized:
+	@UBSAN_OPTIONS=print_stacktrace=1 $(MAKE) test-c BUILD=$(BUILD)/sanitized CUDA=0 \
+	    CFLAGS='-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all'
+
+test-peers: test-programs
+	@$(call pytest,peers) tests/peers
+
+test-gpu: test-programs
+	$(if $(filter 0,$(CUDA)),@echo "This build has no CUDA; see docs/building.md." >&2; exit 1)
+	@export MOERIG_TEST_DEVICE=cuda; $(RUN_C_TESTS); \
+	    $(call pytest,test) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; $(VERDICT)
+
+CLANG_FORMAT ?= clang-format
+CLANG_TIDY ?= clang-tidy
+FORMATTED := $(foreach pattern,*.c *.h *.cu *.cuh,$(call find,$(FOLDERS),$(pattern)))
+TIDIED := $(addprefix tidy/,$(filter %.c,$(SOURCES)))
+PYTHON_FILES := $(call find,tests .make,*.py)
+SCRIPTS := .ci/run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
+
+lint: lint-layers lint-format lint-scripts lint-tidy
+
+lint-layers:
+	python3 .make/check_layers.py .
+
+lint-format:
+	@echo "$(CLANG_FORMAT) --dry-run"; $(CLANG_FORMAT) --dry-run --Werror $(FORMATTED)
+
+lint-scripts:
+	shellcheck $(SCRIPTS)
+	$(call python,lint) -m ruff check --no-cache tests .make
+	$(call python,lint) -m ruff format --no-cache --check tests .make
+	@echo mypy; $(call python,lint) -m mypy --cache-dir $(BUILD)/mypy $(PYTHON_FILES)
+
+.PHONY: $(TIDIED)
+lint-tidy: $(TIDIED)
+$(filter %.c,$(TIDIED)): tidy/%:
+	@echo "  tidy $*"
+	@$(COMPILE) -Werror -fsyntax-only $*
+	@$(CLANG_TIDY) --quiet $* -- -std=c11 -fopenmp -fno-caret-diagnostics $(PREPROCESS)
+
+format:
+	$(CLANG_FORMAT) -i $(FORMATTED)
+	$(call python,lint) -m ruff format --no-cache tests .make

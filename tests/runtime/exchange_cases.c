@@ -1,0 +1,195 @@
+#include "tests/runtime/rig.h"
+
+#include <math.h>
+
+enum { MESSAGES = 3, HALF = RIG_BYTES / 2, POISON = 0xee };
+
+static const moe_label LABEL = {.name = "test", .layer = -1};
+
+/* The size of message `index` from one place to another. */
+typedef size_t (*message_sizes)(int source, int destination, int index);
+
+static char pattern(int source, int destination, int index, size_t at)
+{
+    return (char)((at * 2654435761U >> 11) + 17U * (size_t)source + 59U * (size_t)destination + index);
+}
+
+static moe_status upload(test_rig *rig, size_t bytes)
+{
+    return moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->memory, rig->host, bytes);
+}
+
+static moe_status download(test_rig *rig, size_t first, size_t bytes)
+{
+    MOE_TRY(moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->host + first, rig->memory + first, bytes));
+    return moe_device_finish_stream(rig->device, MOE_STREAM_COMPUTE);
+}
+
+/* Lists messages by index and then by peer, so that those of one pair are not neighbours, with a byte between
+ * each two. Only the compute stream is ever waited for: the exchange must order itself against it. */
+static moe_status check_all_to_all(test_rig *rig, message_sizes size)
+{
+    const moe_world *world = rig->world;
+    moe_message sends[MESSAGES * MOE_MAX_RANKS] = {0}, receives[MESSAGES * MOE_MAX_RANKS] = {0};
+    int indices[MESSAGES * MOE_MAX_RANKS] = {0}, count = 0;
+    size_t sent = 0, received = HALF;
+    for (int index = 0; index < MESSAGES; index++) {
+        for (int place = 0; place < world->group_ranks; place++) {
+            if (place == world->place)
+                continue;
+            sends[count] = (moe_message){place, rig->memory + sent, size(world->place, place, index)};
+            receives[count] = (moe_message){place, rig->memory + received, size(place, world->place, index)};
+            const int peer = world->rank - world->place + place;
+            for (size_t at = 0; at < sends[count].bytes; at++)
+                rig->host[sent + at] = pattern(world->rank, peer, index, at);
+            sent += sends[count].bytes + 1;
+            received += receives[count].bytes + 1;
+            indices[count++] = index;
+        }
+    }
+    moe_ticket ticket = 0;
+    MOE_TRY(moe_device_fill(rig->device, rig->memory, POISON, RIG_BYTES));
+    MOE_TRY(upload(rig, sent));
+    MOE_TRY(
+        moe_exchange_start(rig->exchange, &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
+    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
+    MOE_TRY(download(rig, HALF, received - HALF));
+
+    for (int i = 0; i < count; i++) {
+        const char *data = rig->host + ((char *)receives[i].data - rig->memory);
+        const int peer = world->rank - world->place + receives[i].place;
+        size_t wrong = 0;
+        for (size_t at = 0; at < receives[i].bytes; at++)
+            wrong += data[at] != pattern(peer, world->rank, indices[i], at);
+        rig_expect(wrong == 0, "%zu of %zu bytes from rank %d are wrong", wrong, receives[i].bytes, peer);
+        rig_expect(data[receives[i].bytes] == (char)POISON, "a message from rank %d overran", peer);
+    }
+    return MOE_OK;
+}
+
+static size_t uneven_sizes(int source, int destination, int index)
+{
+    return (size_t)((source + 2 * destination + index) % 4) * (20011 + source);
+}
+
+static size_t no_sizes(int source, int destination, int index)
+{
+    (void)source, (void)destination, (void)index;
+    return 0;
+}
+
+/* Between the first two places only, and in all larger than the stage that MPI uses for GPUs. */
+static size_t large_sizes(int source, int destination, int index)
+{
+    return source + destination == 1 ? (size_t)(source == 0 ? 6000007 : 1000003) + index : 0;
+}
+
+static moe_status uneven_messages(test_rig *rig)
+{
+    return check_all_to_all(rig, uneven_sizes);
+}
+
+static moe_status empty_messages(test_rig *rig)
+{
+    moe_ticket ticket = 0;
+    MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){.label = LABEL}, &ticket));
+    return check_all_to_all(rig, no_sizes);
+}
+
+static moe_status large_messages(test_rig *rig)
+{
+    return check_all_to_all(rig, large_sizes);
+}
+
+/* Of many magnitudes, so that the order of a sum shows in its bits. */
+static float summand(int rank, size_t i)
+{
+    const uint32_t hash = (uint32_t)(i + 1) * 2654435761U * (2U * rank + 1);
+    return (float)(int32_t)hash / (float)(1U << (hash >> 8) % 12) / 2147483648.0F;
+}
+
+static moe_status check_sum(test_rig *rig, moe_team team, size_t count, uint64_t *digest)
+{
+    float *values = (float *)rig->host;
+    const size_t bytes = (count + 1) * sizeof *values;
+    for (size_t i = 0; i <= count; i++)
+        values[i] = summand(rig->world->rank, i);
+    moe_ticket ticket = 0;
+    MOE_TRY(upload(rig, bytes));
+    MOE_TRY(moe_exchange_start_sum(rig->exchange, LABEL, team, (float *)rig->memory, count, &ticket));
+    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
+    MOE_TRY(download(rig, 0, bytes));
+
+    size_t wrong = 0;
+    for (size_t i = 0; i < count; i++) {
+        double sum = 0;
+        for (int member = 0; member < moe_team_size(rig->world, team); member++)
+            sum += summand(moe_team_rank(rig->world, team, member), i);
+        wrong += !(fabs(values[i] - sum) < 1e-5);
+    }
+    rig_expect(wrong == 0, "%zu of %zu sums over team %d are wrong", wrong, count, team);
+    rig_expect(values[count] == summand(rig->world->rank, count), "a sum of %zu overran", count);
+    *digest = 0;
+    for (size_t i = 0; i < count * sizeof *values; i++)
+        *digest = *digest * 1099511628211U + (unsigned char)rig->host[i];
+    return MOE_OK;
+}
+
+static moe_status sums(test_rig *rig)
+{
+    for (moe_team team = 0; team < MOE_TEAMS; team++) {
+        const size_t count = team == MOE_TEAM_ALL ? (1 << 20) + 77 : 10007;
+        uint64_t first = 0, second = 0, all[MOE_MAX_RANKS];
+        MOE_TRY(check_sum(rig, team, 1, &first));
+        MOE_TRY(check_sum(rig, team, count, &first));
+        MOE_TRY(check_sum(rig, team, count, &second));
+        rig_expect(first == second, "a sum over team %d did not repeat", team);
+        MOE_TRY(moe_world_all_gather(rig->world, team, &first, sizeof first, all));
+        rig_expect(first == all[0], "the members of team %d got different bits", team);
+    }
+    return MOE_OK;
+}
+
+/* More than the exchange keeps marks for. */
+static moe_status many_under_way(test_rig *rig)
+{
+    enum { TRANSFERS = 20 };
+    float *values = (float *)rig->host;
+    for (int i = 0; i < TRANSFERS; i++)
+        values[i] = (float)i;
+    MOE_TRY(upload(rig, TRANSFERS * sizeof *values));
+    moe_ticket tickets[TRANSFERS];
+    for (int i = 0; i < TRANSFERS; i++)
+        MOE_TRY(moe_exchange_start_sum(rig->exchange, LABEL, (moe_team)(i % MOE_TEAMS),
+                                       (float *)rig->memory + i, 1, &tickets[i]));
+    MOE_TRY(moe_exchange_finish(rig->exchange, tickets[TRANSFERS - 1]));
+    MOE_TRY(moe_exchange_finish(rig->exchange, tickets[0]));
+    MOE_TRY(download(rig, 0, TRANSFERS * sizeof *values));
+    for (int i = 0; i < TRANSFERS; i++)
+        rig_expect(values[i] == (float)(i * moe_team_size(rig->world, (moe_team)(i % MOE_TEAMS))),
+                   "sum %d is %g", i, values[i]);
+    return MOE_OK;
+}
+
+static moe_status counts(test_rig *rig)
+{
+    enum { BYTES = 12 };
+    const moe_world *world = rig->world;
+    MOE_TRY(moe_device_fill(rig->device, rig->memory, world->rank + 1, RIG_BYTES));
+    MOE_TRY(
+        moe_exchange_swap_counts(rig->exchange, LABEL, rig->memory + RIG_BYTES - BYTES, BYTES, rig->host));
+    for (int i = 0; i < BYTES * world->group_ranks; i++)
+        rig_expect(rig->host[i] == world->rank - world->place + i / BYTES + 1, "byte %d is %d", i,
+                   rig->host[i]);
+    return MOE_OK;
+}
+
+const rig_case exchange_cases[] = {
+    {"uneven_messages", uneven_messages},
+    {"empty_messages", empty_messages},
+    {"large_messages", large_messages},
+    {"sums", sums},
+    {"many_under_way", many_under_way},
+    {"counts", counts},
+    {NULL, NULL},
+};

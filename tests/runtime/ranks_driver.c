@@ -1,0 +1,161 @@
+/* `ranks_driver TRANSPORT TASK...`, under mpirun, for test_ranks.py. A task is a group size, on which to run
+ * the cases of the world, the exchange and the timeline; or "huge"; or a fault: "stuck" or "mismatch".
+ * Rank 0 prints a line for each case.
+ *
+ * Beside nccl and mpi, some transports take the CPU down the paths that otherwise only GPUs take: "staged"
+ * goes through the stage in host memory, "queued" claims to run on by itself, and "corrupt" delivers nothing.
+ */
+#include "runtime/device_ops.h"
+#include "runtime/transport.h"
+#include "tests/runtime/rig.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool is_stalled;
+static double stalled_seconds;
+
+/* A mark that was set after the stall began is not reached while it lasts. */
+static moe_status test_stalling_mark(moe_mark *mark, bool *reached)
+{
+    double seconds = 0;
+    MOE_TRY(moe_cpu_device.mark_seconds(NULL, mark, &seconds));
+    *reached = !is_stalled || seconds < stalled_seconds;
+    return MOE_OK;
+}
+
+static moe_status find_no_fault(moe_transport *transport)
+{
+    (void)transport;
+    return MOE_OK;
+}
+
+static void end_stall(moe_transport *transport)
+{
+    (void)transport;
+    is_stalled = false;
+}
+
+static moe_status deliver_nothing(moe_transport *transport, const moe_all_to_all *transfer)
+{
+    (void)transport, (void)transfer;
+    return MOE_OK;
+}
+
+/* As with NCCL, a transfer whose peer never comes starts well, and the stream then stands still. */
+static moe_status queue_transfer(moe_transport *transport, const moe_all_to_all *transfer)
+{
+    is_stalled = transfer->label.layer == 3;
+    stalled_seconds = moe_seconds();
+    return is_stalled ? MOE_OK : moe_mpi_transport.all_to_all(transport, transfer);
+}
+
+static moe_status open_exchange(test_rig *rig, const char *name)
+{
+    if (strcmp(name, "nccl") == 0 || strcmp(name, "mpi") == 0)
+        return moe_exchange_open(rig->world, rig->device, rig->timeline,
+                                 name[0] == 'n' ? MOE_TRANSPORT_NCCL : MOE_TRANSPORT_MPI, &rig->exchange);
+    static moe_transport_ops transport;
+    static moe_device_ops device;
+    transport = strcmp(name, "staged") == 0 ? moe_staged_transport : moe_mpi_transport;
+    if (strcmp(name, "corrupt") == 0)
+        transport.all_to_all = deliver_nothing;
+    if (strcmp(name, "queued") == 0) {
+        transport.blocks_host = false;
+        transport.all_to_all = queue_transfer;
+        transport.check = find_no_fault;
+        transport.abort = end_stall;
+        device = moe_cpu_device;
+        device.test_mark = test_stalling_mark;
+        rig->device->ops = &device;
+    }
+    return moe_exchange_open_transport(rig->world, rig->device, rig->timeline, &transport, &rig->exchange);
+}
+
+static moe_status run_cases(test_rig *rig, const char *task, const rig_case *cases)
+{
+    for (; cases->name; cases++) {
+        if (cases->run(rig) != MOE_OK)
+            return MOE_FAIL("%s: %s", cases->name, moe_error_message());
+        moe_status verdict = rig_verdict();
+        if (verdict != MOE_OK)
+            moe_set_error("on rank %d, %s", rig->world->rank, moe_error_message());
+        verdict = moe_world_agree(rig->world, verdict);
+        if (rig->world->rank == 0)
+            printf("%s/%s: %s\n", task, cases->name, verdict == MOE_OK ? "ok" : moe_error_message());
+        fflush(stdout);
+    }
+    return MOE_OK;
+}
+
+/* Rank 0 expects a message that rank 1 does not send, or sends too short. */
+static moe_status provoke(test_rig *rig, bool is_stuck)
+{
+    const bool receives = rig->world->rank == 0;
+    if (receives)
+        rig->world->timeout_seconds = is_stuck ? 1 : 60;
+    const moe_message message = {receives, rig->memory, receives ? 64 : 32};
+    const moe_all_to_all transfer = {{"dispatch", 0, 3}, &message, &message, !receives, receives};
+    moe_ticket ticket = 0;
+    if (receives || !is_stuck) {
+        MOE_TRY(moe_exchange_start(rig->exchange, &transfer, &ticket));
+        MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
+        MOE_TRY(moe_device_finish(rig->device));
+    }
+    return moe_world_barrier(rig->world);
+}
+
+static moe_status run_task(test_rig *rig, const char *transport, const char *task)
+{
+    const int group_ranks = (int)strtol(task, NULL, 10);
+    MOE_TRY(moe_world_form_groups(rig->world, group_ranks > 0 ? group_ranks : rig->world->ranks));
+    MOE_TRY(open_exchange(rig, transport));
+    if (strcmp(task, "huge") == 0)
+        return run_cases(rig, task, huge_cases);
+    if (group_ranks == 0)
+        return provoke(rig, strcmp(task, "stuck") == 0);
+
+    const bool should_share = rig->device->kind == MOE_DEVICE_CUDA && rig->world->ranks > moe_gpu_count(NULL);
+    if (moe_exchange_shares_gpu(rig->exchange) != should_share)
+        return MOE_FAIL("the exchange is wrong about whether ranks share a GPU");
+    MOE_TRY(run_cases(rig, task, world_cases));
+    MOE_TRY(run_cases(rig, task, exchange_cases));
+    return run_cases(rig, task, timeline_cases);
+}
+
+static moe_status run_tasks(test_rig *rig, char **words)
+{
+    MOE_TRY(moe_world_open(60, &rig->world));
+    MOE_TRY(rig_open_device(rig->world->host_rank, &rig->device));
+    MOE_TRY(moe_timeline_create(rig->world, rig->device, &rig->timeline));
+    MOE_TRY(moe_device_allocate(rig->device, RIG_BYTES, (void **)&rig->memory));
+    MOE_TRY(moe_device_allocate_host(rig->device, RIG_BYTES, (void **)&rig->host));
+    for (char **task = words + 1; *task; task++) {
+        moe_status status = run_task(rig, words[0], *task);
+        if (status != MOE_OK) {
+            printf("rank %d failed: %s\n", rig->world->rank, moe_error_message());
+            fflush(stdout);
+        }
+        moe_exchange_close(rig->exchange);
+        rig->exchange = NULL;
+        MOE_TRY(status);
+    }
+    return MOE_OK;
+}
+
+int main(int argc, char **argv)
+{
+    test_rig rig = {0};
+    moe_status status =
+        argc > 2 ? run_tasks(&rig, argv + 1) : MOE_REFUSE("usage: ranks_driver TRANSPORT TASK...");
+    moe_timeline_destroy(rig.timeline);
+    moe_device_free_host(rig.device, rig.host);
+    moe_device_close(rig.device);
+    if (status != MOE_OK) {
+        printf("closed after: %s\n", moe_error_message());
+        moe_world_abort(rig.world, status);
+    }
+    moe_world_close(rig.world);
+    return 0;
+}

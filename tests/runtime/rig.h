@@ -1,0 +1,30 @@
+/* What the runtime's test cases run on. A case runs on every rank. */
+#pragma once
+
+#include "runtime/exchange.h"
+
+typedef struct {
+    moe_world *world;
+    moe_device *device;
+    moe_timeline *timeline;
+    moe_exchange *exchange;
+    char *host, *memory; /* RIG_BYTES each: pinned, and on the device */
+} test_rig;
+
+enum { RIG_BYTES = 48 << 20 };
+
+typedef struct {
+    const char *name; /* NULL ends a list */
+    moe_status (*run)(test_rig *rig);
+} rig_case;
+
+extern const rig_case world_cases[], huge_cases[], exchange_cases[], timeline_cases[];
+
+/* Notes the first false expectation of a case and carries on, so that the ranks stay in step. */
+void rig_expect(bool holds, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Fails with what was noted, and forgets it. */
+moe_status rig_verdict(void);
+
+/* The device that MOERIG_TEST_DEVICE names; ranks take the GPUs in turn. */
+moe_status rig_open_device(int host_rank, moe_device **device);

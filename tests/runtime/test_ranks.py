@@ -1,0 +1,95 @@
+"""The world, the exchange and the timeline on several ranks. The cases are in the *_cases.c files."""
+
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+CASES = [
+    *("collectives", "agreement"),
+    *("uneven_messages", "empty_messages", "large_messages", "sums", "many_under_way", "counts"),
+    *("bytes_are_counted", "late_rank_shows_as_waiting"),
+]
+Mpirun = Callable[[int], list[str]]
+
+
+def on_gpu_too(*values: object) -> object:
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def driver(build: Path) -> str:
+    return str(build / "tests/runtime/ranks_driver")
+
+
+@pytest.fixture
+def transport(request: pytest.FixtureRequest, device: str) -> str:
+    """On the CPU, a stand-in takes NCCL's paths through the exchange."""
+    name: str = request.param
+    return "queued" if name == "nccl" and device == "cpu" else name
+
+
+def run(command: list[str]) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(command, capture_output=True, text=True, timeout=150)
+
+
+def assert_all_cases_pass(command: list[str], group_sizes: list[int]) -> None:
+    result = run([*command, *map(str, group_sizes)])
+    expected = [f"{size}/{case}: ok" for size in group_sizes for case in CASES]
+    reported = [line for line in result.stdout.splitlines() if "NCCL version" not in line]
+    assert (result.returncode, reported) == (0, expected), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("transport", "ranks", "group_sizes"),
+    [
+        on_gpu_too("nccl", 1, [1]),
+        on_gpu_too("nccl", 2, [2, 1]),
+        on_gpu_too("nccl", 3, [3]),
+        on_gpu_too("nccl", 4, [2]),
+        on_gpu_too("mpi", 2, [2]),
+        ("mpi", 3, [3, 1]),
+        ("mpi", 6, [3]),
+        ("staged", 3, [3]),
+        ("staged", 4, [2]),
+    ],
+    indirect=["transport"],
+)
+def test_transfers_arrive_whole_and_are_timed(
+    mpirun: Mpirun, driver: str, transport: str, ranks: int, group_sizes: list[int]
+) -> None:
+    assert_all_cases_pass([*(mpirun(ranks) if ranks > 1 else []), driver, transport], group_sizes)
+
+
+def test_waiting_is_measured_on_a_common_clock(mpirun: Mpirun, driver: str) -> None:
+    skewed = ["unshare", "--time", "--monotonic", "5000", "--fork"]
+    if run([*skewed, "true"]).returncode != 0:
+        pytest.skip("cannot give a process a clock of its own here")
+    others = [":", "-n", "1", *skewed, driver, "mpi", "3", ":", "-n", "1", driver, "mpi"]
+    assert_all_cases_pass([*mpirun(1), driver, "mpi", "3", *others], [3])
+
+
+def test_a_message_may_exceed_two_gibibytes(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(2), driver, "mpi", "huge"])
+    assert (result.returncode, result.stdout) == (0, "huge/huge_message: ok\n"), result.stderr
+
+
+@pytest.mark.parametrize("transport", [on_gpu_too("nccl"), "mpi"], indirect=True)
+def test_a_stuck_peer_gives_a_timeout_that_names_the_transfer(
+    mpirun: Mpirun, driver: str, transport: str
+) -> None:
+    result = run([*mpirun(2), driver, transport, "stuck"])
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert "closed after: dispatch of layer 3: rank 0 timed out after 1 s" in result.stdout, result.stderr
+
+
+def test_a_message_of_the_wrong_size_is_an_error(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(2), driver, "mpi", "mismatch"])
+    assert "dispatch of layer 3: rank 1 sent a message of another size" in result.stdout
+
+
+def test_a_link_that_loses_bytes_is_caught_on_opening(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(2), driver, "corrupt", "2"])
+    assert result.returncode == 1
+    assert "from rank 1 reached rank 0 with wrong bytes" in result.stdout

@@ -1,0 +1,112 @@
+#include "tests/runtime/rig.h"
+
+#include <math.h>
+#include <unistd.h>
+
+static const double LATE_SECONDS = 0.6;
+
+/* Sends 1000 (place + 1) bytes, in two messages, to the next place. */
+static moe_status pass_on(test_rig *rig, moe_label label)
+{
+    const int places = rig->world->group_ranks, me = rig->world->place;
+    const int next = (me + 1) % places, previous = (me + places - 1) % places, count = places > 1 ? 2 : 0;
+    char *in = rig->memory + RIG_BYTES / 2;
+    const moe_message sends[] = {{next, rig->memory, 1000}, {next, rig->memory + 1000, (size_t)1000 * me}};
+    const moe_message receives[] = {{previous, in, 1000}, {previous, in + 1000, (size_t)1000 * previous}};
+    moe_ticket ticket = 0;
+    MOE_TRY(
+        moe_exchange_start(rig->exchange, &(moe_all_to_all){label, sends, receives, count, count}, &ticket));
+    return moe_exchange_finish(rig->exchange, ticket);
+}
+
+static moe_status sum_over_all(test_rig *rig, moe_label label)
+{
+    moe_ticket ticket = 0;
+    const size_t count = (size_t)100 * rig->world->ranks;
+    MOE_TRY(moe_exchange_start_sum(rig->exchange, label, MOE_TEAM_ALL, (float *)rig->memory, count, &ticket));
+    return moe_exchange_finish(rig->exchange, ticket);
+}
+
+/* Groups make different numbers of transfers here, as they do when one needs more rounds than another. */
+static moe_status bytes_are_counted(test_rig *rig)
+{
+    const moe_world *world = rig->world;
+    const int rounds = world->group + 1;
+    MOE_TRY(moe_timeline_open_page(rig->timeline, true));
+    MOE_TRY(moe_exchange_swap_counts(rig->exchange, (moe_label){"plan", 0, 7}, rig->memory, 8, rig->host));
+    for (int round = 0; round < rounds; round++)
+        MOE_TRY(pass_on(rig, (moe_label){"dispatch", 1, 7}));
+    MOE_TRY(sum_over_all(rig, (moe_label){"sum", 2, 7}));
+    MOE_TRY(moe_timeline_close_page(rig->timeline));
+    moe_page page;
+    MOE_TRY(moe_timeline_read_page(rig->timeline, &page));
+
+    /* What was read stays valid while later pages are written. */
+    for (int i = 0; i < 2; i++) {
+        MOE_TRY(moe_timeline_open_page(rig->timeline, true));
+        MOE_TRY(pass_on(rig, (moe_label){"later", 0, 8}));
+        MOE_TRY(moe_timeline_close_page(rig->timeline));
+    }
+    const int expected_count = (world->group_ranks > 1 ? 1 + rounds : 0) + (world->ranks > 1);
+    rig_expect(page.transfer_count == expected_count, "%d transfers, not %d", page.transfer_count,
+               expected_count);
+    const int first = world->rank - world->place, next = first + (world->place + 1) % world->group_ranks;
+    for (int i = 0; i < page.transfer_count; i++) {
+        const moe_timed_transfer *transfer = &page.transfers[i];
+        const int kind = i + 1 == page.transfer_count ? 2 : i > 0;
+        rig_expect(transfer->label.kind == kind && transfer->label.layer == 7, "transfer %d is misnamed", i);
+        for (int rank = 0; rank < MOE_MAX_RANKS; rank++) {
+            const bool is_peer = rank != world->rank && rank >= first && rank < first + world->group_ranks;
+            const int expected[] = {is_peer ? 8 : 0, rank == next ? 1000 * (world->place + 1) : 0,
+                                    rank == (world->rank + 1) % world->ranks ? 800 * (world->ranks - 1) : 0};
+            rig_expect(transfer->bytes_to[rank] == expected[kind],
+                       "transfer %d sent rank %d %lld bytes, not %d", i, rank,
+                       (long long)transfer->bytes_to[rank], expected[kind]);
+        }
+    }
+    MOE_TRY(moe_timeline_read_page(rig->timeline, &page));
+    return moe_timeline_read_page(rig->timeline, &page);
+}
+
+/* The last rank is late for a transfer in its group. The other groups feel that only in the sum that follows.
+ */
+static moe_status late_rank_shows_as_waiting(test_rig *rig)
+{
+    moe_world *world = rig->world;
+    const bool is_late = world->rank == world->ranks - 1;
+    const bool shares_group = world->rank >= world->ranks - world->group_ranks;
+    MOE_TRY(moe_device_finish(rig->device));
+    MOE_TRY(moe_world_barrier(world));
+    MOE_TRY(moe_timeline_open_page(rig->timeline, true));
+    MOE_TRY(moe_timeline_enter(rig->timeline, 3));
+    if (is_late)
+        usleep((useconds_t)(LATE_SECONDS * 1e6));
+    MOE_TRY(pass_on(rig, (moe_label){"dispatch", 0, 0}));
+    MOE_TRY(sum_over_all(rig, (moe_label){"sum", 1, -1}));
+    MOE_TRY(moe_timeline_close_page(rig->timeline));
+    moe_page page;
+    MOE_TRY(moe_timeline_read_page(rig->timeline, &page));
+
+    const double half = LATE_SECONDS / 2;
+    for (int i = 0; i < page.transfer_count; i++) {
+        const moe_timed_transfer *transfer = &page.transfers[i];
+        const bool should_wait = !is_late && shares_group == (transfer->label.kind == 0);
+        rig_expect((transfer->wait_seconds > half) == should_wait && transfer->wait_seconds >= 0 &&
+                       transfer->seconds - transfer->wait_seconds < half,
+                   "the %s took %.4f s, %.4f s of it waiting", transfer->label.name, transfer->seconds,
+                   transfer->wait_seconds);
+    }
+    const double compute = page.part_seconds[0] + page.part_seconds[3];
+    rig_expect(is_late ? page.part_seconds[3] > half : page.exposed_seconds > half && compute < half,
+               "%.4f s were compute and %.4f s exposed", compute, page.exposed_seconds);
+    rig_expect(fabs(compute + page.exposed_seconds - (page.end - page.start)) < 1e-3,
+               "%.4f s and %.4f s do not make the page's %.4f s", compute, page.exposed_seconds,
+               page.end - page.start);
+    return MOE_OK;
+}
+
+const rig_case timeline_cases[] = {
+    {"bytes_are_counted", bytes_are_counted},
+    {"late_rank_shows_as_waiting", late_rank_shows_as_waiting},
+    {NULL, NULL},
+};
