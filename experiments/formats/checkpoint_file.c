@@ -108,7 +108,7 @@ moe_status moe_piece_write(moe_hdf5_dataset *dataset, moe_piece piece, const flo
 {
     for (int64_t index = 0; index < piece.rows * dataset->shape[dataset->dimensions - 1]; index++)
         if (!isfinite(values[index]))
-            return MOE_FAIL("%s holds a value that is not finite", dataset->name);
+            return MOE_FAIL("training diverged: %s is not finite; try a lower --lr", dataset->name);
     return moe_hdf5_write(dataset, block_of(dataset, piece), values);
 }
 
