@@ -1,0 +1,70 @@
+#include "router/placement.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+static void eight_experts_lie_three_three_two_on_three_places(void **state)
+{
+    (void)state;
+    const int owners[] = {0, 0, 0, 1, 1, 1, 2, 2};
+    for (int expert = 0; expert < 8; expert++)
+        assert_int_equal(moe_placement_owner((moe_placement){8, 3}, expert), owners[expert]);
+}
+
+static void places_hold_every_expert_once_in_nearly_equal_runs(void **state)
+{
+    (void)state;
+    for (int experts = 1; experts <= 70; experts++)
+        for (int places = 1; places <= experts && places <= 64; places++) {
+            const moe_placement placement = {experts, places};
+            int next = 0;
+            for (int place = 0; place < places; place++) {
+                const int count = moe_placement_count(placement, place);
+                assert_int_equal(count, experts / places + (place < experts % places));
+                assert_int_equal(moe_placement_first(placement, place), next);
+                for (int held = 0; held < count; held++)
+                    assert_int_equal(moe_placement_owner(placement, next++), place);
+            }
+            assert_int_equal(next, experts);
+        }
+}
+
+static void groups_shrink_until_every_rank_has_an_expert(void **state)
+{
+    (void)state;
+    const struct {
+        int ranks, experts, requested, expected;
+    } cases[] = {{1, 4, 0, 1}, {3, 8, 0, 3}, {8, 8, 0, 8}, {8, 4, 0, 4}, {8, 6, 0, 4},
+                 {6, 4, 0, 3}, {7, 4, 0, 1}, {8, 8, 2, 2}, {8, 8, 1, 1}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        int chosen = 0;
+        assert_int_equal(
+            moe_choose_expert_ranks(cases[i].ranks, cases[i].experts, cases[i].requested, &chosen), MOE_OK);
+        assert_int_equal(chosen, cases[i].expected);
+    }
+}
+
+static void impossible_groups_are_refused_with_a_size_that_works(void **state)
+{
+    (void)state;
+    int chosen = 0;
+    assert_int_equal(moe_choose_expert_ranks(8, 8, 3, &chosen), MOE_BAD_INPUT);
+    assert_non_null(strstr(moe_error_message(), "--expert-ranks 8"));
+    assert_int_equal(moe_choose_expert_ranks(8, 6, 8, &chosen), MOE_BAD_INPUT);
+    assert_non_null(strstr(moe_error_message(), "--expert-ranks 4"));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(eight_experts_lie_three_three_two_on_three_places),
+        cmocka_unit_test(places_hold_every_expert_once_in_nearly_equal_runs),
+        cmocka_unit_test(groups_shrink_until_every_rank_has_an_expert),
+        cmocka_unit_test(impossible_groups_are_refused_with_a_size_that_works),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,151 @@
+/* Plans are made for every place from one routing, and held to counts taken token by token. */
+#include "kernels/random.h"
+#include "router/plan.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+enum { PLACES = 8, TOKENS = 50 };
+
+typedef struct {
+    moe_plan_shape shape;
+    moe_load limit;
+    int tokens[PLACES];
+    int rows[PLACES][TOKENS][PLACES]; /* [source, token, destination] */
+    int round_count;
+    moe_round rounds[PLACES][PLACES]; /* [place, round] */
+} group;
+
+static group planned;
+
+static void begin(int experts, int places, int tokens, int top_k)
+{
+    memset(&planned, 0, sizeof planned);
+    planned.shape = (moe_plan_shape){.placement = {experts, places}, .tokens = tokens, .top_k = top_k};
+    planned.limit = moe_plan_round_limit(planned.shape, 1.5);
+}
+
+/* Gives a place one more token, which chooses top_k experts in a row. */
+static void add_token(int source, int first_expert)
+{
+    const moe_placement placement = planned.shape.placement;
+    int *rows = planned.rows[source][planned.tokens[source]++];
+    for (int j = 0; j < planned.shape.top_k; j++)
+        rows[moe_placement_owner(placement, (first_expert + j) % placement.experts)]++;
+}
+
+static void make_plans(void)
+{
+    const int places = planned.shape.placement.places;
+    moe_traffic traffic[PLACES * PLACES * PLACES] = {0};
+    for (int from = 0; from < places; from++)
+        for (int token = 0; token < planned.tokens[from]; token++)
+            for (int to = 0; to < places; to++) {
+                const int piece = token / moe_plan_piece_tokens(planned.shape);
+                traffic[(from * places + piece) * places + to].rows += planned.rows[from][token][to];
+                traffic[(from * places + piece) * places + to].tokens += planned.rows[from][token][to] > 0;
+            }
+    for (int place = 0; place < places; place++) {
+        const moe_plan_input input = {planned.shape, planned.limit, traffic, place, planned.tokens[place]};
+        const int count = moe_plan_rounds(&input, planned.rounds[place]);
+        assert_in_range(count, 1, places);
+        assert_true(place == 0 || count == planned.round_count);
+        planned.round_count = count;
+    }
+}
+
+static void check_arrivals(int round, int to)
+{
+    const moe_round *receiver = &planned.rounds[to][round];
+    moe_load counted = {0};
+    for (int from = 0; from < planned.shape.placement.places; from++) {
+        const moe_round *sender = &planned.rounds[from][round];
+        int guests = 0;
+        for (int token = sender->first_token; token < sender->first_token + sender->tokens; token++) {
+            guests += from != to && planned.rows[from][token][to] > 0;
+            counted.rows += planned.rows[from][token][to];
+        }
+        counted.guests += guests;
+        assert_int_equal(sender->sent[to], guests);
+        assert_int_equal(receiver->received[from], guests);
+        assert_memory_equal(&sender->loads[to], &receiver->loads[to], sizeof(moe_load));
+    }
+    assert_int_equal(receiver->loads[to].guests, counted.guests);
+    assert_int_equal(receiver->loads[to].rows, counted.rows);
+    assert_in_range(receiver->loads[to].tokens, receiver->tokens, planned.limit.tokens);
+    assert_true(counted.guests <= planned.limit.guests && counted.rows <= planned.limit.rows);
+}
+
+static void make_and_check_plans(void)
+{
+    make_plans();
+    for (int place = 0; place < planned.shape.placement.places; place++) {
+        int next_token = 0;
+        for (int round = 0; round < planned.round_count; round++) {
+            assert_int_equal(planned.rounds[place][round].first_token, next_token);
+            next_token += planned.rounds[place][round].tokens;
+            check_arrivals(round, place);
+        }
+        assert_int_equal(next_token, planned.tokens[place]);
+    }
+}
+
+static void even_routing_takes_one_round(void **state)
+{
+    (void)state;
+    for (int places = 1; places <= PLACES; places++) {
+        begin(8, places, 48, 2);
+        for (int token = 0; token < places * 48; token++)
+            add_token(token / 48, token);
+        make_and_check_plans();
+        assert_int_equal(planned.round_count, 1);
+    }
+}
+
+static void every_token_to_one_place_takes_a_round_for_each_place(void **state)
+{
+    (void)state;
+    begin(8, 4, 48, 2);
+    for (int token = 0; token < 4 * 48; token++)
+        add_token(token / 48, 6);
+    make_and_check_plans();
+    assert_int_equal(planned.round_count, 4);
+    assert_int_equal(planned.rounds[0][0].sent[3], 12); /* once each, for two experts */
+    assert_int_equal(planned.rounds[0][0].loads[3].rows, 96);
+}
+
+static int below(int bound)
+{
+    static uint64_t draws;
+    return (int)(moe_random(5, draws++) % (uint64_t)bound);
+}
+
+static void any_routing_is_sent_whole_and_within_the_limit(void **state)
+{
+    (void)state;
+    for (int trial = 0; trial < 2000; trial++) {
+        const int places = 1 + below(PLACES);
+        const int experts = places + below(20);
+        const int tokens = 1 + below(TOKENS);
+        const int favoured = 1 + below(experts);
+        const int lowest = below(experts);
+        begin(experts, places, tokens, 1 + below(experts < 6 ? experts : 6));
+        for (int source = 0; source < places; source++)
+            for (int left = below(3) ? tokens : below(below(tokens) + 1); left > 0; left--)
+                add_token(source, lowest + below(favoured));
+        make_and_check_plans();
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(even_routing_takes_one_round),
+        cmocka_unit_test(every_token_to_one_place_takes_a_round_for_each_place),
+        cmocka_unit_test(any_routing_is_sent_whole_and_within_the_limit),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
