@@ -34,12 +34,14 @@ test-peers: test-programs
 test-gpu: test-programs
 	$(if $(filter 0,$(CUDA)),@echo "This build has no CUDA; see docs/building.md." >&2; exit 1)
 	@export MOERIG_TEST_DEVICE=cuda; $(RUN_C_TESTS); \
-	    $(call pytest,test) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; $(VERDICT)
+	    $(call pytest,gpu) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; $(VERDICT)
 
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
+# Older ones cannot read the headers of CUDA 13.
+CLANG_TIDY_CUDA ?= clang-tidy-22
 FORMATTED := $(foreach pattern,*.c *.h *.cu *.cuh,$(call find,$(FOLDERS),$(pattern)))
-TIDIED := $(addprefix tidy/,$(filter %.c,$(SOURCES)))
+TIDIED := $(addprefix tidy/,$(SOURCES))
 PYTHON_FILES := $(call find,tests .make,*.py)
 SCRIPTS := .ci/run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
 
@@ -63,6 +65,14 @@ $(filter %.c,$(TIDIED)): tidy/%:
 	@echo "  tidy $*"
 	@$(COMPILE) -Werror -fsyntax-only $*
 	@$(CLANG_TIDY) --quiet $* -- -std=c11 -fopenmp -fno-caret-diagnostics $(PREPROCESS)
+
+# Offsets into tiles are small products of ints, and the branches of a template may be alike in one instance.
+$(filter %.cu,$(TIDIED)): tidy/%:
+	@if command -v $(CLANG_TIDY_CUDA) >/dev/null; then echo "  tidy $*"; \
+	    $(CLANG_TIDY_CUDA) --quiet --checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-branch-clone \
+	        $* -- -x cuda -std=c++17 -I. -fno-caret-diagnostics --cuda-host-only -nocudalib -Wno-unknown-cuda-version \
+	        --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_INCLUDE)/cccl; \
+	else echo "  skipped $*: there is no $(CLANG_TIDY_CUDA)"; fi
 
 format:
 	$(CLANG_FORMAT) -i $(FORMATTED)

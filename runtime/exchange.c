@@ -68,12 +68,14 @@ static moe_status watch(void *watcher, double waited_seconds)
         exchange->idle_seconds = 0;
         return MOE_OK;
     }
-    for (; exchange->ended < exchange->started; exchange->ended++, exchange->idle_seconds = 0) {
+    for (; exchange->ended < exchange->started; exchange->ended++) {
         const queued_transfer *oldest = queued(exchange, exchange->ended + 1);
         bool is_over = false;
         MOE_TRY(moe_mark_test(exchange->transport.device, oldest->done, &is_over));
-        if (is_over)
+        if (is_over) {
+            exchange->idle_seconds = 0;
             continue;
+        }
         if (exchange->ops->check(&exchange->transport) != MOE_OK)
             return fail(exchange, oldest->label);
         if (exchange->idle_seconds <= world->timeout_seconds)

@@ -44,7 +44,8 @@ static moe_status fill(void *stream, void *memory, int value, size_t bytes)
 
 static moe_status create_mark(moe_mark **mark)
 {
-    *mark = calloc(1, sizeof(double));
+    double *seconds = calloc(1, sizeof *seconds);
+    *mark = (moe_mark *)seconds;
     return *mark ? MOE_OK : MOE_FAIL("out of host memory");
 }
 

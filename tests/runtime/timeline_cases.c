@@ -19,6 +19,21 @@ static moe_status pass_on(test_rig *rig, moe_label label)
     return moe_exchange_finish(rig->exchange, ticket);
 }
 
+static moe_status greet_all(test_rig *rig, moe_label label)
+{
+    moe_message sends[MOE_MAX_RANKS] = {0}, receives[MOE_MAX_RANKS] = {0};
+    const int places = rig->world->group_ranks, peers = places - 1;
+    for (int i = 0; i < peers; i++) {
+        const int place = (rig->world->place + 1 + i) % places;
+        sends[i] = (moe_message){place, rig->memory, 1};
+        receives[i] = (moe_message){place, rig->memory + 1 + i, 1};
+    }
+    moe_ticket ticket = 0;
+    MOE_TRY(
+        moe_exchange_start(rig->exchange, &(moe_all_to_all){label, sends, receives, peers, peers}, &ticket));
+    return moe_exchange_finish(rig->exchange, ticket);
+}
+
 static moe_status sum_over_all(test_rig *rig, moe_label label)
 {
     moe_ticket ticket = 0;
@@ -81,7 +96,7 @@ static moe_status late_rank_shows_as_waiting(test_rig *rig)
     MOE_TRY(moe_timeline_enter(rig->timeline, 3));
     if (is_late)
         usleep((useconds_t)(LATE_SECONDS * 1e6));
-    MOE_TRY(pass_on(rig, (moe_label){"dispatch", 0, 0}));
+    MOE_TRY(greet_all(rig, (moe_label){"dispatch", 0, 0}));
     MOE_TRY(sum_over_all(rig, (moe_label){"sum", 1, -1}));
     MOE_TRY(moe_timeline_close_page(rig->timeline));
     moe_page page;
