@@ -3,11 +3,12 @@
 .PHONY: run test test-c test-sanitized test-peers test-gpu lint lint-layers lint-format lint-tidy lint-scripts format
 
 RUN_STEPS ?= 600
-RUN_TEXT := README.md $(call find,docs,*.md) $(call find,$(FOLDERS),*.[ch])
+RUN_TEXT := $(wildcard *.md docs/*.md) $(call find,$(FOLDERS),*.[ch])
 
 run: $(BUILD)/moerig
 	@cat $(RUN_TEXT) >$(BUILD)/first-run.txt
-	$(BUILD)/moerig train --preset cpu --data $(BUILD)/first-run.txt --steps $(RUN_STEPS) --out $(BUILD)/first-run --force
+	$(BUILD)/moerig train --preset cpu --data $(BUILD)/first-run.txt --steps $(RUN_STEPS) --eval-tokens 16000 \
+	    --out $(BUILD)/first-run --force
 	$(BUILD)/moerig generate $(BUILD)/first-run --prompt 'moe_status ' --tokens 400
 
 # $(call python,NAME) runs a Python that has the packages in .make/NAME.txt.
@@ -67,9 +68,11 @@ $(filter %.c,$(TIDIED)): tidy/%:
 	@$(CLANG_TIDY) --quiet $* -- -std=c11 -fopenmp -fno-caret-diagnostics $(PREPROCESS)
 
 # Offsets into tiles are small products of ints, and the branches of a template may be alike in one instance.
+# The macros of C headers misfire when read as C++.
+CUDA_CHECKS := -bugprone-implicit-widening-of-multiplication-result,-bugprone-branch-clone,-bugprone-macro-parentheses
 $(filter %.cu,$(TIDIED)): tidy/%:
 	@if command -v $(CLANG_TIDY_CUDA) >/dev/null; then echo "  tidy $*"; \
-	    $(CLANG_TIDY_CUDA) --quiet --checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-branch-clone \
+	    $(CLANG_TIDY_CUDA) --quiet --checks=$(CUDA_CHECKS) \
 	        $* -- -x cuda -std=c++17 -I. -fno-caret-diagnostics --cuda-host-only -nocudalib -Wno-unknown-cuda-version \
 	        --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_INCLUDE)/cccl; \
 	else echo "  skipped $*: there is no $(CLANG_TIDY_CUDA)"; fi

@@ -1,8 +1,8 @@
 /* What a polling loop does between two polls. Private to runtime/. */
 #pragma once
 
-/* Lets another process have the core: ranks may outnumber cores, and the awaited one may need it. Once
- * nothing has happened for a while, it naps, which adds a few percent at most to the wait. */
+/* At first nothing, as a running peer answers within microseconds. Then it lets another process have the
+ * core: ranks may outnumber cores. After a long wait it naps, which adds a few percent at most. */
 void moe_pause(double idle_seconds);
 
 /* Adds to `*idle_seconds` the time since `*polled`, and moves that to now. A long gap between two polls
