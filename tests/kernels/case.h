@@ -72,7 +72,7 @@ typedef struct {
     bool device_is_lost; /* it faulted or hung; later cases run nothing */
 } case_tally;
 
-void case_use_backend(moe_backend *backend);
+void case_use_backend(moe_backend *used);
 case_tally case_read_tally(void);
 
 /* Describes in `report` how `got` misses `expected`, if it does. Gives the relative L2 error. */
