@@ -3,6 +3,7 @@
 #include "experiments/report/units.h"
 
 #include <math.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -22,6 +23,15 @@ static int usable_columns(FILE *stream)
     return ioctl(fileno(stream), TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col - 1 : 79;
 }
 
+/* A line too long for the terminal loses its double spaces, and only then its end. */
+static void fit_line(char *line, size_t columns)
+{
+    for (char *gap = strstr(line, "  "); gap && strlen(line) > columns; gap = strstr(gap, "  "))
+        memmove(gap, gap + 1, strlen(gap));
+    if (strlen(line) > columns)
+        line[columns] = '\0';
+}
+
 static void show_step(moe_progress *progress, const moe_tally *tally)
 {
     const double seconds_left = ceil(moe_tally_seconds_left(tally));
@@ -34,9 +44,8 @@ static void show_step(moe_progress *progress, const moe_tally *tally)
              moe_count_words(moe_tally_tokens_per_second(tally)).text, moe_tally_imbalance(tally),
              moe_percent_words(moe_tally_communication_share(tally)).text, left.text);
     if (progress->is_terminal)
-        fprintf(progress->stream, CLEAR_LINE "%.*s", usable_columns(progress->stream), line);
-    else
-        fprintf(progress->stream, "%s\n", line);
+        fit_line(line, usable_columns(progress->stream));
+    fprintf(progress->stream, progress->is_terminal ? CLEAR_LINE "%s" : "%s\n", line);
     progress->is_line_open = progress->is_terminal;
     progress->has_shown = true;
     progress->shown_seconds = moe_seconds();

@@ -76,7 +76,7 @@ def test_saving_on_four_ranks_and_loading_on_three_keeps_every_expert_and_moment
     assert list(after["comm/step"]) == [1, 2, 3, 4]
     assert list(after["comm/ranks"]) == [4, 4, 3, 3]
     np.testing.assert_array_equal(after["comm/bytes"][:2], before["comm/bytes"][:2])
-    assert list(after["comm/bytes"][2:].any(axis=(0, 1, 2, 3))) == [True, True, True, False]
+    assert [after["comm/bytes"][2:, ..., rank].any() for rank in range(4)] == [True, True, True, False]
 
 
 def test_a_checkpoint_does_not_depend_on_the_ranks_that_wrote_it(runner: Runner) -> None:

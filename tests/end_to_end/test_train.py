@@ -189,5 +189,5 @@ def test_progress_is_rewritten_in_place_on_a_terminal(runner: Runner) -> None:
                 shown += piece
     os.close(controller)
     assert process.returncode == 0, shown
-    assert re.search(rb"\r\033\[Kstep 1/6  loss [^\n]* left\r\033\[Kstep ", shown)
+    assert re.search(rb"\r\033\[Kstep 1/6 +loss [^\n]* left\r\033\[Kstep ", shown)
     assert shown.endswith(b"\n")

@@ -29,7 +29,7 @@ SMALL: dict[str, Any] = {
     "warmup": 2,
     "eval_tokens": 100,
 }
-ENDLESS = {"steps": 10**6, "schedule": "constant", "trace_every": 1}
+ENDLESS: dict[str, Any] = {"steps": 10**6, "schedule": "constant", "trace_every": 1}
 
 Arrays = dict[str, NDArray[Any]]
 
