@@ -148,7 +148,8 @@ void rows_times_width_above_2_to_the_31_is_right(void)
     compare_near_and_far(c, "experts_up", run_up, EXPERT_WIDTH);
     if (on_gpu()) {
         compare_near_and_far(c, "experts_down", run_down, WIDTH);
-        moe_device_free(device, memory);
+        if (!case_read_tally().device_is_lost) /* freeing would wait for a kernel that hangs */
+            moe_device_free(device, memory);
     } else {
         munmap(memory, bytes);
     }
