@@ -1,0 +1,271 @@
+/* What all CUDA kernels share: the back end's state, launching, and small device helpers. */
+#pragma once
+
+#include <cublas_v2.h>
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+
+#define MOE_INLINE static inline __host__ __device__
+extern "C" {
+#include "kernels/kernels.h"
+}
+
+namespace moe
+{
+
+using bf16 = __nv_bfloat16;
+
+constexpr int warp_size = 32;
+constexpr unsigned whole_warp = 0xffffffffU;
+constexpr int most_width = 8192; /* a norm gives each thread of one block 8 columns */
+constexpr size_t scratch_bytes = 16 << 20;
+constexpr float log2_e = 1.44269504F;
+
+struct cuda_state {
+    cudaStream_t stream;
+    cublasHandle_t cublas;
+    void *cublas_workspace;
+    void *scratch;           /* for the partial results of one kernel */
+    unsigned *tile_counters; /* zero between kernels */
+    int processors;
+    bool uses_sm90;
+};
+
+inline cuda_state &state_of(moe_backend *backend)
+{
+    return *static_cast<cuda_state *>(backend->state);
+}
+
+#define MOE_DECLARE_KERNEL(name, args_type) moe_status name(moe_backend *backend, const args_type *args);
+MOE_KERNEL_LIST(MOE_DECLARE_KERNEL)
+#undef MOE_DECLARE_KERNEL
+
+moe_status check(cudaError_t error, const char *what);
+moe_status check(cublasStatus_t error, const char *what);
+
+/* out[c] (+)= the sum over p of partials[p, c], in a fixed order. */
+moe_status add_partials(moe_backend *backend, const float *partials, int count, int columns, float *out,
+                        bool accumulate);
+
+struct launch_shape {
+    dim3 blocks, threads;
+    size_t shared_bytes = 0;
+};
+
+/* Queues a kernel on the compute stream. With no blocks it does nothing. */
+template <class... Parameters, class... Arguments>
+moe_status launch(moe_backend *backend, const char *name, void (*kernel)(Parameters...), launch_shape shape,
+                  const Arguments &...arguments)
+{
+    constexpr size_t default_shared_limit = 48 << 10;
+    if (shape.blocks.x == 0 || shape.blocks.y == 0)
+        return MOE_OK;
+    if (shape.shared_bytes >= default_shared_limit)
+        MOE_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                           static_cast<int>(shape.shared_bytes)),
+                      name));
+    cudaLaunchConfig_t config = {};
+    config.gridDim = shape.blocks;
+    config.blockDim = shape.threads;
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = state_of(backend).stream;
+    return check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+}
+
+template <class T> __host__ __device__ constexpr T divide_up(T count, T size)
+{
+    return (count + size - 1) / size;
+}
+
+inline unsigned blocks_for(size_t items, size_t each)
+{
+    return static_cast<unsigned>(divide_up(items, each));
+}
+
+__device__ __forceinline__ size_t grid_thread()
+{
+    return static_cast<size_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int lane_index()
+{
+    return static_cast<int>(threadIdx.x) % warp_size;
+}
+
+/* Row `index` of a matrix, at an offset that may pass 2^31. */
+template <class T> __host__ __device__ __forceinline__ T *row_of(T *matrix, int index, int columns)
+{
+    return matrix + static_cast<ptrdiff_t>(index) * columns;
+}
+
+__host__ __device__ __forceinline__ bf16 *reals(void *memory)
+{
+    return static_cast<bf16 *>(memory);
+}
+
+__host__ __device__ __forceinline__ const bf16 *reals(const void *memory)
+{
+    return static_cast<const bf16 *>(memory);
+}
+
+template <class T>
+__device__ __forceinline__ const T *token_of(const moe_tokens &tokens, int index, int columns)
+{
+    const bool is_own = index < tokens.own_count;
+    return row_of(static_cast<const T *>(is_own ? tokens.own : tokens.guests),
+                  is_own ? index : index - tokens.own_count, columns);
+}
+
+__device__ __forceinline__ uint32_t pack_pair(float low, float high)
+{
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t &>(pair);
+}
+
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair)
+{
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+}
+
+/* N consecutive values, which move to and from memory in accesses of up to 16 bytes. */
+template <int N> struct alignas(2 * N) packed_reals {
+    uint32_t pairs[N / 2];
+};
+
+template <int N> struct alignas(16) floats {
+    float at[N];
+};
+
+template <int N> __device__ __forceinline__ floats<N> widen(const packed_reals<N> &packed)
+{
+    floats<N> values;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+        const float2 pair = unpack_pair(packed.pairs[i / 2]);
+        values.at[i] = pair.x;
+        values.at[i + 1] = pair.y;
+    }
+    return values;
+}
+
+template <int N> __device__ __forceinline__ packed_reals<N> narrow(const floats<N> &values)
+{
+    packed_reals<N> packed;
+#pragma unroll
+    for (int i = 0; i < N; i += 2)
+        packed.pairs[i / 2] = pack_pair(values.at[i], values.at[i + 1]);
+    return packed;
+}
+
+template <int N> __device__ __forceinline__ packed_reals<N> load_packed(const bf16 *from)
+{
+    return *reinterpret_cast<const packed_reals<N> *>(from);
+}
+
+template <int N> __device__ __forceinline__ floats<N> load(const bf16 *from)
+{
+    return widen(load_packed<N>(from));
+}
+
+template <int N> __device__ __forceinline__ floats<N> load(const float *from)
+{
+    return *reinterpret_cast<const floats<N> *>(from);
+}
+
+template <int N> __device__ __forceinline__ void store(bf16 *to, const packed_reals<N> &packed)
+{
+    *reinterpret_cast<packed_reals<N> *>(to) = packed;
+}
+
+template <int N> __device__ __forceinline__ void store(bf16 *to, const floats<N> &values)
+{
+    store(to, narrow(values));
+}
+
+template <int N> __device__ __forceinline__ void store(float *to, const floats<N> &values)
+{
+    *reinterpret_cast<floats<N> *>(to) = values;
+}
+
+template <int N> __device__ __forceinline__ void add_to(floats<N> &sum, const floats<N> &values)
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        sum.at[i] += values.at[i];
+}
+
+template <int N>
+__device__ __forceinline__ floats<N> drop(floats<N> values, const moe_dropout &dropout, int token, int column)
+{
+    if (dropout.rate > 0) {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            values.at[i] *= moe_dropout_scale(dropout, token, column + i);
+    }
+    return values;
+}
+
+/* The special-function unit's 2^x and 1/x, good to 2 units in fp32's last place. */
+__device__ __forceinline__ float quick_exp2(float x)
+{
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+__device__ __forceinline__ float quick_inverse(float x)
+{
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* Over each aligned run of LANES lanes; all get the result. */
+template <int LANES = warp_size> __device__ __forceinline__ float lanes_sum(float value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(whole_warp, value, distance);
+    return value;
+}
+
+template <int LANES = warp_size> __device__ __forceinline__ float lanes_max(float value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
+    return value;
+}
+
+/* The sum over this lane and those below it. */
+__device__ __forceinline__ int running_sum(int value)
+{
+#pragma unroll
+    for (int distance = 1; distance < warp_size; distance *= 2) {
+        const int below = __shfl_up_sync(whole_warp, value, distance);
+        value += lane_index() >= distance ? below : 0;
+    }
+    return value;
+}
+
+/* Over the threads of the block that share threadIdx.y, which are whole warps. All threads call it. */
+template <bool IS_MAX = false> __device__ __forceinline__ float block_row_reduce(float value)
+{
+    __shared__ float by_warp[warp_size];
+    const unsigned warps = blockDim.x / warp_size;
+    float *mine = by_warp + static_cast<size_t>(threadIdx.y * warps);
+    value = IS_MAX ? lanes_max(value) : lanes_sum(value);
+    __syncthreads();
+    if (lane_index() == 0)
+        mine[threadIdx.x / warp_size] = value;
+    __syncthreads();
+    value = mine[0];
+    for (unsigned warp = 1; warp < warps; warp++)
+        value = IS_MAX ? fmaxf(value, mine[warp]) : value + mine[warp];
+    return value;
+}
+
+} // namespace moe

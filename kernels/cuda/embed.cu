@@ -1,0 +1,76 @@
+/* The embedding and its gradient, both bound by memory. */
+#include "kernels/cuda/common.cuh"
+
+namespace moe
+{
+
+constexpr unsigned threads = 256;
+constexpr int slice_columns = 4 * warp_size;
+
+/* A thread copies 4 columns. */
+static __global__ void embed_kernel(moe_embed_args args)
+{
+    const size_t first = 4 * grid_thread();
+    const int token = static_cast<int>(first / args.width);
+    const int column = static_cast<int>(first % args.width);
+    if (token < args.tokens)
+        store(args.residual + first, drop(load<4>(row_of(args.table, args.ids[token], args.width) + column),
+                                          args.dropout, token, column));
+}
+
+/* A block takes one id, 128 columns at a time, and its warps share out the id's tokens: in text, one byte can
+ * be a sixth of a batch. */
+static __global__ void embed_backward_kernel(moe_embed_backward_args args)
+{
+    extern __shared__ floats<4> by_warp[];
+    const int id = static_cast<int>(blockIdx.x);
+    const int warp = static_cast<int>(threadIdx.y);
+    const int warps = static_cast<int>(blockDim.y);
+    const int begin = args.starts[id];
+    const int end = args.starts[id + 1];
+    float *gradient = row_of(args.table_gradient, id, args.width);
+    if (begin == end && args.accumulate)
+        return;
+    for (unsigned slice = blockIdx.y; slice * slice_columns < args.width; slice += gridDim.y) {
+        const int column = static_cast<int>(slice) * slice_columns + 4 * lane_index();
+        floats<4> sum = {};
+        if (column < args.width) {
+#pragma unroll 8
+            for (int next = begin + warp; next < end; next += warps) {
+                const int token = args.order[next];
+                const float *row = row_of(args.residual_gradient, token, args.width);
+                add_to(sum, drop(load<4>(row + column), args.dropout, token, column));
+            }
+        }
+        if (end - begin > 1) {
+            __syncthreads();
+            by_warp[warp * warp_size + lane_index()] = sum;
+            __syncthreads();
+            for (int other = 1; warp == 0 && other < warps; other++)
+                add_to(sum, by_warp[other * warp_size + lane_index()]);
+        }
+        if (warp > 0 || column >= args.width)
+            continue;
+        if (args.accumulate)
+            add_to(sum, load<4>(gradient + column));
+        store(gradient + column, sum);
+    }
+}
+
+moe_status embed(moe_backend *backend, const moe_embed_args *args)
+{
+    const size_t quads = static_cast<size_t>(args->tokens) * args->width / 4;
+    return launch(backend, "embed", embed_kernel, {blocks_for(quads, threads), threads}, *args);
+}
+
+moe_status embed_backward(moe_backend *backend, const moe_embed_backward_args *args)
+{
+    /* Few ids have long runs each; many ids make enough blocks by themselves. */
+    const bool has_few_ids = args->vocab <= 4096;
+    const unsigned warps = has_few_ids ? 16 : 4;
+    const dim3 blocks(args->vocab, has_few_ids ? divide_up(args->width, slice_columns) : 1);
+    return launch(backend, "embed_backward", embed_backward_kernel,
+                  {blocks, {warp_size, warps}, sizeof(floats<4>) * warps * warp_size}, *args);
+}
+
+} // namespace moe

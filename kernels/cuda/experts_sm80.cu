@@ -1,0 +1,256 @@
+/* The grouped products' main loop for the RTX 3090 and its kind, bound by mma.sync.
+ * A block takes one tile of 128 x 128 and a warp 64 x 64 of it. Operands come by cp.async, 32 deep, through
+ * three stages of 16 KB, so that two blocks share a processor and one's epilogue hides behind the other's
+ * products. */
+#include "kernels/cuda/experts.cuh"
+
+#include <cstdlib>
+
+namespace moe
+{
+
+template <int STRIPS, int DEPTH, int STAGES> struct sm80_shape {
+    static constexpr int strips = STRIPS, depth = DEPTH, stages = STAGES;
+    static constexpr int columns = STRIPS * strip_columns;
+    static constexpr int threads = 2 * STRIPS * warp_size;
+    static constexpr int a_bytes = tile_rows * DEPTH * 2;
+    static constexpr int stage_bytes = a_bytes + columns * DEPTH * 2;
+};
+
+/* A thread's share of copying a tile of LINES x COLUMNS: the same chunk of several lines. */
+template <int LINES, int COLUMNS, int THREADS> struct copy_share {
+    static constexpr int together = THREADS / (COLUMNS / 8);
+    static constexpr int count = LINES / together;
+
+    static __device__ __forceinline__ int line(int index)
+    {
+        return static_cast<int>(threadIdx.x) / (COLUMNS / 8) + index * together;
+    }
+
+    static __device__ __forceinline__ int column()
+    {
+        return static_cast<int>(threadIdx.x) % (COLUMNS / 8) * 8;
+    }
+
+    static __device__ __forceinline__ void start(uint32_t tile, int index, const bf16 *from, bool exists)
+    {
+        start_copy(shared_tile<COLUMNS>{tile}.address(line(index), column() / 8), from, exists);
+    }
+};
+
+/* An operand whose lines run along the depth, and stay the same from step to step. */
+template <class Shape, int LINES> struct long_lines {
+    using share = copy_share<LINES, Shape::depth, Shape::threads>;
+    const bf16 *lines[share::count];
+
+    template <class Line> __device__ __forceinline__ explicit long_lines(Line line_at)
+    {
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            lines[i] = line_at(share::line(i)) + share::column();
+    }
+
+    __device__ __forceinline__ void start(uint32_t to, const tile &at, int depth)
+    {
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            share::start(to, i, lines[i] + depth, depth + share::column() < at.depth);
+    }
+};
+
+/* An operand with a line for each depth. Columns past its edge repeat the last ones, and are never stored. */
+template <class Shape, int COLUMNS> struct deep_lines {
+    using share = copy_share<Shape::depth, COLUMNS, Shape::threads>;
+    const bf16 *first;
+    int columns;
+
+    __device__ __forceinline__ deep_lines(const bf16 *matrix, int length, int first_column)
+        : first(row_of(matrix, share::line(0), length) + min(first_column + share::column(), length - 8)),
+          columns(length)
+    {
+    }
+
+    __device__ __forceinline__ void start(uint32_t to, const tile &at, int depth)
+    {
+        const bf16 *from = row_of(first, depth, columns);
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            share::start(to, i, row_of(from, i * share::together, columns),
+                         depth + share::line(i) < at.depth);
+    }
+};
+
+/* The same, gathered by token. Each step looks up the next one's tokens. */
+template <class Shape> struct deep_tokens {
+    using share = copy_share<Shape::depth, tile_rows, Shape::threads>;
+    const product &p;
+    int tokens[share::count];
+
+    __device__ __forceinline__ deep_tokens(const product &product, const tile &at) : p(product)
+    {
+        look_up(at, 0);
+    }
+
+    __device__ __forceinline__ void look_up(const tile &at, int depth)
+    {
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            tokens[i] = depth + share::line(i) < at.depth
+                            ? p.args.row_token[at.first_depth + depth + share::line(i)]
+                            : -1;
+    }
+
+    __device__ __forceinline__ void start(uint32_t to, const tile &at, int depth)
+    {
+        const int column = min(at.first_row + share::column(), p.a_columns - 8);
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            share::start(to, i, token_of<bf16>(p.a, tokens[i], p.a_columns) + column, tokens[i] >= 0);
+        look_up(at, depth + Shape::depth);
+    }
+};
+
+template <class Kind, class Shape>
+static __device__ __forceinline__ auto a_operand(const product &p, const tile &at)
+{
+    if constexpr (Kind::is_gradient)
+        return deep_tokens<Shape>(p, at);
+    else
+        return long_lines<Shape, tile_rows>([&](int line) {
+            const int row = at.first_row + min(line, at.rows - 1);
+            return token_of<bf16>(p.a, Kind::gathers ? p.args.row_token[row] : row, p.a_columns);
+        });
+}
+
+template <class Kind, class Shape>
+static __device__ __forceinline__ auto b_operand(const product &p, const tile &at)
+{
+    if constexpr (Kind::has_deep_b) {
+        const int first_line = Kind::is_gradient ? at.first_depth : at.expert * at.depth;
+        return deep_lines<Shape, Shape::columns>(row_of(p.b, first_line, p.columns), p.columns,
+                                                 at.first_strip * strip_columns);
+    } else {
+        return long_lines<Shape, Shape::columns>([&](int line) {
+            const int strip = at.first_strip + line / strip_columns;
+            const int matrix = Kind::pairs_halves ? 2 * at.expert + line / half_strip % 2 : at.expert;
+            const int width = Kind::pairs_halves ? half_strip : strip_columns;
+            return row_of(p.b, matrix * p.columns + min(strip * width + line % width, p.columns - 1),
+                          p.a_columns);
+        });
+    }
+}
+
+/* A warp's operands for 16 of the depth. */
+template <class Kind, class Shape> struct fragments {
+    uint32_t a[4][4], b[4][4];
+
+    __device__ __forceinline__ void load(uint32_t stage, int row, int strip, int depth)
+    {
+        const shared_tile<Kind::is_gradient ? tile_rows : Shape::depth> a_tile = {stage};
+        const shared_tile<Kind::has_deep_b ? Shape::columns : Shape::depth> b_tile = {stage + Shape::a_bytes};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            a_tile.template load_left<Kind::is_gradient>(a[i], row + 16 * i, depth);
+            b_tile.template load_right<Kind::has_deep_b>(b[i], strip * strip_columns + 16 * i, depth);
+        }
+    }
+
+    __device__ __forceinline__ void multiply_into(float (&sums)[4][8][4]) const
+    {
+#pragma unroll
+        for (int m = 0; m < 4; m++)
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const int n = m % 2 ? 7 - i : i; /* to and fro, so that each product reuses an operand */
+                multiply_add(sums[m][n], a[m], b[n / 2][2 * (n % 2)], b[n / 2][2 * (n % 2) + 1]);
+            }
+    }
+};
+
+template <class Kind, class Shape>
+static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
+    sm80_kernel(const __grid_constant__ product p)
+{
+    extern __shared__ uint4 shared[];
+    const tile at = find_tile<Kind, Shape::strips>(p, static_cast<int>(blockIdx.x));
+    if (at.expert < 0)
+        return;
+    const int warp = static_cast<int>(threadIdx.x) / warp_size;
+    const int row = warp % 2 * 64;
+    const int strip = warp / 2;
+    auto a = a_operand<Kind, Shape>(p, at);
+    auto b = b_operand<Kind, Shape>(p, at);
+    const uint32_t first_stage = shared_address(shared);
+    const uint32_t last_stage = first_stage + (Shape::stages - 1) * Shape::stage_bytes;
+    const auto start_stage = [&](uint32_t stage, int depth) {
+        a.start(stage, at, depth);
+        b.start(stage + Shape::a_bytes, at, depth);
+        commit_copies();
+    };
+#pragma unroll
+    for (int stage = 0; stage < Shape::stages - 1; stage++)
+        start_stage(first_stage + stage * Shape::stage_bytes, stage * Shape::depth);
+
+    float sums[4][8][4] = {};
+    fragments<Kind, Shape> operands[2];
+    uint32_t reading = first_stage;
+    uint32_t writing = last_stage;
+    wait_for_copies<Shape::stages - 2>();
+    __syncthreads();
+    operands[0].load(reading, row, strip, 0);
+#pragma unroll 1
+    for (int depth = 0; depth < at.depth; depth += Shape::depth) {
+        constexpr int slices = Shape::depth / 16;
+#pragma unroll
+        for (int slice = 0; slice < slices; slice++) {
+            if (slice == slices - 1) {
+                wait_for_copies<Shape::stages - 2>();
+                __syncthreads();
+                writing = reading;
+                reading = reading == last_stage ? first_stage : reading + Shape::stage_bytes;
+            }
+            operands[(slice + 1) % 2].load(reading, row, strip, (slice + 1) % slices * 16);
+            if (slice == 0)
+                start_stage(writing, depth + (Shape::stages - 1) * Shape::depth);
+            operands[slice % 2].multiply_into(sums);
+        }
+    }
+    wait_for_copies<0>();
+
+    typename Kind::fetched fetched[2] = {Kind::fetch(p, place_in(at, row, strip))};
+#pragma unroll
+    for (int piece = 0; piece < 8; piece++) {
+        if (piece < 7)
+            fetched[(piece + 1) % 2] = Kind::fetch(p, place_in(at, row + 8 * (piece + 1), strip));
+        Kind::finish(p, place_in(at, row + 8 * piece, strip), Kind::hold(sums[piece / 2], piece % 2),
+                     fetched[piece % 2]);
+    }
+}
+
+template <class Kind, class Shape> static moe_status run(moe_backend *backend, const product &p)
+{
+    return launch(
+        backend, "experts", sm80_kernel<Kind, Shape>,
+        {most_tiles<Kind, Shape::strips>(p), Shape::threads, size_t{Shape::stages} * Shape::stage_bytes}, p);
+}
+
+template <class Kind> moe_status multiply_sm80(moe_backend *backend, const product &p)
+{
+#ifdef MOE_TUNE
+    const int v = getenv("V80") ? atoi(getenv("V80")) : 0;
+    if (v == 1)
+        return run<Kind, sm80_shape<4, 32, 4>>(backend, p);
+    if (v == 2)
+        return run<Kind, sm80_shape<4, 64, 2>>(backend, p);
+    if (v == 3)
+        return run<Kind, sm80_shape<2, 64, 3>>(backend, p);
+    if (v == 4)
+        return run<Kind, sm80_shape<2, 32, 5>>(backend, p);
+#endif
+    return run<Kind, sm80_shape<2, 32, 3>>(backend, p);
+}
+
+#define MOE_INSTANTIATE(Kind) template moe_status multiply_sm80<Kind>(moe_backend *, const product &);
+MOE_PRODUCT_KINDS(MOE_INSTANTIATE)
+
+} // namespace moe

@@ -1,0 +1,160 @@
+/* RMSNorm fused with the residual sum and its dropout, bound by memory at 14 bytes an element each way.
+ * A row of threads takes a token, and each thread two runs of 4 columns, so every access is coalesced. */
+#include "kernels/cuda/common.cuh"
+
+#include <algorithm>
+
+namespace moe
+{
+
+constexpr int runs = 2;
+constexpr int most_threads = most_width / (4 * runs);
+
+static __device__ int run_column(int run)
+{
+    return static_cast<int>(4 * (threadIdx.x + run * blockDim.x));
+}
+
+static __global__ void __launch_bounds__(most_threads) norm_kernel(moe_norm_args args)
+{
+    const int token = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
+    const size_t row = static_cast<size_t>(token) * args.width;
+    floats<4> values[runs] = {};
+    packed_reals<4> branch[runs] = {};
+    const auto has = [&](int run) { return token < args.tokens && run_column(run) < args.width; };
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (has(run))
+            values[run] = load<4>(args.residual + row + run_column(run));
+        if (has(run) && args.branch)
+            branch[run] = load_packed<4>(reals(args.branch) + row + run_column(run));
+    }
+    float squares = 0;
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (has(run) && args.branch) {
+            add_to(values[run], drop(widen(branch[run]), args.dropout, token, run_column(run)));
+            store(args.residual + row + run_column(run), values[run]);
+        }
+        for (const float value : values[run].at)
+            squares += value * value;
+    }
+    const float inverse_rms =
+        rsqrtf(block_row_reduce(squares) / static_cast<float>(args.width) + args.epsilon);
+    if (args.inverse_rms && threadIdx.x == 0 && token < args.tokens)
+        args.inverse_rms[token] = inverse_rms;
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (!has(run))
+            continue;
+        floats<4> out = load<4>(args.gain + run_column(run));
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            values[run].at[i] *= inverse_rms;
+            out.at[i] *= values[run].at[i];
+        }
+        if (args.normalised)
+            store(reals(args.normalised) + row + run_column(run), values[run]);
+        store(reals(args.out) + row + run_column(run), out);
+    }
+}
+
+/* With g = out_gradient * gain and n = normalised, the gradient is inverse_rms * (g - n * mean(g * n)). */
+static __device__ void token_backward(const moe_norm_backward_args &args, int token,
+                                      floats<4> (&gain_sums)[runs])
+{
+    const size_t row = static_cast<size_t>(token) * args.width;
+    const auto has = [&](int run) { return token < args.tokens && run_column(run) < args.width; };
+    const float inverse_rms = has(0) ? args.inverse_rms[token] : 0;
+    floats<4> gradients[runs] = {};
+    floats<4> residual[runs] = {};
+    packed_reals<4> normalised[runs] = {};
+    packed_reals<4> out_gradients[runs] = {};
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (!has(run))
+            continue;
+        out_gradients[run] = load_packed<4>(reals(args.out_gradient) + row + run_column(run));
+        normalised[run] = load_packed<4>(reals(args.normalised) + row + run_column(run));
+        gradients[run] = load<4>(args.gain + run_column(run));
+        if (!args.is_last_norm)
+            residual[run] = load<4>(args.residual_gradient + row + run_column(run));
+    }
+    float dot = 0;
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        const floats<4> n = widen(normalised[run]);
+        const floats<4> out = widen(out_gradients[run]);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            gain_sums[run].at[i] += out.at[i] * n.at[i];
+            gradients[run].at[i] *= out.at[i];
+            dot += gradients[run].at[i] * n.at[i];
+        }
+    }
+    const float mean = block_row_reduce(dot) / static_cast<float>(args.width);
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (!has(run))
+            continue;
+        const floats<4> n = widen(normalised[run]);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            residual[run].at[i] += inverse_rms * (gradients[run].at[i] - n.at[i] * mean);
+        store(args.residual_gradient + row + run_column(run), residual[run]);
+        if (args.branch_gradient)
+            store(reals(args.branch_gradient) + row + run_column(run),
+                  drop(residual[run], args.dropout, token, run_column(run)));
+    }
+}
+
+/* A block stays for many tokens, and leaves one partial sum of the gain's gradient. */
+static __global__ void __launch_bounds__(most_threads)
+    norm_backward_kernel(moe_norm_backward_args args, float *partials)
+{
+    extern __shared__ floats<4> by_row[];
+    floats<4> gain_sums[runs] = {};
+    for (unsigned first = blockIdx.x * blockDim.y; first < args.tokens; first += gridDim.x * blockDim.y)
+        token_backward(args, static_cast<int>(first + threadIdx.y), gain_sums);
+#pragma unroll
+    for (int run = 0; run < runs; run++)
+        by_row[(threadIdx.y * runs + run) * blockDim.x + threadIdx.x] = gain_sums[run];
+    __syncthreads();
+#pragma unroll
+    for (int run = 0; run < runs; run++) {
+        if (threadIdx.y > 0 || run_column(run) >= args.width)
+            continue;
+        for (unsigned other = 1; other < blockDim.y; other++)
+            add_to(gain_sums[run], by_row[(other * runs + run) * blockDim.x + threadIdx.x]);
+        store(row_of(partials, static_cast<int>(blockIdx.x), args.width) + run_column(run), gain_sums[run]);
+    }
+}
+
+static dim3 block_for(int width)
+{
+    constexpr unsigned usual_threads = 256;
+    const unsigned row_threads = divide_up(width, 4 * runs * warp_size) * warp_size;
+    return {row_threads, std::max(1U, usual_threads / row_threads)};
+}
+
+moe_status norm(moe_backend *backend, const moe_norm_args *args)
+{
+    const dim3 threads = block_for(args->width);
+    return launch(backend, "norm", norm_kernel, {blocks_for(args->tokens, threads.y), threads}, *args);
+}
+
+moe_status norm_backward(moe_backend *backend, const moe_norm_backward_args *args)
+{
+    const cuda_state &state = state_of(backend);
+    auto *partials = static_cast<float *>(state.scratch);
+    const dim3 threads = block_for(args->width);
+    const unsigned resident = state.processors * (most_threads / (threads.x * threads.y));
+    const auto room = static_cast<unsigned>(scratch_bytes / (args->width * sizeof(float)));
+    const unsigned blocks = std::min({blocks_for(args->tokens, threads.y), resident, room});
+    MOE_TRY(launch(backend, "norm_backward", norm_backward_kernel,
+                   {blocks, threads, sizeof(floats<4>) * runs * threads.x * threads.y}, *args, partials));
+    return add_partials(backend, partials, static_cast<int>(blocks), args->width, args->gain_gradient,
+                        args->accumulate);
+}
+
+} // namespace moe
