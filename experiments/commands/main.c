@@ -5,6 +5,7 @@
 #include "runtime/host.h"
 #include "runtime/version.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -111,12 +112,13 @@ static moe_status print_help(const moe_command *command)
 static moe_status serve(moe_session *session, const request *asked)
 {
     moe_world *world = session->world;
-    if (asked->wants_version || asked->wants_help) {
+    if (!asked->command || asked->wants_help) {
         if (world->rank != 0)
             return MOE_OK;
         return asked->wants_version ? print_version() : print_help(asked->command);
     }
-    if (moe_options_given(&session->options, "ranks") && session->options.ranks != world->ranks)
+    const int asked_ranks = moe_options_given(&session->options, "ranks") ? session->options.ranks : 0;
+    if (asked_ranks > 0 && asked_ranks != world->ranks)
         moe_say(session, "Note: --ranks is ignored, as mpirun or srun started %d", world->ranks);
     session->options.ranks = world->ranks;
     MOE_TRY(moe_share_cores(world));
@@ -133,8 +135,11 @@ static int report(moe_status status)
  * those below it, so the lowest speaks, and ends the rest before they do. */
 static int fail_alone(moe_world *world, moe_status status)
 {
-    const long tenths = world->rank == 0 ? 0 : 10 + 5L * world->rank;
-    nanosleep(&(struct timespec){.tv_sec = tenths / 10, .tv_nsec = tenths % 10 * 100000000}, NULL);
+    const long tenths = world->rank == 0 ? 0 : 20 + 5L * world->rank;
+    struct timespec left = {.tv_sec = tenths / 10, .tv_nsec = tenths % 10 * 100000000};
+    signal(SIGTERM, SIG_DFL); /* which is how mpirun ends a rank, and which train catches */
+    while (nanosleep(&left, &left) != 0)
+        ;
     fprintf(stderr, "moerig: rank %d: %s\n", world->rank, moe_error_message());
     moe_world_abort(world, (int)status);
     return (int)status;

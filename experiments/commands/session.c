@@ -10,14 +10,7 @@
 moe_status moe_session_agree(moe_session *session, moe_status status)
 {
     const moe_status agreed = moe_world_agree(session->world, status);
-    if (agreed == MOE_FAILED) {
-        char message[MOE_MESSAGE_BYTES];
-        snprintf(message, sizeof message, "%s", moe_error_message());
-        session->failure_is_shared = moe_world_barrier(session->world) == MOE_OK;
-        moe_set_error("%s", message);
-    } else {
-        session->failure_is_shared = agreed != MOE_OK;
-    }
+    session->failure_is_shared = agreed != MOE_OK && !moe_world_is_broken(session->world);
     return agreed;
 }
 

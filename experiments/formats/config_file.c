@@ -10,10 +10,12 @@
 #include <ini.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 enum { LARGEST_CONFIG_BYTES = 1 << 24 };
 
 static const char BLANKS[] = " \t";
+static const char NO_BREAK_SPACE[] = "\xc2\xa0"; /* comes with lines copied from web pages */
 static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
 
 typedef struct {
@@ -26,13 +28,21 @@ typedef struct {
     moe_status status;
 } config_reader;
 
+static char *skip_blanks(char *at)
+{
+    at += strspn(at, BLANKS);
+    while (strncmp(at, NO_BREAK_SPACE, strlen(NO_BREAK_SPACE)) == 0)
+        at += strlen(NO_BREAK_SPACE) + strspn(at + strlen(NO_BREAK_SPACE), BLANKS);
+    return at;
+}
+
 static char *next_line(char *start, int room, void *context)
 {
     config_reader *reader = context;
     if (!*reader->rest || reader->status != MOE_OK)
         return NULL;
     char *end = reader->rest + strcspn(reader->rest, "\r\n");
-    reader->line = reader->rest + strspn(reader->rest, BLANKS); /* an indented line continues nothing */
+    reader->line = skip_blanks(reader->rest); /* an indented line continues nothing */
     reader->rest = end + (end[0] == '\r' && end[1] == '\n') + (end[0] != '\0');
     *end = '\0';
     reader->line_number++;
@@ -97,8 +107,7 @@ static moe_status read_setting(config_reader *reader, const char *name, const ch
         return MOE_REFUSE("%s is already set on line %d; remove one of the two", option->name, *earlier_line);
     *earlier_line = reader->line_number;
 
-    char *value = reader->line + strcspn(reader->line, "=:") + 1;
-    value += strspn(value, BLANKS);
+    char *value = skip_blanks(reader->line + strcspn(reader->line, "=:") + 1);
     if (*value == '"' || *value == '\'')
         MOE_TRY(unquote(value));
     else
@@ -163,6 +172,10 @@ static moe_status recode(const char *path, char *text, size_t *length)
 /* `text` has room for twice the largest config. */
 static moe_status load_text(const char *path, char *text)
 {
+    struct stat facts;
+    if (stat(path, &facts) == 0 && !S_ISREG(facts.st_mode)) /* a pipe would be empty for the second reader */
+        return MOE_REFUSE("%s is a folder or a pipe; give --config an INI file, which every rank can read",
+                          path);
     FILE *file = fopen(path, "rb");
     size_t length = file ? fread(text, 1, LARGEST_CONFIG_BYTES, file) : 0;
     const int error = !file || ferror(file) ? errno : 0;
@@ -170,6 +183,8 @@ static moe_status load_text(const char *path, char *text)
         fclose(file);
     if (error)
         return MOE_REFUSE("cannot read the config %s: %s; give --config an INI file", path, strerror(error));
+    if (length == 0)
+        return MOE_REFUSE("the config %s is empty; fill it in, or leave out --config", path);
     const bool is_whole = length < LARGEST_CONFIG_BYTES;
     if (length >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0))
         MOE_TRY(recode(path, text, &length));
@@ -200,7 +215,7 @@ static size_t plain_bytes(const char *text)
 
 static void write_path(FILE *out, const char *name, const char *path)
 {
-    bool is_plain = !strpbrk(path, " #;'");
+    bool is_plain = !strpbrk(path, " #;'") && !strstr(path, NO_BREAK_SPACE);
     for (const char *at = path; *at && is_plain; at += plain_bytes(at))
         is_plain = plain_bytes(at) > 0;
     fprintf(out, "%s = %s", name, is_plain ? "" : "\"");

@@ -1,0 +1,36 @@
+"""The command, and two small trained models that tests only read."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("tests.end_to_end.command")
+
+from tests.end_to_end.command import SMALL_MODEL, Moerig  # noqa: E402
+from tests.end_to_end.training_runs import prose  # noqa: E402
+
+
+@pytest.fixture
+def moerig(build: Path, device: str, tmp_path: Path) -> Moerig:
+    return Moerig(build / "moerig", device, tmp_path)
+
+
+def train(moerig: Moerig, data: str) -> Path:
+    moerig.output(f"train {SMALL_MODEL} --ranks 1 --steps 120 --lr 5e-3 --warmup 5 --out run --data", data)
+    return moerig.folder / "run"
+
+
+@pytest.fixture(scope="session")
+def text_run(build: Path, device: str, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "data.txt").write_text(prose(20_000))
+    return train(Moerig(build / "moerig", device, folder), "data.txt")
+
+
+@pytest.fixture(scope="session")
+def token_run(build: Path, device: str, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """It has learnt to count from 300 to 339, and round again."""
+    folder = tmp_path_factory.mktemp("tokens")
+    (300 + np.arange(20_000) % 40).astype("<u2").tofile(folder / "data.bin")
+    return train(Moerig(build / "moerig", device, folder), "data.bin")
