@@ -40,6 +40,7 @@ def mpirun() -> Callable[[int], list[str]]:
             *("--bind-to", "none"),
             *("--stdin", "none"),
             *("--mca", "pml", "ob1"),
+            *("--mca", "btl", "^tcp,openib,ofi,uct,usnic"),
             *("-x", "OMP_NUM_THREADS=1"),
             *("-n", str(ranks)),
         ]

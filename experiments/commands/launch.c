@@ -32,11 +32,11 @@ typedef struct {
     int stop_signal; /* the first one passed on, or 0 */
 } launcher;
 
-/* Unless the user has set them. All ranks are on this host, so the search for network fabrics is skipped;
+/* Unless the user has set them. All ranks are on this host, so only shared memory is needed;
  * and containers often forbid one process to read another's memory. */
 static const char *const MPIRUN_SETTINGS[][2] = {
     {"OMPI_MCA_pml", "ob1"},
-    {"OMPI_MCA_btl", "^openib,ofi,uct,usnic"},
+    {"OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"},
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
 };
 

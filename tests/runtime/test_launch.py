@@ -28,7 +28,9 @@ def start(driver: str) -> Iterator[Callable[[str], Job]]:
         launcher = subprocess.Popen([driver, "2", action], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         started.append(launcher)
         assert launcher.stdout is not None
-        return launcher, [int(launcher.stdout.readline().split()[0]) for _ in range(2)]
+        lines = [launcher.stdout.readline() for _ in range(2)]
+        assert all(lines), launcher.communicate(timeout=30)
+        return launcher, [int(line.split()[0]) for line in lines]
 
     yield start_job
     for launcher in started:

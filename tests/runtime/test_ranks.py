@@ -62,12 +62,13 @@ def test_transfers_arrive_whole_and_are_timed(
     assert_all_cases_pass([*(mpirun(ranks) if ranks > 1 else []), driver, transport], group_sizes)
 
 
-def test_waiting_is_measured_on_a_common_clock(mpirun: Mpirun, driver: str) -> None:
-    skewed = ["unshare", "--time", "--monotonic", "5000", "--fork"]
-    if run([*skewed, "true"]).returncode != 0:
+def test_waiting_is_measured_on_a_common_clock(mpirun: Mpirun, driver: str, tmp_path: Path) -> None:
+    skewed = "unshare --time --fork --monotonic $((OMPI_COMM_WORLD_RANK % 2 * 5000))"
+    if run(["sh", "-c", f"{skewed} true"]).returncode != 0:
         pytest.skip("cannot give a process a clock of its own here")
-    others = [":", "-n", "1", *skewed, driver, "mpi", "3", ":", "-n", "1", driver, "mpi"]
-    assert_all_cases_pass([*mpirun(1), driver, "mpi", "3", *others], [3])
+    script = tmp_path / "skew"
+    script.write_text(f'exec {skewed} "$@"')
+    assert_all_cases_pass([*mpirun(3), "sh", str(script), driver, "mpi"], [3])
 
 
 def test_a_message_may_exceed_two_gibibytes(mpirun: Mpirun, driver: str) -> None:
