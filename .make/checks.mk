@@ -2,7 +2,7 @@
 
 .PHONY: run test test-c test-sanitized test-peers test-gpu lint lint-layers lint-format lint-tidy lint-scripts format
 
-RUN_STEPS ?= 800
+RUN_STEPS ?= 1000
 RUN_TEXT := $(wildcard *.md docs/*.md) $(call find,$(FOLDERS),*.[ch])
 
 run: $(BUILD)/moerig
