@@ -137,7 +137,8 @@ typedef struct {
     float mean, deviation;
 } moe_draw_args;
 
-/* For `to_reals` (rounding to nearest) and `to_floats`. Nothing happens if both are the same memory. */
+/* For `to_reals` (rounding to nearest) and `to_floats`. Where reals are floats, both may be the same memory.
+ */
 typedef struct {
     float *floats;
     void *reals;

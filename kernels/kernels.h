@@ -52,6 +52,7 @@ typedef struct {
     void (*close)(moe_backend *backend);
     /* Refuses a shape that these kernels cannot run, with the nearest that they can. */
     moe_status (*check_shape)(moe_kernel_shape shape);
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator */
 #define MOE_KERNEL_FIELD(name, args_type) moe_status (*name)(moe_backend *, const args_type *);
     MOE_KERNEL_LIST(MOE_KERNEL_FIELD)
 #undef MOE_KERNEL_FIELD
@@ -78,5 +79,6 @@ size_t moe_real_bytes(moe_device_kind kind);
 moe_status moe_backend_open(moe_device *device, moe_kernel_class kernel_class, moe_backend **backend);
 void moe_backend_close(moe_backend *backend);
 
-/* Runs a kernel on named arguments: MOE_RUN(backend, sum, .values = v, .count = n, .total = t). */
+/* Runs a kernel that has a type of arguments to itself: MOE_RUN(backend, sum, .values = v, .count = n, ...).
+ */
 #define MOE_RUN(backend, kernel, ...) (backend)->kernels->kernel(backend, &(moe_##kernel##_args){__VA_ARGS__})
