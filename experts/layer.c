@@ -7,6 +7,11 @@ static void *skip(const void *items, size_t count, size_t item_bytes)
     return items ? (char *)items + count * item_bytes : NULL;
 }
 
+static bool sends_tokens(const moe_stack *stack)
+{
+    return moe_plan_destinations(stack->plan_shape) > 0;
+}
+
 static moe_round_view view_round(moe_stack *stack, int layer_index, int round_index, const moe_layer_io *io)
 {
     const moe_layer *layer = &stack->layers[layer_index];
@@ -23,7 +28,7 @@ static moe_round_view view_round(moe_stack *stack, int layer_index, int round_in
         .guests = round->loads[stack->place].guests,
         .io = *io,
         .choices = layer->router.choices + first_choice,
-        .send_slots = stack->shape.places > 1 ? layer->send_slots + first_choice : NULL,
+        .send_slots = sends_tokens(stack) ? layer->send_slots + first_choice : NULL,
         .weight_gradients = skip(stack->scratch.weight_gradients, first_choice, sizeof(float)),
     };
     view.io.x = skip(io->x, round->first_token, vector_bytes);
@@ -77,12 +82,12 @@ static moe_experts_args experts_args(const moe_round_view *view)
     };
 }
 
-/* Ranks swap counts and derive the rounds: the layer's only host wait, and none in a group of one. */
+/* Ranks swap counts and derive the rounds: the layer's only host wait, and none if no token travels. */
 static moe_status plan(moe_stack *stack, int layer_index, int tokens)
 {
     moe_layer *layer = &stack->layers[layer_index];
     const int places = stack->shape.places;
-    if (places == 1) {
+    if (!sends_tokens(stack)) {
         stack->group_traffic[0] = (moe_traffic){.tokens = tokens, .rows = tokens * stack->shape.top_k};
     } else {
         MOE_TRY(MOE_RUN(stack->rank->backend, count_traffic, .choices = layer->router.choices,
@@ -110,10 +115,11 @@ static moe_status make_rows(const moe_round_view *view)
     const moe_stack *stack = view->stack;
     const moe_rows *rows = view->rows;
     const moe_experts_args experts = experts_args(view);
+    const moe_choice *own_choices = stack->shape.loopback ? stack->no_choices : view->choices;
     MOE_TRY(moe_wire_start_dispatch(view));
     MOE_TRY(moe_wire_finish(view));
     MOE_TRY(MOE_RUN(
-        view->backend, sort_choices, .choices = {view->choices, stack->scratch.guest_choices, view->tokens},
+        view->backend, sort_choices, .choices = {own_choices, stack->scratch.guest_choices, view->tokens},
         .bucket_of = stack->held_index_of, .slots = rows->slots, .starts = rows->starts,
         .row_token = rows->row_token, .row_weight = rows->row_weight, .tokens = view->tokens + view->guests,
         .top_k = stack->shape.top_k, .buckets = stack->held_experts));

@@ -12,6 +12,9 @@ typedef struct {
     bool renormalise;
     bool training; /* whether backward will be called */
     int places;    /* the ranks in a group */
+    /* For timing the path of several ranks in a group of one: the rank takes its own tokens as guests, and a
+     * copy stands in for the wire. */
+    bool loopback;
     size_t real_bytes;
     size_t spare_bytes; /* what the pool may take beyond its usual margin, if uneven routing could use it */
 } moe_stack_shape;
@@ -37,7 +40,8 @@ typedef struct {
 
 typedef struct moe_stack moe_stack;
 
-/* Refuses a shape whose rows could not be numbered in 32 bits. Needs no device. */
+/* Refuses a shape whose rows could not be numbered in 32 bits, and loopback in a larger group. Needs no
+ * device. */
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack);
 void moe_stack_destroy(moe_stack *stack);
 

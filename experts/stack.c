@@ -58,13 +58,16 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
         return MOE_REFUSE(
             "one pass could bring %lld rows to a rank, past the limit of %d; lower --micro-batch",
             (long long)most_rows, INT32_MAX / 2);
+    if (shape->loopback && shape->places > 1)
+        return MOE_REFUSE("loopback is for a group of one rank, but this one has %d", shape->places);
     moe_stack *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL("out of host memory for the layers");
     made->shape = *shape;
     made->plan_shape = (moe_plan_shape){.placement = {.experts = shape->experts, .places = shape->places},
                                         .tokens = shape->tokens,
-                                        .top_k = shape->top_k};
+                                        .top_k = shape->top_k,
+                                        .loopback = shape->loopback};
     const double margin = pool_margin + (double)shape->spare_bytes / (double)pool_bytes(made, 1);
     made->pool_bytes = shape->training ? pool_bytes(made, margin) : 0;
     made->round_limit = moe_plan_round_limit(made->plan_shape, MAX(margin, round_margin));
@@ -95,7 +98,7 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
 {
     const moe_stack_shape *shape = &stack->shape;
     const moe_load limit = stack->round_limit;
-    const size_t packed = (size_t)shape->tokens * MIN(shape->top_k, shape->places - 1);
+    const size_t packed = (size_t)shape->tokens * MIN(shape->top_k, moe_plan_destinations(stack->plan_shape));
     const size_t vector_bytes = shape->width * shape->real_bytes;
     moe_stack_scratch *scratch = &stack->scratch;
 
@@ -125,6 +128,8 @@ void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch)
     stack->owner_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
     stack->remote_owner_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
     stack->held_index_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
+    if (shape->loopback)
+        stack->no_choices = moe_arena_take(tables, shape->tokens, shape->top_k * sizeof(moe_choice));
 
     const size_t statistics_count = moe_router_statistics_count(shape->experts);
     stack->statistics = moe_arena_take(scratch, shape->layers, statistics_count * sizeof(float));
@@ -154,13 +159,16 @@ moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank)
     for (int expert = 0; expert < placement.experts; expert++) {
         owner[expert] = moe_placement_owner(placement, expert);
         const bool is_held = owner[expert] == stack->place;
-        remote_owner[expert] = is_held ? -1 : owner[expert];
+        remote_owner[expert] = is_held && !stack->shape.loopback ? -1 : owner[expert];
         held_index[expert] = is_held ? expert - moe_placement_first(placement, stack->place) : -1;
     }
     const size_t bytes = placement.experts * sizeof(int32_t);
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->owner_of, owner, bytes));
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->remote_owner_of, remote_owner, bytes));
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->held_index_of, held_index, bytes));
+    if (stack->shape.loopback) /* every expert becomes -1 */
+        MOE_TRY(moe_device_fill(rank->device, stack->no_choices, 0xff,
+                                sizeof(moe_choice) * stack->shape.tokens * stack->shape.top_k));
     return moe_device_finish(rank->device);
 }
 

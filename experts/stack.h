@@ -50,6 +50,9 @@ struct moe_stack {
 
     /* By expert: its owner's place; the same, but -1 for this rank's; its index here, or -1. */
     int32_t *owner_of, *remote_owner_of, *held_index_of;
+    /* Under loopback this rank's experts count as remote too, and the experts' sort reads these [tokens,
+     * top_k] for the own tokens, so that it finds each choice once: among the guests. */
+    moe_choice *no_choices;
 
     /* Every rank follows how full every place's pool is, so all agree on which rounds are saved. */
     char *pool;

@@ -22,6 +22,15 @@ static int list_messages(const moe_round_view *view, const int *tokens_by_place,
     return count;
 }
 
+/* The wire of a rank that is its own guest. */
+static moe_status loop_back(moe_device *device, const moe_all_to_all *transfer)
+{
+    for (int i = 0; i < transfer->send_count && i < transfer->receive_count; i++)
+        MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, transfer->receives[i].data,
+                                transfer->sends[i].data, transfer->sends[i].bytes));
+    return MOE_OK;
+}
+
 static moe_status start(const moe_round_view *view, moe_transfer_kind phase, const cargo *cargoes, int count)
 {
     moe_message at_home[MOST_CARGOES * MOE_MAX_RANKS];
@@ -42,6 +51,8 @@ static moe_status start(const moe_round_view *view, moe_transfer_kind phase, con
         .receives = outward ? at_experts : at_home,
         .receive_count = outward ? experts_count : home_count,
     };
+    if (view->stack->shape.loopback)
+        return loop_back(view->stack->rank->device, &transfer);
     return moe_exchange_start(view->stack->rank->exchange, &transfer, &view->stack->in_flight);
 }
 

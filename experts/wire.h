@@ -1,5 +1,5 @@
 /* What a round puts on the wire. A token travels to a place once, however many of its experts live there,
- * and never to its own. Private to experts/. */
+ * and to its own only under loopback. Private to experts/. */
 #pragma once
 
 #include "experts/stack.h"
@@ -15,7 +15,7 @@ typedef struct {
     /* These start at the round's first token. */
     moe_layer_io io;
     const moe_choice *choices;
-    int32_t *send_slots; /* NULL in a group of one, which sends nothing */
+    int32_t *send_slots; /* NULL if no token travels */
     float *weight_gradients;
 } moe_round_view;
 

@@ -3,6 +3,11 @@
 #include <math.h>
 #include <sys/param.h>
 
+int moe_plan_destinations(moe_plan_shape shape)
+{
+    return shape.placement.places - !shape.loopback;
+}
+
 int moe_plan_piece_tokens(moe_plan_shape shape)
 {
     return (shape.tokens + shape.placement.places - 1) / shape.placement.places;
@@ -13,7 +18,9 @@ static moe_load worst_load(moe_plan_shape shape, int tokens)
 {
     const int places = shape.placement.places;
     const int rows_each = MIN(shape.top_k, moe_placement_count(shape.placement, 0));
-    return (moe_load){.tokens = tokens, .guests = (places - 1) * tokens, .rows = places * tokens * rows_each};
+    return (moe_load){.tokens = tokens,
+                      .guests = moe_plan_destinations(shape) * tokens,
+                      .rows = places * tokens * rows_each};
 }
 
 moe_load moe_plan_even_load(moe_plan_shape shape, double margin)
@@ -51,7 +58,7 @@ static bool add_piece(const moe_plan_input *input, int piece, moe_round *round)
         for (int from = 0; from < places; from++) {
             const moe_traffic traffic = input->traffic[(from * places + piece) * places + to];
             load->rows += traffic.rows;
-            if (from == to)
+            if (from == to && !input->shape.loopback)
                 continue;
             load->guests += traffic.tokens;
             if (from == input->place)

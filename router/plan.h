@@ -21,14 +21,18 @@ typedef struct {
     moe_placement placement;
     int tokens; /* the most on one rank */
     int top_k;
+    bool loopback; /* a rank's tokens for its own experts travel too, and arrive as guests */
 } moe_plan_shape;
 
 typedef struct {
     int first_token, tokens; /* this rank's */
-    int sent[MOE_MAX_RANKS]; /* tokens, by place; 0 for this rank's own */
+    int sent[MOE_MAX_RANKS]; /* tokens, by place; 0 for this rank's own, but under loopback */
     int received[MOE_MAX_RANKS];
     moe_load loads[MOE_MAX_RANKS];
 } moe_round;
+
+/* The places that a rank sends tokens to. */
+int moe_plan_destinations(moe_plan_shape shape);
 
 int moe_plan_piece_tokens(moe_plan_shape shape);
 

@@ -74,6 +74,15 @@ static moe_status find_shape(const benchmark *chosen, const char *name, const mo
     return MOE_REFUSE("bench %s has no shape '%s'; choose from:%s", chosen->name, name, names);
 }
 
+static moe_status check_loopback(const moe_options *options)
+{
+    if (options->loopback && options->ranks > 1)
+        return MOE_REFUSE("--loopback makes one rank stand in for several, but there are %d; run it on one "
+                          "rank, or leave it out to time the real exchange",
+                          options->ranks);
+    return MOE_OK;
+}
+
 static moe_status prepare(moe_options *options)
 {
     moe_strings *arguments = &options->arguments;
@@ -84,6 +93,7 @@ static moe_status prepare(moe_options *options)
         MOE_TRY(find_shape(chosen, arguments->items[i], &shape));
     if (chosen->work == &moe_bench_layer && options->micro_batch > 0)
         return MOE_REFUSE("bench layer runs its tokens in one pass; leave out --micro-batch");
+    MOE_TRY(check_loopback(options));
     if (options->ranks == 0 && !moe_world_was_launched())
         options->ranks = 1;
     if (arguments->count > 1)
@@ -164,6 +174,7 @@ static json_t *make_row(const moe_session *session, const benchmark *chosen, con
     json_object_set_new(row, "expert_ranks", json_integer(session->world->group_ranks));
     json_object_set_new(row, "transport", json_string(moe_exchange_transport_name(rank->exchange)));
     json_object_set_new(row, "shared_gpu", json_boolean(moe_exchange_shares_gpu(rank->exchange)));
+    json_object_set_new(row, "loopback", json_boolean(session->options.loopback));
     if (tracing != MOE_TRACING_OFF) {
         json_t *parts = json_object();
         for (int part = 0; part <= MOE_PARTS; part++)
@@ -178,6 +189,14 @@ static json_t *make_row(const moe_session *session, const benchmark *chosen, con
         json_object_set_new(row, "tracing_cost", rounded(ms / untraced_ms - 1, 5));
     }
     return row;
+}
+
+static void add_sgemm(json_t *row, moe_sgemm_rate sgemm)
+{
+    const double tflops = json_number_value(json_object_get(row, "tflops"));
+    json_object_set_new(row, "threads", json_integer(sgemm.threads));
+    json_object_set_new(row, "sgemm_tflops", rounded(sgemm.tflops, 6));
+    json_object_set_new(row, "sgemm_share", rounded(tflops / sgemm.tflops, 4));
 }
 
 /* Each shape opens the rank anew, for groups that suit its experts and a peak of memory that is its own. */
@@ -205,7 +224,13 @@ static moe_status run_shape(moe_session *session, const benchmark *chosen, const
     }
     double peak_bytes = (double)session->rank.device->peak_bytes;
     MOE_TRY(moe_world_max(session->world, MOE_TEAM_ALL, &peak_bytes, 1));
+    const bool wants_sgemm = chosen->work == &moe_bench_step && session->rank.device->kind == MOE_DEVICE_CPU;
+    moe_sgemm_rate sgemm = {0};
+    if (wants_sgemm)
+        MOE_TRY(moe_bench_sgemm(session, &sgemm));
     *row = make_row(session, chosen, shape, &times, peak_bytes);
+    if (wants_sgemm)
+        add_sgemm(*row, sgemm);
     return MOE_OK;
 }
 
@@ -214,6 +239,7 @@ static moe_status run(moe_session *session)
     const moe_options *options = &session->options;
     const benchmark *chosen = NULL;
     MOE_TRY(find_benchmark(options->arguments.items[0], &chosen));
+    MOE_TRY(moe_session_agree(session, check_loopback(options))); /* a launcher's ranks are known only now */
     json_t *rows = json_array();
     moe_status status = MOE_OK;
     for (int i = 1; i < options->arguments.count && status == MOE_OK; i++) {

@@ -23,5 +23,13 @@ typedef struct {
 
 extern const moe_bench_work moe_bench_layer, moe_bench_step;
 
+/* The best rate of a large OpenBLAS sgemm that all ranks run at once, each on its own threads. Collective. */
+typedef struct {
+    double tflops; /* over all ranks */
+    int threads;   /* of this rank */
+} moe_sgemm_rate;
+
+moe_status moe_bench_sgemm(moe_session *session, moe_sgemm_rate *rate);
+
 #define MOE_BENCH_BALANCE_LOSS 0.01F
 #define MOE_BENCH_Z_LOSS 0.001F

@@ -134,6 +134,7 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
         .renormalise = config->top_k > 1,
         .training = true,
         .places = world->group_ranks,
+        .loopback = session->options.loopback,
         .real_bytes = rank->backend->real_bytes,
         .spare_bytes = MOE_SPARE_BYTES,
     };

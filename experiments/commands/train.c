@@ -29,6 +29,9 @@ static moe_status prepare(moe_options *options)
     if (options->resume && options->force)
         return MOE_REFUSE("--resume keeps the results in %s, and --force removes them; give only one",
                           options->out);
+    if (options->no_checkpoint && (options->resume || options->keep_every > 0))
+        return MOE_REFUSE("--no-checkpoint writes no checkpoint, but --%s is about them; give only one",
+                          options->resume ? "resume" : "keep-every");
     moe_run_folder folder;
     MOE_TRY(moe_run_folder_name(&folder, options->out));
     return options->resume ? moe_resume_options(options, &folder) : MOE_OK;
@@ -200,8 +203,11 @@ static moe_status report(const job *work)
                                      moe_parameters_active(parameters, session->options.top_k)};
     if (work->outcome.signal != 0) {
         session->exit_status = 128 + work->outcome.signal;
-        moe_say(session, "Stopped by a signal, with a checkpoint of step %lld; add --resume to go on",
-                (long long)work->outcome.tally.saved_step);
+        if (session->options.no_checkpoint)
+            moe_say(session, "Stopped by a signal, with no checkpoint");
+        else
+            moe_say(session, "Stopped by a signal, with a checkpoint of step %lld; add --resume to go on",
+                    (long long)work->outcome.tally.saved_step);
     }
     if (session->options.json)
         return moe_print_json(session, summary_as_json(&summary));

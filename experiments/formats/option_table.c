@@ -111,6 +111,8 @@ const moe_option moe_option_table[] = {
      .help = "steps between checkpoints; 0 is only at the end"},
     {"keep-every", INT64(keep_every, 0, 1e10), USE("0", TRAIN, FREE),
      .help = "steps between checkpoints that are kept; 0 keeps only the latest"},
+    {"no-checkpoint", SWITCH(no_checkpoint), USE(NULL, TRAIN, UNSAVED),
+     .help = "write no checkpoint at all, when only the trace is wanted"},
     {"trace-every", INT64(trace_every, 1, 1e10), USE("auto", TRAIN, FREE),
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
 
@@ -123,6 +125,8 @@ const moe_option moe_option_table[] = {
 
     {"tracing", CHOICE(tracing, "on|off|both"), USE("on", BENCH, UNSAVED),
      .help = "both alternates traced and untraced repeats, and reports the cost", .group = "timing"},
+    {"loopback", SWITCH(loopback), USE(NULL, BENCH, UNSAVED),
+     .help = "run the path of several ranks on one, with a copy in place of the wire"},
 };
 
 const int moe_option_count = sizeof moe_option_table / sizeof *moe_option_table;

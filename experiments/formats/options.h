@@ -73,12 +73,14 @@ typedef struct {
     int64_t checkpoint_every; /* 0: only after the last step */
     int64_t keep_every;       /* 0: keep only the latest checkpoint */
     int64_t trace_every;      /* auto; train chooses it */
+    bool no_checkpoint;
 
     char *prompt;
     int tokens;
     double temperature;
 
     int tracing; /* MOE_TRACING_* */
+    bool loopback;
 
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;

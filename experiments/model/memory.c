@@ -106,6 +106,7 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
         .renormalise = config->renormalise,
         .training = options->use == MOE_USE_TRAINING,
         .places = places,
+        .loopback = options->loopback,
         .real_bytes = model->real_bytes,
         .spare_bytes = options->spare_bytes,
     };

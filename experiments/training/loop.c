@@ -153,7 +153,7 @@ static moe_status run_to_end(loop *run)
         MOE_TRY(run_steps(run));
         if (wants_evaluation(run, state->step))
             MOE_TRY(evaluate(run));
-        if (wants_checkpoint(run, state->step))
+        if (wants_checkpoint(run, state->step) && !run->options->no_checkpoint)
             MOE_TRY(save(run));
     }
     double peak_bytes = (double)moe_model_rank(run->training->model)->device->peak_bytes;

@@ -1,6 +1,7 @@
 """The rows of `moerig bench`."""
 
 import json
+from collections.abc import Callable
 
 import pytest
 
@@ -32,6 +33,10 @@ def test_a_row_counts_the_work_of_its_shape(
     assert row["peak_gib"] > 0
     assert [part for part, ms in row["parts_ms"].items() if ms > 0] == parts.split(), row
     assert max(row["parts_ms"].values()) <= row["ms"], row
+    assert ("sgemm_tflops" in row) == (kind == "step" and moerig.device == "cpu")
+    if "sgemm_tflops" in row:
+        assert row["threads"] == 1
+        assert row["sgemm_share"] == pytest.approx(row["tflops"] / row["sgemm_tflops"], rel=1e-2)
 
 
 def test_tracing_can_be_off_or_compared(moerig: Moerig) -> None:
@@ -49,3 +54,17 @@ def test_unknown_names_are_refused_before_anything_runs(moerig: Moerig) -> None:
     assert "cpu tiny base many" in moerig.refusal("bench step cpu small --ranks 2")
     assert "layer or step" in moerig.refusal("bench kernel")
     assert "usage: moerig bench" in moerig.refusal("bench")
+
+
+@pytest.mark.parametrize("kind", ["layer", "step"])
+def test_loopback_is_named_in_the_row_and_takes_memory_for_guests(moerig: Moerig, kind: str) -> None:
+    plain, looped = (
+        json.loads(moerig.output(f"bench {kind} {flags}")) for flags in ("cpu", "cpu --loopback")
+    )
+    assert (plain["loopback"], looped["loopback"]) == (False, True)
+    assert looped["peak_gib"] > plain["peak_gib"]
+
+
+def test_loopback_is_refused_on_several_ranks(moerig: Moerig, mpirun: Callable[[int], list[str]]) -> None:
+    assert "run it on one rank" in moerig.refusal("bench step cpu --loopback --ranks 2")
+    assert "run it on one rank" in moerig.refusal("bench layer cpu --loopback", launcher=mpirun(2))

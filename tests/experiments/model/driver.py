@@ -35,6 +35,7 @@ class Case:
     pass_sequences: int = 0  # over all ranks, rounded up to a multiple of them; 0 for the whole batch
     expert_ranks: int = 0  # 0 for the largest groups
     spare_bytes: int = 0
+    loopback: bool = False
     logit_tokens: int = 0  # the most that the classifier takes at a time; 0 leaves that to the model
     is_poisoned: bool = True  # scratch and gradients hold NaN before each step, or zeros before the first
     draws_weights: bool = False

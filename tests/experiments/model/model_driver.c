@@ -140,6 +140,23 @@ static moe_status dump_routers(const job *j)
     return dump_host(j, "routing", j->routing, sizeof(int32_t) * j->config.layers * tokens * j->config.top_k);
 }
 
+/* What the latest pass left on its way to the experts: the choices that the last layer packed, and for each
+ * layer the guests that came. */
+static moe_status dump_wire(const job *j)
+{
+    const moe_stack *stack = j->model->stack;
+    json_t *guests = json_array();
+    json_object_set_new(j->results, "guests", guests);
+    for (int layer = 0; layer < j->config.layers; layer++)
+        json_array_append_new(guests,
+                              json_integer(stack->layers[layer].rounds[0].loads[stack->place].guests));
+    if (!stack->shape.loopback)
+        return MOE_OK;
+    const size_t words =
+        (size_t)stack->layers[0].rounds[0].tokens * j->config.top_k * sizeof(moe_choice) / sizeof(float);
+    return dump(j, "packed_choices", (const float *)stack->scratch.packed_choices, words);
+}
+
 static moe_status dump_state(const job *j)
 {
     const moe_parameters *parameters = &j->model->parameters;
@@ -147,6 +164,7 @@ static moe_status dump_state(const job *j)
     MOE_TRY(dump(j, "gradients", parameters->gradients, parameters->count));
     MOE_TRY(dump(j, "first_moments", parameters->first_moments, parameters->count));
     MOE_TRY(dump(j, "second_moments", parameters->second_moments, parameters->count));
+    MOE_TRY(dump_wire(j));
     return dump_routers(j);
 }
 
@@ -268,7 +286,8 @@ static moe_status run_model(job *j)
     const moe_model_options options = {.config = j->config,
                                        .use = (moe_model_use)integer(j, "use"),
                                        .sequences = integer(j, "micro_batch"),
-                                       .spare_bytes = (size_t)number(j, "spare_bytes")};
+                                       .spare_bytes = (size_t)number(j, "spare_bytes"),
+                                       .loopback = integer(j, "loopback")};
     MOE_TRY(moe_model_create(j->rank, &options, &j->model));
     if (integer(j, "logit_tokens") > 0 && integer(j, "logit_tokens") < j->model->logit_tokens)
         j->model->logit_tokens = integer(j, "logit_tokens");
