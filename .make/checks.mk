@@ -1,6 +1,6 @@
 # The first run, the tests and the linters.
 
-.PHONY: run test test-c test-sanitized test-peers test-gpu lint lint-layers lint-format lint-tidy lint-scripts format
+.PHONY: run test test-c test-sanitized test-peers test-gpu speed lint lint-layers lint-format lint-tidy lint-scripts format
 
 RUN_STEPS ?= 1000
 RUN_TEXT := $(wildcard *.md docs/*.md) $(call find,$(FOLDERS),*.[ch])
@@ -36,6 +36,11 @@ test-gpu: test-programs
 	$(if $(filter 0,$(CUDA)),@echo "This build has no CUDA; see docs/building.md." >&2; exit 1)
 	@export MOERIG_TEST_DEVICE=cuda; $(RUN_C_TESTS); \
 	    $(call pytest,gpu) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; $(VERDICT)
+
+speed: $(BUILD)/moerig
+	$(if $(and $(PEER),$(TEXT)),,@echo "Give PEER=torch_moe.py and TEXT=FILE; see docs/testing.md." >&2; exit 2)
+	@$(call python,peers) tests/peers/compare_speed.py "$(PEER)" $(BUILD)/moerig "$(TEXT)" \
+	    --rows $(BUILD)/speed.jsonl $(SPEED_FLAGS)
 
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy

@@ -139,6 +139,18 @@ def test_a_live_folder_is_refused_whatever_the_flags(runner: Runner) -> None:
         assert runner.trace("run", swmr=True)["train/step"][0] == 1
 
 
+def test_no_checkpoint_leaves_a_whole_trace_and_nothing_else(runner: Runner) -> None:
+    runner.train("run", no_checkpoint=True, checkpoint_every=2)
+    assert not list((runner.folder / "run").glob("checkpoint*"))
+    assert runner.trace("run")["train/step"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert "--resume" in runner.refusal("run", no_checkpoint=True, resume=True)
+    assert "--keep-every" in runner.refusal("kept", no_checkpoint=True, keep_every=2)
+    with runner.live("stopped", no_checkpoint=True, **ENDLESS) as process:
+        process.terminate()
+        assert "with no checkpoint" in process.communicate(timeout=60)[1]
+    assert not list((runner.folder / "stopped").glob("checkpoint*"))
+
+
 def test_the_saved_config_repeats_the_run(runner: Runner) -> None:
     runner.train("first", dropout=0.1, seed=5)
     config, out = runner.folder / "first" / "config.ini", runner.folder / "second"
