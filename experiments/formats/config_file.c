@@ -3,10 +3,10 @@
  * inih parses each line's form: section, comment, or name and separator. Its lines are limited to 200 bytes,
  * and it knows no quotes, so it sees only the start of a line, and the value comes from the whole line. */
 #include "experiments/formats/option_table.h"
+#include "experiments/formats/pasted_text.h"
 
 #include <ctype.h>
 #include <errno.h>
-#include <iconv.h>
 #include <ini.h>
 #include <stdlib.h>
 #include <string.h>
@@ -149,26 +149,6 @@ moe_status moe_options_read_text(moe_options *options, const char *text, const c
     return reader.status;
 }
 
-/* Turns the UTF-16 that Windows tools save into UTF-8. `text` has room for it. */
-static moe_status recode(const char *path, char *text, size_t *length)
-{
-    char *wide = malloc(*length);
-    if (!wide)
-        return MOE_FAIL("out of memory");
-    memcpy(wide, text, *length);
-    char *from = wide;
-    char *to = text;
-    size_t room = 2 * *length;
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    const bool is_open = (intptr_t)converter != -1;
-    const bool converted = is_open && iconv(converter, &from, length, &to, &room) != (size_t)-1;
-    if (is_open)
-        iconv_close(converter);
-    free(wide);
-    *length = (size_t)(to - text);
-    return converted ? MOE_OK : MOE_REFUSE("%s is damaged UTF-16; save it as UTF-8", path);
-}
-
 /* `text` has room for twice the largest config. */
 static moe_status load_text(const char *path, char *text)
 {
@@ -186,8 +166,7 @@ static moe_status load_text(const char *path, char *text)
     if (length == 0)
         return MOE_REFUSE("the config %s is empty; fill it in, or leave out --config", path);
     const bool is_whole = length < LARGEST_CONFIG_BYTES;
-    if (length >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0))
-        MOE_TRY(recode(path, text, &length));
+    MOE_TRY(moe_recode_utf16(path, text, &length));
     if (!is_whole || memchr(text, 0, length))
         return MOE_REFUSE("%s is not a config; give --config an INI file of 'name = value' lines in UTF-8",
                           path);
