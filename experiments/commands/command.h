@@ -24,6 +24,9 @@ typedef struct {
     unsigned bit;        /* its MOE_FOR_* */
     int min_arguments, max_arguments;
 
+    /* It runs as one process, with `ranks` left as asked, unless the user's mpirun or srun started it. */
+    bool starts_own_ranks;
+
     /* Runs before the world opens, in the launcher and again in every rank, so it prints and writes nothing.
      * The place to refuse early, to call moe_options_resume, and to set `ranks` if that is 0 and the usual
      * default does not suit. May be NULL. */

@@ -118,9 +118,10 @@ static moe_status serve(moe_session *session, const request *asked)
         return asked->wants_version ? print_version() : print_help(asked->command);
     }
     const int asked_ranks = moe_options_given(&session->options, "ranks") ? session->options.ranks : 0;
-    if (asked_ranks > 0 && asked_ranks != world->ranks)
+    if (asked_ranks > 0 && asked_ranks != world->ranks && moe_world_was_launched())
         moe_say(session, "Note: --ranks is ignored, as mpirun or srun started %d", world->ranks);
-    session->options.ranks = world->ranks;
+    if (!asked->command->starts_own_ranks || moe_world_was_launched())
+        session->options.ranks = world->ranks;
     MOE_TRY(moe_share_cores(world));
     return asked->command->run(session);
 }
@@ -174,7 +175,8 @@ int main(int argc, char **argv)
     const moe_status status = read_request(argc, argv, &asked, &session.options);
 
     int exit_status = 0;
-    if (status == MOE_OK && !asked.wants_help && session.options.ranks > 1 && !moe_world_was_launched()) {
+    const bool runs = status == MOE_OK && asked.command && !asked.wants_help;
+    if (runs && !asked.command->starts_own_ranks && session.options.ranks > 1 && !moe_world_was_launched()) {
         const moe_status launched = moe_launch(session.options.ranks, argv, &exit_status);
         if (launched != MOE_OK)
             exit_status = report(launched);
