@@ -1,0 +1,164 @@
+"""Checks `moerig predict` against training on slowed links, and prints the table of docs/predict.md.
+
+Each case trains twice on two CPU ranks: through shared memory, and as two hosts on a link that tc slows.
+predict sees only the first run's trace and a profile of the slow link. It needs root, and two idle cores.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+
+ROOT = Path(__file__).resolve().parents[3]
+SLOWED_HOSTS = ROOT / "experiments/links/slowed-hosts.sh"
+MEDIAN_BAR, WORST_BAR = 0.10, 0.20
+STEPS, WARM_STEPS = 16, 2
+
+MODELS = {
+    "small": "--layers 4 --width 128 --heads 4 --context 64 --batch 12",
+    "shallow": "--layers 2 --width 128 --heads 4 --context 64 --batch 8",
+    "wide": "--layers 2 --width 256 --heads 4 --context 128 --batch 4",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    rate: str
+    model: str
+    experts: int
+    top_k: int
+    expert_width: int
+    more: str = ""
+
+    def options(self) -> list[str]:
+        experts = f"--experts {self.experts} --top-k {self.top_k} --expert-width {self.expert_width}"
+        return f"{MODELS[self.model]} {experts} {self.more}".split()
+
+
+# Fixed before the model was written. Add cases if need be, but never drop or change one that misses.
+CASES = [
+    Case("1gbit", "shallow", 4, 4, 3072),
+    Case("400mbit", "shallow", 4, 4, 3072),
+    Case("1gbit", "shallow", 4, 2, 2048),
+    Case("1gbit", "wide", 8, 4, 1024),
+    Case("1gbit", "small", 4, 2, 256),
+    Case("400mbit", "shallow", 2, 1, 4096),
+    Case("400mbit", "shallow", 3, 2, 2048),
+    Case("400mbit", "small", 16, 4, 128),
+    Case("400mbit", "small", 4, 2, 256, "--micro-batch 2"),
+    Case("400mbit", "small", 4, 2, 128, "--expert-ranks 1"),
+    Case("200mbit", "shallow", 8, 2, 1024),
+    Case("200mbit", "wide", 4, 1, 512),
+    Case("200mbit", "small", 32, 8, 64),
+    Case("100mbit", "shallow", 8, 2, 512),
+    Case("100mbit", "small", 4, 2, 256),
+    Case("100mbit", "shallow", 8, 1, 128),
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    measured: float
+    measured_share: float
+    predicted: float
+    low: float
+    high: float
+    predicted_share: float
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.measured - 1
+
+
+@dataclass(frozen=True)
+class Rig:
+    """Runs the program. What is already in `folder` is not measured again."""
+
+    program: Path
+    text: Path
+    folder: Path
+
+    def run(self, rate: str | None, *words: object) -> str:
+        hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
+        command = [str(word) for word in (*hosts, self.program, *words)]
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+        if done.returncode != 0:
+            raise RuntimeError(f"{' '.join(command)}\n{done.stderr}")
+        return done.stdout
+
+    def once(self, name: str, rate: str | None, *words: object) -> Path:
+        out = self.folder / name
+        if not (out / "done").exists():
+            self.run(rate, *words, "--device", "cpu", "--ranks", 2, "--out", out, "--force")
+            (out / "done").touch()
+        return out
+
+    def train(self, name: str, rate: str | None, case: Case) -> Path:
+        length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint")
+        return self.once(name, rate, "train", "--data", self.text, *length, *case.options())
+
+    def check(self, name: str, case: Case) -> Result:
+        profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", "4M")
+        fast = self.train(f"{name}-fast", None, case)
+        slow = self.train(f"{name}-slow", case.rate, case)
+        with h5py.File(slow / "trace.h5") as trace:
+            seconds = trace["train/seconds"][WARM_STEPS:]
+            share = trace["comm/exposed_seconds"][WARM_STEPS:].mean() / seconds.mean()
+            groups = int(trace.attrs["expert_ranks"])
+        answer = self.run(None, "predict", fast, "--link", profile, "--expert-ranks", groups, "--json")
+        (row,) = json.loads(answer)["predictions"]
+        predicted = (row[key] for key in ("step_seconds", "low", "high", "comm_share"))
+        return Result(statistics.median(seconds), share, *predicted)
+
+
+def describe(case: Case, result: Result) -> str:
+    cells = [
+        case.rate,
+        f"{case.model} `{case.more}`" if case.more else case.model,
+        f"{case.experts} x {case.expert_width}",
+        case.top_k,
+        f"{result.measured_share:.0%}",
+        f"{result.predicted_share:.0%}",
+        f"{result.measured * 1e3:.0f}",
+        f"{result.predicted * 1e3:.0f} ({result.low * 1e3:.0f} to {result.high * 1e3:.0f})",
+        f"{result.error:+.1%}",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", type=Path, help="the built moerig")
+    parser.add_argument("text", type=Path, help="a text file to train on")
+    parser.add_argument("folder", type=Path, help="for the runs; those already in it are kept")
+    parser.add_argument("--first", type=int, default=len(CASES), metavar="N", help="stop after N cases")
+    arguments = parser.parse_args()
+    rig = Rig(arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
+    rig.folder.mkdir(parents=True, exist_ok=True)
+
+    print("| link | model | experts | k | share | predicted share | step, ms | predicted, ms | error |")
+    print("|---" * 9 + "|")
+    results = []
+    for index, case in enumerate(CASES[: arguments.first]):
+        results.append(rig.check(f"case-{index}", case))
+        print(describe(case, results[-1]), flush=True)
+    errors = [abs(result.error) for result in results]
+    shares = [result.measured_share for result in results]
+    inside = sum(result.low <= result.measured <= result.high for result in results)
+    print(
+        f"\n{len(results)} cases, with shares from {min(shares):.0%} to {max(shares):.0%}: the error is "
+        f"{statistics.median(errors):.1%} at the median and {max(errors):.1%} at worst, and {inside} lie "
+        "within their range."
+    )
+    return 0 if statistics.median(errors) <= MEDIAN_BAR and max(errors) <= WORST_BAR else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
