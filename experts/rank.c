@@ -1,5 +1,7 @@
 #include "experts/rank.h"
 
+#include "runtime/rank_links.h"
+
 /* Settles AUTO alike on all ranks, and refuses a GPU that is not there. */
 static moe_status choose_device(moe_world *world, moe_device_kind *kind, int *index)
 {
@@ -17,7 +19,7 @@ static moe_status choose_device(moe_world *world, moe_device_kind *kind, int *in
     if (gpus == 0)
         return MOE_REFUSE("device is cuda, but rank %d has no GPU (%s); use --device cpu to run without one",
                           world->rank, why_none);
-    *index = world->host_rank % gpus;
+    *index = moe_choose_gpu(world, gpus);
     return MOE_OK;
 }
 

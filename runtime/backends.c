@@ -19,6 +19,15 @@ int moe_gpu_count(const char **why_none)
     return count;
 }
 
+void moe_gpu_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES])
+{
+    (void)index;
+    bus_id[0] = '\0';
+#ifdef MOE_WITH_CUDA
+    moe_cuda_bus_id(index, bus_id);
+#endif
+}
+
 const moe_device_ops *moe_find_device(moe_device_kind kind)
 {
 #ifdef MOE_WITH_CUDA

@@ -10,17 +10,20 @@
 typedef enum { MOE_DEVICE_CPU, MOE_DEVICE_CUDA, MOE_DEVICE_AUTO } moe_device_kind;
 typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS } moe_stream;
 
+enum { MOE_BUS_ID_BYTES = 32 };
+
 typedef struct moe_device_ops moe_device_ops;
 typedef struct moe_mark moe_mark;
 
 typedef struct {
     const moe_device_ops *ops;
     void *state;
-    moe_device_kind kind;       /* never AUTO */
-    int index;                  /* CUDA's number for the GPU */
-    char name[128];             /* "NVIDIA GeForce RTX 3090", or the processor's model */
-    char id[64];                /* the same in two processes exactly when they use the same GPU */
-    void *streams[MOE_STREAMS]; /* cudaStream_t on a GPU */
+    moe_device_kind kind;          /* never AUTO */
+    int index;                     /* CUDA's number for the GPU */
+    char name[128];                /* "NVIDIA GeForce RTX 3090", or the processor's model */
+    char id[64];                   /* the same in two processes exactly when they use the same GPU */
+    char bus_id[MOE_BUS_ID_BYTES]; /* "" for the CPU */
+    void *streams[MOE_STREAMS];    /* cudaStream_t on a GPU */
     size_t allocated_bytes, peak_bytes;
 
     /* Called again and again while the host waits for a mark; a failure ends the wait. The exchange sets
@@ -31,6 +34,9 @@ typedef struct {
 
 /* The usable GPUs. With none, `*why_none` says why: no CUDA in this build, no driver, or no card. */
 int moe_gpu_count(const char **why_none);
+
+/* The PCI address of a usable GPU, "0000:01:00.0", or "" if CUDA does not give it. */
+void moe_gpu_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES]);
 
 /* Opens the CPU or GPU `index`. `kind` is not AUTO. Closing NULL does nothing. */
 moe_status moe_device_open(moe_device_kind kind, int index, moe_device **device);

@@ -1,5 +1,7 @@
 #include "runtime/topology.h"
 
+#include <stdio.h>
+
 const char *moe_link_class_name(moe_link_class link)
 {
     static const char *const names[MOE_LINK_CLASSES] = {
@@ -7,6 +9,17 @@ const char *moe_link_class_name(moe_link_class link)
         "NODE",    "SYS",  "shared GPU", "host memory", "network",
     };
     return names[(unsigned)link < MOE_LINK_CLASSES ? link : MOE_LINK_UNKNOWN];
+}
+
+void moe_topology_cell(const moe_topology *topology, int a, int b, char cell[MOE_LINK_CELL_BYTES])
+{
+    const moe_link_class link = topology->links[a][b];
+    if (link == MOE_LINK_NVLINK)
+        snprintf(cell, MOE_LINK_CELL_BYTES, "NV%d", topology->nvlinks[a][b]);
+    else if (link == MOE_LINK_SELF || link == MOE_LINK_UNKNOWN)
+        snprintf(cell, MOE_LINK_CELL_BYTES, "%s", link == MOE_LINK_SELF ? "X" : "?");
+    else
+        snprintf(cell, MOE_LINK_CELL_BYTES, "%s", moe_link_class_name(link));
 }
 
 int moe_topology_nvlink_pairs(const moe_topology *topology, int pairs[MOE_MAX_GPU_PAIRS][2])

@@ -7,7 +7,6 @@
 
 enum { MOE_MAX_GPUS = 64 };
 
-/* Traces store these numbers, so a new class goes at the end. */
 typedef enum {
     MOE_LINK_UNKNOWN,
     MOE_LINK_SELF,
@@ -34,6 +33,10 @@ typedef struct {
     uint8_t links[MOE_MAX_GPUS][MOE_MAX_GPUS];   /* a moe_link_class; SELF on the diagonal */
     uint8_t nvlinks[MOE_MAX_GPUS][MOE_MAX_GPUS]; /* the bonded links of an NVLINK pair: 4 for NV4; else 0 */
 } moe_topology;
+
+/* A pair's cell as nvidia-smi prints it: "X", "NV4", "PHB"; or "?". */
+enum { MOE_LINK_CELL_BYTES = 8 };
+void moe_topology_cell(const moe_topology *topology, int a, int b, char cell[MOE_LINK_CELL_BYTES]);
 
 enum { MOE_MAX_GPU_PAIRS = MOE_MAX_GPUS * (MOE_MAX_GPUS - 1) / 2 };
 

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 static const double flush_every_seconds = 0.5;
 enum { PENDING_BYTES = 1 << 18 }; /* for each series, or one row if that is more */
@@ -74,7 +75,7 @@ static moe_status create_file(moe_trace *trace, const char *path, const moe_trac
     MOE_TRY(allocate_pending(trace));
     MOE_TRY(moe_hdf5_create(path, &moe_trace_format, &trace->file));
     MOE_TRY(write_attributes(trace->file, options, options->shares_gpu || history->shared_gpu));
-    MOE_TRY(moe_trace_lay_out(trace->file, trace->shape, trace->series));
+    MOE_TRY(moe_trace_lay_out(trace->file, trace->shape, options->links, trace->series));
     MOE_TRY(moe_trace_history_copy(history, trace->series));
     return moe_hdf5_publish(trace->file);
 }
@@ -219,6 +220,33 @@ moe_status moe_trace_add_evaluation(moe_trace *trace, int64_t step, double loss,
     copy_row(trace, MOE_SERIES_EVAL_STEP, &step);
     copy_row(trace, MOE_SERIES_EVAL_LOSS, &loss);
     copy_row(trace, MOE_SERIES_SAMPLE, sample);
+    return flush_if_due(trace);
+}
+
+moe_status moe_trace_add_health(moe_trace *trace, int64_t step, const moe_gpu_reading *readings)
+{
+    if (trace->is_full)
+        MOE_TRY(moe_trace_flush(trace));
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    copy_row(trace, MOE_SERIES_HEALTH_STEP, &step);
+    copy_row(trace, MOE_SERIES_HEALTH_TIME, &(double){(double)now.tv_sec + 1e-9 * (double)now.tv_nsec});
+    double *celsius = add_row(trace, MOE_SERIES_TEMPERATURE), *watts = add_row(trace, MOE_SERIES_POWER);
+    double *sm_megahertz = add_row(trace, MOE_SERIES_SM_CLOCK);
+    double *memory_megahertz = add_row(trace, MOE_SERIES_MEMORY_CLOCK);
+    double *replays = add_row(trace, MOE_SERIES_REPLAYS), *throttle = add_row(trace, MOE_SERIES_THROTTLE);
+    double *generation = add_row(trace, MOE_SERIES_PCIE_GENERATION);
+    double *width = add_row(trace, MOE_SERIES_PCIE_WIDTH);
+    for (int rank = 0; rank < trace->ranks; rank++) {
+        celsius[rank] = readings[rank].celsius;
+        watts[rank] = readings[rank].watts;
+        sm_megahertz[rank] = readings[rank].sm_megahertz;
+        memory_megahertz[rank] = readings[rank].memory_megahertz;
+        replays[rank] = readings[rank].replays;
+        throttle[rank] = readings[rank].throttle;
+        generation[rank] = readings[rank].generation;
+        width[rank] = readings[rank].width;
+    }
     return flush_if_due(trace);
 }
 

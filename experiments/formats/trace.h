@@ -4,6 +4,8 @@
 
 #include "experiments/formats/trace_costs.h"
 #include "runtime/hdf5_file.h"
+#include "runtime/nvml.h"
+#include "runtime/rank_links.h"
 
 typedef struct {
     int layers, experts, top_k;
@@ -17,6 +19,7 @@ typedef struct {
     const char *device, *transport;
     const char *device_names; /* [ranks, MOE_HDF5_NAME_BYTES] */
     bool shares_gpu;
+    const moe_rank_links *links; /* or NULL */
     int64_t trace_every;
     int64_t
         resumed_step; /* if not 0, the rows up to this step are taken from the trace already at the path */
@@ -41,6 +44,9 @@ moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
 /* `sample` is [layers, sample_tokens, top_k] experts. */
 moe_status moe_trace_add_evaluation(moe_trace *trace, int64_t step, double loss, const int32_t *sample);
+
+/* A reading of each rank's GPU. */
+moe_status moe_trace_add_health(moe_trace *trace, int64_t step, const moe_gpu_reading *readings);
 
 /* Makes all rows so far survive a kill; or, for the second, a power cut. */
 moe_status moe_trace_flush(moe_trace *trace);

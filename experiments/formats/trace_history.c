@@ -7,13 +7,21 @@ enum { COPY_BYTES = 1 << 20 };
 
 static moe_status open_series(moe_trace_history *history, const char *path, moe_trace_shape shape)
 {
-    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+    moe_series present = MOE_SERIES_COUNT;
+    for (moe_series series = 0; series < present; series++) {
         const moe_hdf5_layout layout = moe_series_layout(series, shape);
-        MOE_TRY(moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]));
+        const moe_status status =
+            moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]);
+        if (status != MOE_OK && series == MOE_SERIES_HEALTH_STEP) { /* the last group, and optional */
+            moe_hdf5_close_dataset(&history->series[series], status);
+            present = series;
+        } else {
+            MOE_TRY(status);
+        }
     }
     int64_t ranks = history->series[MOE_SERIES_EXPOSED_SECONDS].shape[1];
     history->ranks = shape.ranks = ranks >= 1 && ranks <= MOE_MAX_RANKS ? (int)ranks : 1;
-    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+    for (moe_series series = 0; series < present; series++) {
         moe_hdf5_layout layout = moe_series_layout(series, shape);
         layout.shape[0] = history->series[series].shape[0];
         if (memcmp(layout.shape, history->series[series].shape, sizeof layout.shape) != 0)

@@ -1,5 +1,6 @@
 #include "experiments/formats/trace_layout.h"
 
+#include "experiments/formats/topology_file.h"
 #include "router/placement.h"
 
 #include <math.h>
@@ -28,6 +29,7 @@ static const struct {
 #define LOAD MOE_SERIES_LOAD_STEP
 #define COMM MOE_SERIES_COMM_STEP
 #define COMPUTE MOE_SERIES_COMPUTE_STEP
+#define HEALTH MOE_SERIES_HEALTH_STEP
 
 static const struct {
     const char *name, *units;
@@ -60,6 +62,16 @@ static const struct {
     [MOE_SERIES_ALLREDUCE_SECONDS] = {"/comm/allreduce_seconds", "s", FLOAT64, COMM, {RANK}},
     [MOE_SERIES_COMPUTE_STEP] = {"/compute/step", "1", INT64, COMPUTE, {0}},
     [MOE_SERIES_PART_SECONDS] = {"/compute/seconds", "s", FLOAT64, COMPUTE, {PART, RANK}},
+    [MOE_SERIES_HEALTH_STEP] = {"/health/step", "1", INT64, HEALTH, {0}},
+    [MOE_SERIES_HEALTH_TIME] = {"/health/unix_time", "s", FLOAT64, HEALTH, {0}},
+    [MOE_SERIES_TEMPERATURE] = {"/health/temperature", "degC", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_POWER] = {"/health/power", "W", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_SM_CLOCK] = {"/health/sm_clock", "MHz", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_MEMORY_CLOCK] = {"/health/memory_clock", "MHz", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_REPLAYS] = {"/health/replay_errors", "1", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_THROTTLE] = {"/health/throttle", "bits", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_PCIE_GENERATION] = {"/health/pcie_generation", "1", FLOAT64, HEALTH, {RANK}},
+    [MOE_SERIES_PCIE_WIDTH] = {"/health/pcie_width", "lanes", FLOAT64, HEALTH, {RANK}},
 };
 
 /* In a live file, every flush of an unfinished compressed chunk leaves a dead copy of it behind, so those
@@ -70,6 +82,8 @@ moe_cadence moe_series_cadence(moe_series series)
 {
     if (table[series].scale == TRAIN)
         return MOE_EACH_STEP;
+    if (table[series].scale == HEALTH)
+        return MOE_EACH_READING;
     return table[series].scale == EVAL ? MOE_EACH_EVALUATION : MOE_EACH_TRACED_STEP;
 }
 
@@ -113,7 +127,7 @@ moe_hdf5_layout moe_series_layout(moe_series series, moe_trace_shape shape)
         layout.shape[index + 1] = layout.chunk[index + 1] = axis_size(table[series].axes[index], shape);
         layout.dimensions++;
     }
-    if (layout.dimensions > 1) {
+    if (layout.dimensions > 1 && table[series].scale != HEALTH) {
         int64_t rows = (int64_t)(COMPRESSED_CHUNK_BYTES / moe_series_row_bytes(series, shape));
         layout.chunk[0] = rows < 1 ? 1 : rows > COMPRESSED_CHUNK_ROWS ? COMPRESSED_CHUNK_ROWS : rows;
         layout.is_compressed = true;
@@ -196,6 +210,46 @@ static moe_status create_owner(moe_hdf5_file *file, moe_trace_shape shape, const
     return moe_hdf5_attach_scale(owner, 1, &scales[EXPERT]);
 }
 
+/* A dataset of names: by rank, or with `is_square` by source and destination. */
+static moe_status create_names(moe_hdf5_file *file, const char *name, bool is_square,
+                               const moe_rank_links *links, const moe_hdf5_dataset *scales)
+{
+    const int64_t ranks = scales[RANK].shape[0], columns = is_square ? ranks : 1;
+    const moe_hdf5_layout layout = {.name = name,
+                                    .units = "1",
+                                    .type = MOE_HDF5_NAME,
+                                    .dimensions = 1 + is_square,
+                                    .shape = {ranks, is_square ? ranks : 0}};
+    char(*names)[MOE_HDF5_NAME_BYTES] = calloc((size_t)(ranks * columns), sizeof *names);
+    if (!names)
+        return MOE_FAIL("out of host memory for the trace");
+    for (int rank = 0; rank < links->ranks; rank++)
+        for (int other = 0; other < (is_square ? links->ranks : 1); other++)
+            snprintf(names[rank * columns + other], sizeof *names, "%s",
+                     is_square ? moe_link_class_name(links->links[rank][other]) : links->bus_ids[rank]);
+    moe_hdf5_dataset dataset = {0};
+    moe_status status = write_constant(file, &layout, names, &dataset);
+    for (int dimension = 0; dimension < layout.dimensions && status == MOE_OK; dimension++)
+        status = moe_hdf5_attach_scale(&dataset, dimension, &scales[is_square ? SOURCE + dimension : RANK]);
+    return moe_hdf5_close_dataset(&dataset, status);
+}
+
+static moe_status create_topology(moe_hdf5_file *file, const moe_rank_links *links,
+                                  const moe_hdf5_dataset *scales)
+{
+    MOE_TRY(create_names(file, "/topology/link", true, links, scales));
+    MOE_TRY(create_names(file, "/topology/bus_id", false, links, scales));
+    if (links->host.gpus == 0)
+        return MOE_OK;
+    char *matrix = NULL;
+    MOE_TRY(moe_topology_write_text(&links->host, &matrix));
+    moe_status status = moe_hdf5_set_text(file, "/topology", "matrix", matrix);
+    free(matrix);
+    if (status == MOE_OK)
+        status = moe_hdf5_set_list(file, "/topology", "gpus", INT32, links->gpus, links->ranks);
+    return status;
+}
+
 static moe_status create_series(moe_hdf5_file *file, moe_trace_shape shape, const moe_hdf5_dataset *scales,
                                 moe_hdf5_dataset *datasets)
 {
@@ -213,7 +267,7 @@ static moe_status create_series(moe_hdf5_file *file, moe_trace_shape shape, cons
     return MOE_OK;
 }
 
-moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape,
+moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape, const moe_rank_links *links,
                              moe_hdf5_dataset series[MOE_SERIES_COUNT])
 {
     moe_hdf5_dataset scales[AXES] = {0}, owner = {0};
@@ -222,6 +276,8 @@ moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape,
         status = create_axis(file, which, axis_size(which, shape), &scales[which]);
     if (status == MOE_OK)
         status = create_owner(file, shape, scales, &owner);
+    if (status == MOE_OK && links)
+        status = create_topology(file, links, scales);
     if (status == MOE_OK)
         status = create_series(file, shape, scales, series);
 

@@ -31,11 +31,27 @@ typedef enum {
     MOE_SERIES_ALLREDUCE_SECONDS,
     MOE_SERIES_COMPUTE_STEP,
     MOE_SERIES_PART_SECONDS,
+    MOE_SERIES_HEALTH_STEP,
+    MOE_SERIES_HEALTH_TIME,
+    MOE_SERIES_TEMPERATURE,
+    MOE_SERIES_POWER,
+    MOE_SERIES_SM_CLOCK,
+    MOE_SERIES_MEMORY_CLOCK,
+    MOE_SERIES_REPLAYS,
+    MOE_SERIES_THROTTLE,
+    MOE_SERIES_PCIE_GENERATION,
+    MOE_SERIES_PCIE_WIDTH,
     MOE_SERIES_COUNT
 } moe_series;
 
 /* When a series gains a row. */
-typedef enum { MOE_EACH_STEP, MOE_EACH_EVALUATION, MOE_EACH_TRACED_STEP, MOE_CADENCES } moe_cadence;
+typedef enum {
+    MOE_EACH_STEP,
+    MOE_EACH_EVALUATION,
+    MOE_EACH_TRACED_STEP,
+    MOE_EACH_READING,
+    MOE_CADENCES
+} moe_cadence;
 
 extern const moe_hdf5_format moe_trace_format;
 
@@ -48,6 +64,6 @@ bool moe_series_holds_steps(moe_series series);
 moe_hdf5_layout moe_series_layout(moe_series series, moe_trace_shape shape);
 size_t moe_series_row_bytes(moe_series series, moe_trace_shape shape);
 
-/* Creates every dataset, with its named dimensions, and leaves the series open. */
-moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape,
+/* Creates every dataset, with its named dimensions, and leaves the series open. `links` may be NULL. */
+moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape, const moe_rank_links *links,
                              moe_hdf5_dataset series[MOE_SERIES_COUNT]);

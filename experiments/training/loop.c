@@ -47,11 +47,14 @@ static bool wants_checkpoint(const loop *run, int64_t step)
            divides(run->options->checkpoint_every, step) || divides(run->options->keep_every, step);
 }
 
-/* Every rank learns of any rank's signal, and of rank 0's failure to write the trace. */
+/* Every rank learns of any rank's signal, of rank 0's failure to write the trace, and that health is due. */
 static moe_status confer(loop *run)
 {
-    double news[] = {run->training->stop_signal(), run->recorder.status};
-    MOE_TRY(moe_world_max(run->world, MOE_TEAM_ALL, news, 2));
+    double news[] = {run->training->stop_signal(), run->recorder.status,
+                     moe_recorder_wants_health(&run->recorder)};
+    MOE_TRY(moe_world_max(run->world, MOE_TEAM_ALL, news, 3));
+    if (news[2] > 0)
+        MOE_TRY(moe_recorder_add_health(&run->recorder));
     if (run->outcome->signal == 0)
         run->outcome->signal = (int)news[0];
     return news[1] == MOE_OK ? MOE_OK : shared(run, moe_world_agree(run->world, run->recorder.status));

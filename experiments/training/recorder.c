@@ -9,6 +9,9 @@
 
 enum { SAMPLE_TOKENS = 1024 };
 
+/* Health is recorded each second at first, and more rarely as a run grows long. */
+static const double HEALTH_SECONDS = 1, LONGEST_HEALTH_SECONDS = 30, HEALTH_SHARE_OF_RUN = 1.0 / 600;
+
 static moe_status allocate(moe_recorder *recorder)
 {
     const moe_trace_shape shape = recorder->shape;
@@ -27,6 +30,8 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
     char name[MOE_HDF5_NAME_BYTES] = {0}, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES];
     snprintf(name, sizeof name, "%s", rank->device->name);
     MOE_TRY(moe_world_gather(rank->world, MOE_TEAM_ALL, name, sizeof name, names));
+    moe_rank_links links;
+    MOE_TRY(moe_rank_links_gather(rank->world, rank->device, &links));
     moe_status status = MOE_OK;
     if (rank->world->rank == 0) {
         const moe_trace_options options = {
@@ -36,12 +41,27 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
             .transport = moe_exchange_transport_name(rank->exchange),
             .device_names = names[0],
             .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
+            .links = &links,
             .trace_every = recorder->trace_every,
             .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
         };
         status = moe_trace_create(path, &options, &recorder->trace);
     }
     return moe_world_agree(rank->world, status);
+}
+
+static moe_status start_monitor(moe_recorder *recorder)
+{
+    moe_world *world = recorder->rank->world;
+    const int gpu = moe_nvml_find(recorder->rank->device->bus_id);
+    MOE_TRY(moe_world_agree(world,
+                            gpu < 0 ? MOE_OK : moe_monitor_start(gpu, HEALTH_SECONDS, &recorder->monitor)));
+    double is_any_monitored = gpu >= 0;
+    MOE_TRY(moe_world_max(world, MOE_TEAM_ALL, &is_any_monitored, 1));
+    recorder->opened_seconds = moe_seconds();
+    recorder->health_due_seconds = is_any_monitored > 0 && world->rank == 0 ? 0 : INFINITY;
+    recorder->health_step = recorder->tally->first_step;
+    return MOE_OK;
 }
 
 moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe_options *options,
@@ -62,12 +82,14 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
         recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);
     }
     MOE_TRY(moe_world_agree(rank->world, allocate(recorder)));
+    MOE_TRY(start_monitor(recorder));
     return create_trace(recorder, path);
 }
 
 moe_status moe_recorder_close(moe_recorder *recorder, moe_status status)
 {
     status = moe_trace_close(recorder->trace, status);
+    moe_monitor_stop(recorder->monitor);
     free(recorder->own_cost);
     free(recorder->costs);
     free(recorder->sample);
@@ -112,6 +134,26 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
                                 .costs = is_traced ? recorder->costs : NULL,
                                 .load = result->load};
     recorder->status = moe_trace_add_step(recorder->trace, &row);
+    return MOE_OK;
+}
+
+bool moe_recorder_wants_health(const moe_recorder *recorder)
+{
+    return recorder->tally->state.step > recorder->health_step &&
+           moe_seconds() >= recorder->health_due_seconds;
+}
+
+moe_status moe_recorder_add_health(moe_recorder *recorder)
+{
+    moe_gpu_reading mine, all[MOE_MAX_RANKS];
+    moe_monitor_latest(recorder->monitor, &mine);
+    MOE_TRY(moe_world_gather(recorder->rank->world, MOE_TEAM_ALL, &mine, sizeof mine, all));
+    if (!can_write(recorder))
+        return MOE_OK;
+    const double now = moe_seconds(), gap = HEALTH_SHARE_OF_RUN * (now - recorder->opened_seconds);
+    recorder->health_due_seconds = now + fmin(fmax(gap, HEALTH_SECONDS), LONGEST_HEALTH_SECONDS);
+    recorder->health_step = recorder->tally->state.step;
+    recorder->status = moe_trace_add_health(recorder->trace, recorder->health_step, all);
     return MOE_OK;
 }
 

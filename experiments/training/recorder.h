@@ -6,6 +6,7 @@
 #include "experiments/formats/trace.h"
 #include "experiments/training/tally.h"
 #include "experiments/training/trainer.h"
+#include "runtime/monitor.h"
 
 typedef struct {
     moe_rank *rank;
@@ -16,6 +17,11 @@ typedef struct {
     moe_status status;
     moe_rank_cost *own_cost, *costs;
     int32_t *sample; /* for an evaluation to fill */
+
+    moe_monitor *monitor; /* NULL where NVML does not know this rank's device */
+    double opened_seconds,
+        health_due_seconds; /* the latter is infinite but on rank 0 of a run with monitors */
+    int64_t health_step;
 } moe_recorder;
 
 /* Starts the trace at `path` for the steps that the tally has ahead of it. Collective, and all ranks fail
@@ -30,6 +36,11 @@ bool moe_recorder_traces(const moe_recorder *recorder, int64_t step);
 
 /* Collective. */
 moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *result);
+
+/* Whether it is time to record the GPUs' health. If any rank says so, all call the second, which takes the
+ * latest readings, and never waits for NVML. */
+bool moe_recorder_wants_health(const moe_recorder *recorder);
+moe_status moe_recorder_add_health(moe_recorder *recorder);
 
 /* At the tally's step, with `sample`. */
 void moe_recorder_add_evaluation(moe_recorder *recorder, double loss);

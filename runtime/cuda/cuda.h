@@ -9,4 +9,5 @@ extern const moe_device_ops moe_cuda_device;
 extern const moe_transport_ops moe_nccl_transport;
 
 int moe_cuda_count(const char **why_none);
+void moe_cuda_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES]);
 void moe_cuda_versions(moe_versions *versions);

@@ -49,6 +49,19 @@ int moe_cuda_count(const char **why_none)
     return 0;
 }
 
+void moe_cuda_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES])
+{
+    int domain = 0, bus = 0, device = 0;
+    bus_id[0] = '\0';
+    if (cudaDeviceGetAttribute(&domain, cudaDevAttrPciDomainId, index) == cudaSuccess &&
+        cudaDeviceGetAttribute(&bus, cudaDevAttrPciBusId, index) == cudaSuccess &&
+        cudaDeviceGetAttribute(&device, cudaDevAttrPciDeviceId, index) == cudaSuccess)
+        snprintf(bus_id, MOE_BUS_ID_BYTES, "%04x:%02x:%02x.0", (unsigned)domain, (unsigned)bus,
+                 (unsigned)device);
+    else
+        cudaGetLastError();
+}
+
 void moe_cuda_versions(moe_versions *versions)
 {
     int version = 0;
@@ -143,6 +156,7 @@ static moe_status describe(moe_device *device)
     snprintf(device->name, sizeof device->name, "%.*s", (int)sizeof device->name - 1, properties.name);
     for (size_t i = 0; i < sizeof properties.uuid.bytes; i++)
         snprintf(device->id + 2 * i, 3, "%02x", (unsigned char)properties.uuid.bytes[i]);
+    moe_cuda_bus_id(device->index, device->bus_id);
     if (properties.major < 8)
         return MOE_REFUSE("GPU %d (%s) has no bf16 tensor cores; hide it with CUDA_VISIBLE_DEVICES, or use "
                           "--device cpu",
