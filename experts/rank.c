@@ -37,8 +37,10 @@ moe_status moe_rank_open(moe_rank *rank, moe_world *world, moe_rank_options opti
     MOE_TRY(moe_world_form_groups(world, options.expert_ranks));
     MOE_TRY(moe_world_agree(world, open_device(rank, options)));
     MOE_TRY(moe_world_agree(world, moe_timeline_create(world, rank->device, &rank->timeline)));
+    moe_path_steer_nccl(options.path);
+    const moe_transport_kind transport = options.path == MOE_PATH_MPI ? MOE_TRANSPORT_MPI : options.transport;
     return moe_world_agree(
-        world, moe_exchange_open(world, rank->device, rank->timeline, options.transport, &rank->exchange));
+        world, moe_exchange_open(world, rank->device, rank->timeline, transport, &rank->exchange));
 }
 
 void moe_rank_close(moe_rank *rank)

@@ -29,6 +29,7 @@ typedef enum {
 typedef struct {
     moe_device_kind device;
     moe_transport_kind transport;
+    moe_path path; /* only steers: moe_exchange_routes tells what was taken */
     moe_kernel_class kernel_class;
     int expert_ranks; /* divides the number of ranks */
 } moe_rank_options;

@@ -2,6 +2,7 @@
  * and the watch for transfers that never end. */
 #include "runtime/backends.h"
 #include "runtime/pause.h"
+#include "runtime/rank_links.h"
 #include "runtime/recording.h"
 
 #include <stdio.h>
@@ -23,6 +24,7 @@ typedef struct {
 struct moe_exchange {
     const moe_transport_ops *ops;
     moe_transport transport;
+    moe_routes routes;
     moe_timeline *timeline;
     moe_mark *ready;
     queued_transfer queue[MAX_QUEUED]; /* by ticket, in a ring */
@@ -80,7 +82,8 @@ static moe_status watch(void *watcher, double waited_seconds)
             return fail(exchange, oldest->label);
         if (exchange->idle_seconds <= world->timeout_seconds)
             break;
-        moe_set_error("rank %d timed out after %g s; if a rank is only slow, raise --timeout, and if NCCL "
+        moe_set_error("rank %d " MOE_TIMED_OUT
+                      " after %g s; if a rank is only slow, raise --timeout, and if NCCL "
                       "hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
                       world->rank, world->timeout_seconds);
         return fail(exchange, oldest->label);
@@ -107,6 +110,22 @@ static moe_status create_marks(moe_exchange *exchange)
     return moe_mark_create(device, &exchange->ready);
 }
 
+static moe_status gather_routes(moe_exchange *exchange)
+{
+    moe_transport *transport = &exchange->transport;
+    moe_routes *routes = &exchange->routes;
+    transport->is_warm = true;
+    routes->shares_gpu = transport->shares_gpu;
+    MOE_TRY(moe_world_all_gather(transport->world, MOE_TEAM_ALL, transport->routes_to,
+                                 sizeof transport->routes_to, routes->between));
+    if (!memchr(routes->between, MOE_ROUTE_P2P, sizeof routes->between))
+        return MOE_OK;
+    moe_rank_links links;
+    MOE_TRY(moe_rank_links_gather(transport->world, transport->device, &links));
+    moe_routes_settle_p2p(routes, links.links[0]);
+    return MOE_OK;
+}
+
 static moe_status connect_ranks(moe_exchange *exchange)
 {
     moe_transport *transport = &exchange->transport;
@@ -117,7 +136,8 @@ static moe_status connect_ranks(moe_exchange *exchange)
         transport->device->watch = watch;
         transport->device->watcher = exchange;
     }
-    return moe_exchange_warm_up(exchange, transport->world, transport->device);
+    MOE_TRY(moe_exchange_warm_up(exchange, transport->world, transport->device));
+    return gather_routes(exchange);
 }
 
 moe_status moe_exchange_open_transport(moe_world *world, moe_device *device, moe_timeline *timeline,
@@ -129,6 +149,7 @@ moe_status moe_exchange_open_transport(moe_world *world, moe_device *device, moe
         return MOE_FAIL("out of host memory");
     opened->ops = ops;
     opened->transport = (moe_transport){.world = world, .device = device};
+    opened->routes.ranks = world->ranks;
     moe_status status = world->ranks > 1 ? connect_ranks(opened) : MOE_OK;
     if (status != MOE_OK) {
         if (ops->abort)
@@ -185,6 +206,11 @@ const char *moe_exchange_transport_name(const moe_exchange *exchange)
 bool moe_exchange_shares_gpu(const moe_exchange *exchange)
 {
     return exchange->transport.shares_gpu;
+}
+
+const moe_routes *moe_exchange_routes(const moe_exchange *exchange)
+{
+    return &exchange->routes;
 }
 
 /* Takes the exchange stream to where the compute stream is now, and starts the transfer's clock there. */

@@ -5,6 +5,7 @@
  * runs all of it within the start. After one failure, every call fails. */
 #pragma once
 
+#include "runtime/paths.h"
 #include "runtime/timeline.h"
 
 typedef enum { MOE_TRANSPORT_NCCL, MOE_TRANSPORT_MPI, MOE_TRANSPORT_AUTO } moe_transport_kind;
@@ -37,6 +38,9 @@ const char *moe_exchange_transport_name(const moe_exchange *exchange);
 
 /* Whether any two ranks of the world use one GPU. Their timings then say nothing about a link. */
 bool moe_exchange_shares_gpu(const moe_exchange *exchange);
+
+/* How the bytes of each pair of ranks really travel. */
+const moe_routes *moe_exchange_routes(const moe_exchange *exchange);
 
 /* Starts an all-to-all in this rank's group. In a group of one, it and its finish cost nothing. */
 moe_status moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer, moe_ticket *ticket);

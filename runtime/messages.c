@@ -153,7 +153,8 @@ static moe_status time_out(const moe_world *world, const message_traffic *traffi
     int request = 0;
     while (request + 1 < traffic->lane_count * WINDOW && traffic->requests[request] == MPI_REQUEST_NULL)
         request++;
-    return MOE_FAIL("rank %d timed out after %g s of waiting for rank %d; if that rank is only slow, raise "
+    return MOE_FAIL("rank %d " MOE_TIMED_OUT
+                    " after %g s of waiting for rank %d; if that rank is only slow, raise "
                     "--timeout",
                     world->rank, world->timeout_seconds, traffic->lanes[request / WINDOW].rank);
 }

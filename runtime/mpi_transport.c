@@ -26,6 +26,8 @@ static size_t smaller(size_t a, size_t b)
 
 static moe_status open_direct(moe_transport *transport)
 {
+    for (int rank = 0; rank < transport->world->ranks; rank++)
+        transport->routes_to[rank] = rank == transport->world->rank ? MOE_ROUTE_UNKNOWN : MOE_ROUTE_MPI;
     mpi_buffers *buffers = transport->state = calloc(1, sizeof *buffers);
     if (buffers)
         buffers->shares = malloc((SEGMENT_VALUES + MOE_MAX_RANKS) * sizeof(float));

@@ -8,6 +8,9 @@ typedef struct {
     moe_world *world;
     moe_device *device;
     bool shares_gpu;
+    bool is_warm; /* every pair that will ever talk has done so */
+    uint8_t
+        routes_to[MOE_MAX_RANKS]; /* each a moe_route_kind; the transport fills them in until it is warm */
     void *state;
 } moe_transport;
 

@@ -64,15 +64,16 @@ static moe_status check_blocks(const moe_world *world, float *blocks)
             const int peer = moe_team_rank(world, MOE_TEAM_GROUP, place);
             const float received = block(blocks, FIRST_SENT + world->group_ranks + place)[i];
             if (peer != world->rank && received != message_value(peer, world->rank, i))
-                return MOE_FAIL("a test message from rank %d reached rank %d with wrong bytes; %s", peer,
-                                world->rank, ADVICE);
+                return MOE_FAIL("a test message from rank %d reached rank %d with " MOE_WRONG_BYTES "; %s",
+                                peer, world->rank, ADVICE);
         }
         for (moe_team team = 0; team < MOE_TEAMS; team++) {
             float sum = 0;
             for (int member = 0; member < moe_team_size(world, team); member++)
                 sum += summand(moe_team_rank(world, team, member), i);
             if (block(blocks, (int)team)[i] != sum)
-                return MOE_FAIL("a test sum came out wrong on rank %d; %s", world->rank, ADVICE);
+                return MOE_FAIL("a test sum reached rank %d with " MOE_WRONG_BYTES "; %s", world->rank,
+                                ADVICE);
         }
     }
     return MOE_OK;

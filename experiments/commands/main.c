@@ -12,7 +12,7 @@
 #include <time.h>
 
 static const moe_command *const commands[] = {&moe_train_command, &moe_eval_command, &moe_generate_command,
-                                              &moe_bench_command};
+                                              &moe_bench_command, &moe_profile_command};
 
 enum { COMMANDS = sizeof commands / sizeof commands[0], MOST_DEFAULT_CPU_RANKS = 4 };
 
@@ -24,6 +24,10 @@ typedef struct {
 
 static moe_status find_command(const char *name, const moe_command **command)
 {
+    if (strcmp(name, moe_trial_command.name) == 0) { /* unlisted, as it is not for people */
+        *command = &moe_trial_command;
+        return MOE_OK;
+    }
     moe_suggestion suggestion = {.typed = name};
     for (int i = 0; i < COMMANDS; i++) {
         if (strcmp(name, commands[i]->name) == 0) {

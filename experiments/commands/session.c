@@ -33,16 +33,46 @@ static void describe_rank(const moe_session *session)
                          "nothing about a real rig");
 }
 
+static moe_status check_path(const moe_session *session)
+{
+    const moe_path path = (moe_path)session->options.path;
+    const moe_routes *routes = moe_exchange_routes(session->rank.exchange);
+    const bool is_on_gpus = session->rank.device->kind != MOE_DEVICE_CPU;
+    if (path == MOE_PATH_AUTO)
+        return MOE_OK;
+    if (moe_path_check_possible(path, routes->ranks, is_on_gpus ? routes->ranks : 0) != MOE_OK ||
+        moe_path_check_taken(path, routes) != MOE_OK)
+        return MOE_REFUSE("path %s is absent: %s; give --path auto, or one that 'moerig profile' finds",
+                          moe_path_name(path), moe_error_message());
+    if (moe_path_is_mixed(path, routes))
+        moe_say(session, "Note: not every pair of ranks has path %s, so this run takes %s",
+                moe_path_name(path), moe_name_routes(routes).text);
+    return MOE_OK;
+}
+
+static moe_status check_transport(const moe_options *options)
+{
+    if (options->path != MOE_PATH_AUTO && options->transport != MOE_TRANSPORT_AUTO &&
+        (options->path == MOE_PATH_MPI) != (options->transport == MOE_TRANSPORT_MPI))
+        return MOE_REFUSE("path %s does not go with transport %s; give --transport auto",
+                          moe_path_name((moe_path)options->path),
+                          options->transport == MOE_TRANSPORT_MPI ? "mpi" : "nccl");
+    return MOE_OK;
+}
+
 moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
 {
     const moe_options *options = &session->options;
     const moe_rank_options choices = {.device = (moe_device_kind)options->device,
                                       .transport = (moe_transport_kind)options->transport,
+                                      .path = (moe_path)options->path,
                                       .kernel_class = (moe_kernel_class)options->kernels,
                                       .expert_ranks = expert_ranks};
+    MOE_TRY(moe_session_agree(session, moe_options_locate(options, check_transport(options))));
     moe_rank_close(&session->rank);
     const moe_status status = moe_rank_open(&session->rank, session->world, choices);
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, status)));
+    MOE_TRY(moe_session_agree(session, moe_options_locate(options, check_path(session))));
     if (!session->has_described_rank)
         describe_rank(session);
     session->has_described_rank = true;

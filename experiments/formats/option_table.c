@@ -6,6 +6,7 @@
 /* A choice's words are in the order of its enumeration. */
 _Static_assert(MOE_DEVICE_CPU == 0 && MOE_DEVICE_CUDA == 1 && MOE_DEVICE_AUTO == 2, "--device");
 _Static_assert(MOE_TRANSPORT_NCCL == 0 && MOE_TRANSPORT_MPI == 1 && MOE_TRANSPORT_AUTO == 2, "--transport");
+_Static_assert(MOE_PATH_AUTO == 0 && MOE_PATH_PCIE_P2P == 2 && MOE_PATH_MPI == 5, "--path");
 _Static_assert(MOE_KERNELS_AUTO == 0 && MOE_KERNELS_SM80 == 1, "--kernels");
 
 enum {
@@ -13,6 +14,7 @@ enum {
     EVAL = MOE_FOR_EVAL,
     GENERATE = MOE_FOR_GENERATE,
     BENCH = MOE_FOR_BENCH,
+    PROFILE = MOE_FOR_PROFILE,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -20,6 +22,8 @@ enum {
 #define SWITCH(field) FIELD(field, SWITCH)
 #define INT(field, from, to) FIELD(field, INT), .value_name = "N", .least = (from), .most = (to)
 #define INT64(field, from, to) FIELD(field, INT64), .value_name = "N", .least = (from), .most = (to)
+#define SIZE(field) \
+    FIELD(field, INT64), .value_name = "SIZE", .least = 1024, .most = 1LL << 36, .is_size = true
 #define REAL(field, from, to) FIELD(field, REAL), .value_name = "X", .least = (from), .most = (to)
 #define CHOICE(field, words) FIELD(field, CHOICE), .value_name = (words)
 #define TEXT(field, kind, word) FIELD(field, kind), .value_name = (word)
@@ -27,17 +31,18 @@ enum {
     .initial = (default_text), .commands = (users), .life = MOE_OPTION_##fate
 
 const moe_option moe_option_table[] = {
-    {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN, UNSAVED), .help = "the run's folder", .group = "run"},
+    {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "the folder for the results",
+     .group = "run"},
     {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny or base"},
     {"config", TEXT(config, PATH, "FILE"), USE(NULL, TRAIN, UNSAVED),
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
-    {"force", SWITCH(force), USE(NULL, TRAIN, UNSAVED), .help = "overwrite the results in --out"},
-    {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
+    {"force", SWITCH(force), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "overwrite the results in --out"},
+    {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL | PROFILE, FREE),
      .help = "processes; auto is one for each GPU, or up to 4 on the CPU, but 1 for bench, and for generate "
              "if the "
              "model fits"},
-    {"device", CHOICE(device, "cpu|cuda|auto"), USE("auto", ALL, FREE),
+    {"device", CHOICE(device, "cpu|cuda|auto"), USE("auto", ALL | PROFILE, FREE),
      .help = "auto is a GPU if there is one"},
     {"transport", CHOICE(transport, "nccl|mpi|auto"), USE("auto", ALL, FREE),
      .help = "auto is NCCL on GPUs and MPI on CPUs"},
@@ -45,10 +50,10 @@ const moe_option moe_option_table[] = {
      .help = "sm80 runs an RTX 3090's kernels on any GPU"},
     {"seed", INT64(seed, 0, 1e18), USE("0", TRAIN | GENERATE | BENCH, FIXED),
      .help = "of all random choices"},
-    {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL, FREE),
-     .help = "the seconds to wait for another rank"},
-    {"json", SWITCH(json), USE(NULL, ALL, UNSAVED), .help = "print the result as one JSON object"},
-    {"help", SWITCH(help), USE(NULL, ALL, UNSAVED), .help = "print this help"},
+    {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL | PROFILE, FREE),
+     .help = "the seconds to wait for another rank; 60 for profile"},
+    {"json", SWITCH(json), USE(NULL, ALL | PROFILE, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, ALL | PROFILE, UNSAVED), .help = "print this help"},
 
     {"data", TEXT(data, PATHS, "PATH..."), USE(NULL, TRAIN | EVAL, FREE),
      .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
@@ -83,6 +88,13 @@ const moe_option moe_option_table[] = {
     {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
      .help = "ranks in a group that holds each expert once; 1 is data parallelism, auto the largest group",
      .group = "links"},
+    {"path", CHOICE(path, "auto|nvlink|pcie-p2p|pcie-host|sockets|mpi"), USE("auto", TRAIN | PROFILE, FREE),
+     .help = "between the ranks; auto is NCCL's choice for train, and each in turn for profile"},
+    {"min-bytes", SIZE(min_bytes), USE("1KB", PROFILE, UNSAVED),
+     .help = "the smallest exchange, for each rank"},
+    {"max-bytes", SIZE(max_bytes), USE("256MB", PROFILE, UNSAVED), .help = "the largest"},
+    {"replay", TEXT(replay, PATH, "RUN"), USE(NULL, PROFILE, UNSAVED),
+     .help = "also time the exchanges of a run's trace"},
 
     {"batch", INT(batch, 1, 1 << 24), USE("16", TRAIN, FIXED), .help = "sequences a step, over all ranks",
      .group = "training"},

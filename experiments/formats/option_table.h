@@ -30,6 +30,7 @@ typedef struct {
     moe_option_type type;
     const char *value_name; /* "N", or a choice's words: "cpu|cuda|auto" */
     double least, most;     /* of a number */
+    bool is_size;           /* in bytes, so that K, M and G are powers of 1,024 */
     const char *initial;    /* as a user would write it; NULL for none. "auto" allows that word. */
     unsigned commands;      /* 0 for a key of saved configs that is no flag */
     moe_option_life life;

@@ -1,6 +1,7 @@
 /* One option at a time: its name, and its value to and from text. */
 #include "experiments/formats/option_table.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -38,6 +39,25 @@ static bool allows_auto(const moe_option *option)
 static int open_value(const moe_option *option)
 {
     return option->least > 0 ? 0 : -1;
+}
+
+/* "4096", "4K", "4KB" or "4KiB". */
+static moe_status read_size(const moe_option *option, const char *text, long double *value)
+{
+    static const char UNITS[] = "KMG";
+    char *end = NULL;
+    *value = strtold(text, &end);
+    const bool has_number = end != text && isfinite(*value);
+    end += *end == ' ';
+    const char *unit = *end ? strchr(UNITS, toupper((unsigned char)*end)) : NULL;
+    const char *rest = unit ? end + 1 : end;
+    if (!has_number || (*rest && strcasecmp(rest, "B") != 0 && (!unit || strcasecmp(rest, "iB") != 0)))
+        return MOE_REFUSE("%s is '%s', but it takes a size, such as 4096, 64KB or 1.5GB", option->name, text);
+    *value = floorl(ldexpl(*value, unit ? 10 * (int)(unit - UNITS + 1) : 0));
+    if (*value < option->least || *value > option->most)
+        return MOE_REFUSE("%s is %s, but must be from %gKB to %gGB", option->name, text,
+                          ldexp(option->least, -10), ldexp(option->most, -30));
+    return MOE_OK;
 }
 
 static moe_status read_number(const moe_option *option, const char *text, long double *value)
@@ -91,7 +111,7 @@ static moe_status read_value(const moe_option *option, const char *text, long do
     case MOE_OPTION_PATHS:
         return *text ? MOE_OK : MOE_REFUSE("%s is empty; give a %s", option->name, option->value_name);
     default:
-        return read_number(option, text, value);
+        return option->is_size ? read_size(option, text, value) : read_number(option, text, value);
     }
 }
 

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 /* The commands, as bits, so that an option can name those that take it. */
-enum { MOE_FOR_TRAIN = 1, MOE_FOR_EVAL = 2, MOE_FOR_GENERATE = 4, MOE_FOR_BENCH = 8 };
+enum { MOE_FOR_TRAIN = 1, MOE_FOR_EVAL = 2, MOE_FOR_GENERATE = 4, MOE_FOR_BENCH = 8, MOE_FOR_PROFILE = 128 };
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
@@ -40,6 +40,7 @@ typedef struct {
     int ranks;     /* auto; the world's, once a command runs */
     int device;    /* a moe_device_kind */
     int transport; /* a moe_transport_kind */
+    int path;      /* a moe_path */
     int kernels;   /* a moe_kernel_class */
     int64_t seed;
     double timeout; /* seconds */
@@ -82,6 +83,9 @@ typedef struct {
     int tracing; /* MOE_TRACING_* */
     bool loopback;
 
+    int64_t min_bytes, max_bytes;
+    char *replay;
+
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;
 
@@ -101,7 +105,7 @@ moe_status moe_options_read_text(moe_options *options, const char *text, const c
 moe_status moe_options_write_text(const moe_options *options, char **text);
 
 /* Takes from a run's stored config all that the user did not give, and refuses, by name, a change to an
- * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport,
+ * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport, path,
  * kernels, timeout, expert-ranks, micro-batch), its length and learning rate (steps, train-tokens, lr,
  * min-lr, schedule), how often it records (*-every), and the paths of its data, which are judged by their
  * fingerprint instead. */

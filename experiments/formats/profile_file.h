@@ -7,6 +7,8 @@
 
 enum { MOE_PROFILE_SIZES = 20, MOE_REPLAYED_PHASES = 4, MOE_REASON_BYTES = 512 };
 
+extern const moe_hdf5_format moe_profile_format;
+
 typedef enum {
     MOE_PATH_RIGHT,  /* every byte arrived as it was sent */
     MOE_PATH_ABSENT, /* the machine lacks it, or NCCL took another */
@@ -57,6 +59,9 @@ typedef enum {
     MOE_COPY_DIRECTIONS
 } moe_copy_direction;
 
+/* "to_device", "to_host", "both_ways". */
+extern const char *const moe_copy_direction_names[MOE_COPY_DIRECTIONS];
+
 /* Copies between each device and pinned host memory. Both ways at once counts the bytes of both. */
 typedef struct {
     int devices;
@@ -76,7 +81,8 @@ typedef struct {
     moe_host_copies copies;
 } moe_profile;
 
-/* Bus bandwidth, as nccl-tests defines it for each. */
+/* Algorithm and bus bandwidth, as nccl-tests defines them. */
+double moe_algorithm_gb_per_s(moe_timing timing);
 double moe_all_to_all_bus_gb_per_s(moe_timing timing, int ranks);
 double moe_all_reduce_bus_gb_per_s(moe_timing timing, int ranks);
 

@@ -40,6 +40,7 @@ static moe_status write_attributes(moe_hdf5_file *file, const moe_trace_options 
         {"cuda_driver_version", versions.cuda_driver},
         {"device", options->device},
         {"transport", options->transport},
+        {"path", options->path.text},
     };
     for (size_t index = 0; index < sizeof texts / sizeof *texts; index++)
         if (texts[index][1][0])

@@ -17,6 +17,7 @@ typedef struct {
     moe_trace_shape shape;
     const char *config; /* the text of config.ini */
     const char *device, *transport;
+    moe_routes_name path;
     const char *device_names; /* [ranks, MOE_HDF5_NAME_BYTES] */
     bool shares_gpu;
     const moe_rank_links *links; /* or NULL */

@@ -4,6 +4,7 @@
 #include "router/placement.h"
 
 #include <math.h>
+#include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
 
@@ -37,6 +38,8 @@ static void print_results(FILE *stream, const moe_summary *summary)
             summary->device_name);
     if (summary->ranks > 1)
         fprintf(stream, ", over %s", summary->transport);
+    if (summary->ranks > 1 && summary->path.text[0] && strcmp(summary->path.text, summary->transport) != 0)
+        fprintf(stream, ", path %s", summary->path.text);
     if (summary->expert_ranks < summary->ranks)
         fprintf(stream, ", in groups of %d", summary->expert_ranks);
     fputc('\n', stream);

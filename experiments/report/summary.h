@@ -9,6 +9,7 @@ typedef struct {
     const moe_training_outcome *outcome; /* rank 0's */
     const moe_run_folder *folder;
     const char *device, *device_name, *transport;
+    moe_routes_name path;
     int ranks, expert_ranks;
     bool shares_gpu;
     int64_t parameters, active_parameters;

@@ -39,6 +39,7 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
             .config = recorder->tally->state.options,
             .device = moe_device_kind_name(rank->device->kind),
             .transport = moe_exchange_transport_name(rank->exchange),
+            .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
             .device_names = names[0],
             .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
             .links = &links,

@@ -143,6 +143,12 @@ static moe_status make_folders(const char *path)
     return MOE_OK;
 }
 
+moe_status moe_run_folder_make(moe_run_folder *folder)
+{
+    MOE_TRY(make_folders(folder->path));
+    return moe_run_folder_claim(folder, MOE_FOLDER_OVERWRITE);
+}
+
 static moe_status remove_files(const moe_run_folder *folder, const char *pattern)
 {
     for (;;) {

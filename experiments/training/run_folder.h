@@ -33,6 +33,9 @@ void moe_run_folder_release(moe_run_folder *folder);
 /* After a claim: makes the folder, removes what `use` overwrites, and writes config.ini. */
 moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, const char *config_text);
 
+/* For results other than a run's: makes the folder if need be, and locks it. */
+moe_status moe_run_folder_make(moe_run_folder *folder);
+
 bool moe_file_exists(const char *path);
 
 /* The checkpoint that `run` stands for: itself if it is a file, or else the latest in it. */

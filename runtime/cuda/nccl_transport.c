@@ -1,6 +1,7 @@
 /* Transfers over NCCL. The communicators are non-blocking, so that no call into NCCL can outlast the timeout.
  * All of them use the exchange stream, which gives their kernels the one order that NCCL demands. */
 #include "runtime/cuda/cuda.h"
+#include "runtime/nccl_log.h"
 #include "runtime/pause.h"
 
 #include <cuda_runtime_api.h>
@@ -57,10 +58,19 @@ static moe_status complete(const moe_world *world, ncclComm_t communicator, nccl
             return check_result(result);
         moe_count_idle_time(&idle_seconds, &polled);
         if (idle_seconds > world->timeout_seconds)
-            return MOE_FAIL("rank %d timed out after %g s in NCCL; if a rank is only slow, raise --timeout, "
+            return MOE_FAIL("rank %d " MOE_TIMED_OUT
+                            " after %g s in NCCL; if a rank is only slow, raise --timeout, "
                             "and if NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
                             world->rank, world->timeout_seconds);
     }
+}
+
+/* NCCL connects a pair when a communicator is made, or at their first message. */
+static moe_status note_routes(moe_transport *transport, moe_team team, moe_status status)
+{
+    if (!transport->is_warm)
+        moe_nccl_log_read(transport->world, team, transport->routes_to);
+    return status;
 }
 
 static moe_status connect_team(moe_world *world, moe_team team, ncclComm_t *communicator)
@@ -85,10 +95,11 @@ static moe_status open_nccl(moe_transport *transport)
         return MOE_FAIL("out of host memory");
     if (transport->shares_gpu)
         allow_shared_gpu(world);
+    moe_nccl_log_capture();
     for (moe_team team = 0; team < MOE_TEAMS; team++) {
         const int members = moe_team_size(world, team);
         if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
-            MOE_TRY(connect_team(world, team, &all->of_team[team]));
+            MOE_TRY(note_routes(transport, team, connect_team(world, team, &all->of_team[team])));
     }
     return MOE_OK;
 }
@@ -180,15 +191,17 @@ static moe_status all_to_all(moe_transport *transport, const moe_all_to_all *tra
     MOE_TRY(check_result(ncclGroupStart()));
     moe_status added = add_messages(transfer, communicator, transport->device->streams[MOE_STREAM_EXCHANGE]);
     ncclResult_t result = ncclGroupEnd();
-    return added == MOE_OK ? complete(transport->world, communicator, result) : added;
+    MOE_TRY(added);
+    return note_routes(transport, MOE_TEAM_GROUP, complete(transport->world, communicator, result));
 }
 
 static moe_status sum(moe_transport *transport, moe_team team, float *values, size_t count)
 {
     ncclComm_t communicator = communicator_of(transport, team);
     cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
-    return complete(transport->world, communicator,
-                    ncclAllReduce(values, values, count, ncclFloat, ncclSum, communicator, stream));
+    const ncclResult_t result =
+        ncclAllReduce(values, values, count, ncclFloat, ncclSum, communicator, stream);
+    return note_routes(transport, team, complete(transport->world, communicator, result));
 }
 
 const moe_transport_ops moe_nccl_transport = {

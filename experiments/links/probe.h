@@ -1,0 +1,34 @@
+/* Single transfers through the exchange that training uses, each timed and then checked value by value.
+ * Every call is collective, over one group of all ranks, and gives all of them the slowest rank's time. */
+#pragma once
+
+#include "experts/rank.h"
+
+/* [source][destination], each a multiple of 4; the diagonal is not sent. */
+typedef struct {
+    int64_t bytes[MOE_MAX_RANKS][MOE_MAX_RANKS];
+} moe_pair_bytes;
+
+typedef struct {
+    moe_rank *rank;
+    float *sent, *received; /* on the device */
+    float *stage;           /* on the host */
+    moe_mark *begun, *ended;
+    int transfers;
+    void (*on_progress)(void); /* called after every transfer; may be NULL */
+} moe_probe;
+
+enum { MOE_PROBE_MOST_TRIPS = 32 };
+
+/* With room for this rank to send and to receive so many bytes. moe_probe_close may follow a failure. */
+moe_status moe_probe_open(moe_probe *probe, moe_rank *rank, size_t send_bytes, size_t receive_bytes);
+void moe_probe_close(moe_probe *probe);
+
+moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, double *seconds);
+
+/* `bytes` must fit both kinds of room. */
+moe_status moe_probe_all_reduce(moe_probe *probe, size_t bytes, double *seconds);
+
+/* Sends a small message from `first` to `second` and one back, `trips` times, and gives the time of one way.
+ */
+moe_status moe_probe_round_trips(moe_probe *probe, int first, int second, int trips, double *seconds);

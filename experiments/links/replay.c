@@ -1,0 +1,108 @@
+#include "experiments/links/replay.h"
+
+#include "experiments/formats/trace_layout.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+enum { MOST_STEPS = 16 };
+
+typedef struct {
+    moe_hdf5_file *file;
+    moe_hdf5_dataset steps, ranks, bytes;
+} trace_reader;
+
+static size_t step_entries(const moe_replay *replay)
+{
+    return (size_t)replay->layers * MOE_PHASES * replay->stride * replay->stride;
+}
+
+static bool sends_tokens(const moe_replay *replay)
+{
+    const size_t pairs = (size_t)replay->stride * replay->stride;
+    for (size_t index = 0; index < replay->steps * step_entries(replay); index++)
+        if (index / pairs % MOE_PHASES == MOE_PHASE_DISPATCH && replay->bytes[index] > 0)
+            return true;
+    return false;
+}
+
+/* Spread evenly over the run. A resumed run may have had other numbers of ranks; the latest counts. */
+static moe_status read_steps(trace_reader *trace, int64_t rows, moe_replay *replay)
+{
+    const int wanted = (int)MIN(rows, MOST_STEPS);
+    replay->bytes = calloc(wanted * step_entries(replay), sizeof *replay->bytes);
+    if (!replay->bytes)
+        return MOE_FAIL("out of host memory");
+    for (int index = 0; index < wanted; index++) {
+        const int64_t row = rows - 1 - index * rows / wanted;
+        int32_t ranks = 0;
+        MOE_TRY(moe_hdf5_read(&trace->ranks, moe_hdf5_rows(&trace->ranks, row, 1), &ranks));
+        replay->ranks = index == 0 ? ranks : replay->ranks;
+        if (ranks == replay->ranks)
+            MOE_TRY(moe_hdf5_read(&trace->bytes, moe_hdf5_rows(&trace->bytes, row, 1),
+                                  replay->bytes + replay->steps++ * step_entries(replay)));
+    }
+    return MOE_OK;
+}
+
+static moe_status read_trace(trace_reader *trace, const char *path, moe_replay *replay)
+{
+    MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &trace->file));
+    MOE_TRY(moe_hdf5_get_text(trace->file, "/", "config", &replay->config));
+    MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/step", MOE_HDF5_INT64, &trace->steps));
+    MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/ranks", MOE_HDF5_INT32, &trace->ranks));
+    MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/bytes", MOE_HDF5_INT64, &trace->bytes));
+    const int64_t *shape = trace->bytes.shape;
+    const int64_t rows = MIN(shape[0], MIN(trace->steps.shape[0], trace->ranks.shape[0]));
+    if (trace->bytes.dimensions != 5 || trace->ranks.dimensions != 1 || shape[1] < 1 || shape[1] > SHRT_MAX ||
+        shape[2] != MOE_PHASES || shape[3] < 1 || shape[3] > MOE_MAX_RANKS || shape[4] != shape[3])
+        return MOE_REFUSE("%s is damaged: /comm/bytes has the wrong shape", path);
+    if (rows == 0)
+        return MOE_REFUSE("%s holds no traced step to replay; train for longer, or lower --trace-every",
+                          path);
+    replay->layers = (int)shape[1];
+    replay->stride = (int)shape[3];
+    MOE_TRY(read_steps(trace, rows, replay));
+    if (replay->ranks < 2 || replay->ranks > replay->stride || !sends_tokens(replay))
+        return MOE_REFUSE(
+            "the run in %s sent no token between ranks, so there is nothing to replay; give a run "
+            "whose experts were spread over several ranks",
+            path);
+    return MOE_OK;
+}
+
+moe_status moe_replay_read(const char *run, moe_replay *replay)
+{
+    *replay = (moe_replay){.passes = 1};
+    struct stat facts;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s%s", run,
+             stat(run, &facts) == 0 && S_ISDIR(facts.st_mode) ? "/trace.h5" : "");
+    trace_reader trace = {0};
+    moe_status status = read_trace(&trace, path, replay);
+    status = moe_hdf5_close_dataset(&trace.steps, status);
+    status = moe_hdf5_close_dataset(&trace.ranks, status);
+    status = moe_hdf5_close_dataset(&trace.bytes, status);
+    return moe_hdf5_close(trace.file, status);
+}
+
+void moe_replay_free(moe_replay *replay)
+{
+    free(replay->config);
+    free(replay->bytes);
+    *replay = (moe_replay){0};
+}
+
+void moe_replay_pair_bytes(const moe_replay *replay, int step, int layer, int phase, moe_pair_bytes *pairs)
+{
+    const size_t stride = replay->stride;
+    const int64_t *bytes =
+        replay->bytes + step * step_entries(replay) + ((size_t)layer * MOE_PHASES + phase) * stride * stride;
+    for (int source = 0; source < replay->ranks; source++)
+        for (int destination = 0; destination < replay->ranks; destination++)
+            pairs->bytes[source][destination] =
+                (MAX(bytes[source * stride + destination], 0) / replay->passes + 3) / 4 * 4;
+}

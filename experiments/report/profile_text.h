@@ -1,0 +1,8 @@
+/* A profile, as people read it. */
+#pragma once
+
+#include "experiments/formats/profile_file.h"
+
+#include <stdio.h>
+
+void moe_profile_print(FILE *stream, const moe_profile *profile);
