@@ -278,6 +278,22 @@ moe_status moe_hdf5_get_number(moe_hdf5_file *file, const char *object, const ch
     return result < 0 ? moe_hdf5_failure(file, name) : MOE_OK;
 }
 
+moe_status moe_hdf5_get_list(moe_hdf5_file *file, const char *object, const char *name, moe_hdf5_type type,
+                             void *values, int capacity, int *count)
+{
+    hid_t attribute = H5Aopen_by_name(file->id, object, name, H5P_DEFAULT, H5P_DEFAULT);
+    if (attribute < 0)
+        return moe_hdf5_failure(file, name);
+    hid_t space = H5Aget_space(attribute), wanted = moe_hdf5_make_type(type);
+    const hssize_t found = H5Sget_simple_extent_npoints(space);
+    const bool is_read = found >= 0 && found <= capacity && H5Aread(attribute, wanted, values) >= 0;
+    H5Tclose(wanted);
+    H5Sclose(space);
+    H5Aclose(attribute);
+    *count = is_read ? (int)found : 0;
+    return is_read ? MOE_OK : moe_hdf5_failure(file, name);
+}
+
 moe_status moe_hdf5_get_text(moe_hdf5_file *file, const char *object, const char *name, char **text)
 {
     hid_t attribute = H5I_INVALID_HID;

@@ -61,5 +61,9 @@ moe_status moe_hdf5_set_text(moe_hdf5_file *file, const char *object, const char
 moe_status moe_hdf5_get_number(moe_hdf5_file *file, const char *object, const char *name, moe_hdf5_type type,
                                void *value);
 
+/* Refuses a list of more than `capacity` values. */
+moe_status moe_hdf5_get_list(moe_hdf5_file *file, const char *object, const char *name, moe_hdf5_type type,
+                             void *values, int capacity, int *count);
+
 /* The caller frees the text. */
 moe_status moe_hdf5_get_text(moe_hdf5_file *file, const char *object, const char *name, char **text);
