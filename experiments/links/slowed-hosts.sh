@@ -76,7 +76,7 @@ for setting in "${pair_rates[@]}"; do
     pairs[$((a < b ? a : b)),$((a < b ? b : a))]=$pair_rate
 done
 ((EUID == 0)) || refuse "network namespaces need root; run this with sudo"
-for tool in ip tc unshare setsid mpirun; do
+for tool in ip tc unshare hostname setsid mpirun; do
     command -v $tool >/dev/null || refuse "$tool is missing; 'make deps' installs it"
 done
 
@@ -115,6 +115,11 @@ slow() {
     tc -n "$1" qdisc add dev "$2" root tbf rate "$3" burst $((burst > 32768 ? burst : 32768)) latency 100ms
 }
 
+# Reno fills a link steadily. BBR, the default of some kernels, loses a tenth when both directions are busy.
+route() {
+    ip -n "$prefix-$1" route replace "$2" dev "$3" src "$subnet.$(($1 + 1))" congctl reno
+}
+
 add_namespace "$hub"
 ip -n "$hub" link add name switch type bridge
 ip -n "$hub" address add $subnet.254/24 dev switch
@@ -127,12 +132,13 @@ for ((host = 0; host < hosts; host++)); do
     ip -n "$prefix-$host" address add "$subnet.$((host + 1))/24" dev eth0
     slow "$hub" "port$host" "${rates[host]}"
     slow "$prefix-$host" eth0 "${rates[host]}"
+    route "$host" $subnet.0/24 eth0
     host_list+=${host_list:+,}$subnet.$((host + 1)):$ranks_per_host
 done
 
 route_directly() {
     slow "$prefix-$1" "to$2" "$3"
-    ip -n "$prefix-$1" route add "$subnet.$(($2 + 1))/32" dev "to$2" src "$subnet.$(($1 + 1))"
+    route "$1" "$subnet.$(($2 + 1))/32" "to$2"
 }
 for pair in "${!pairs[@]}"; do
     a=${pair%,*} b=${pair#*,}
@@ -146,7 +152,7 @@ cat >"$work/enter" <<END
 #!/bin/sh
 name=$prefix-\$((\${1##*.} - 1))
 shift
-exec ip netns exec "\$name" unshare --uts sh -c "echo \$name >/proc/sys/kernel/hostname; \$*"
+exec ip netns exec "\$name" unshare --uts sh -c "hostname \$name; \$*"
 END
 
 # The hosts share this machine's cores, which their ranks cannot know.
