@@ -1,0 +1,229 @@
+#include "experiments/formats/trace_digest.h"
+
+#include "experiments/formats/trace_history.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+static moe_status read_row(moe_trace_history *trace, moe_series series, int64_t row, void *values)
+{
+    return moe_hdf5_read(&trace->series[series], moe_hdf5_rows(&trace->series[series], row, 1), values);
+}
+
+static moe_status attribute_is(moe_hdf5_file *file, const char *name, const char *expected, bool *is)
+{
+    char *text = NULL;
+    MOE_TRY(moe_hdf5_get_text(file, "/", name, &text));
+    *is = strcmp(text, expected) == 0;
+    free(text);
+    return MOE_OK;
+}
+
+static moe_status read_device_names(moe_hdf5_file *file, moe_trace_digest *digest)
+{
+    char names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES] = {{0}};
+    int count = 0;
+    MOE_TRY(moe_hdf5_get_list(file, "/", "device_names", MOE_HDF5_NAME, names, MOE_MAX_RANKS, &count));
+    snprintf(digest->device_name, sizeof digest->device_name, "%.*s", MOE_HDF5_NAME_BYTES - 1, names[0]);
+    for (int rank = 1; rank < count; rank++)
+        digest->has_mixed_devices |= strncmp(names[rank], names[0], sizeof names[0]) != 0;
+    return MOE_OK;
+}
+
+static moe_status read_description(moe_hdf5_file *file, const char *path, moe_trace_digest *digest)
+{
+    char *config = NULL;
+    MOE_TRY(moe_hdf5_get_text(file, "/", "config", &config));
+    moe_status status = moe_options_read_text(&digest->options, config, path, MOE_SOURCE_STORED);
+    free(config);
+    MOE_TRY(status);
+    MOE_TRY(attribute_is(file, "device", "cuda", &digest->is_on_gpus));
+    MOE_TRY(attribute_is(file, "transport", "mpi", &digest->used_mpi));
+    MOE_TRY(read_device_names(file, digest));
+
+    moe_hdf5_dataset sample = {0};
+    status = moe_hdf5_open_dataset(file, "/routing/sample", MOE_HDF5_INT32, &sample);
+    digest->shape = (moe_trace_shape){.layers = digest->options.layers,
+                                      .experts = digest->options.experts,
+                                      .top_k = digest->options.top_k,
+                                      .sample_tokens = (int)sample.shape[2]};
+    return moe_hdf5_close_dataset(&sample, status);
+}
+
+/* Finds the first of the traced rows that, like the last, are on `shape`'s ranks. */
+static moe_status find_latest_ranks(moe_trace_history *trace, moe_trace_shape *shape, int64_t *first)
+{
+    const int64_t rows = trace->rows[MOE_EACH_TRACED_STEP];
+    int32_t *ranks = calloc(2 * rows, sizeof *ranks);
+    if (!ranks)
+        return MOE_FAIL("out of memory for the trace");
+    int32_t *expert_ranks = ranks + rows;
+    const moe_hdf5_block all = moe_hdf5_rows(&trace->series[MOE_SERIES_RANKS], 0, rows);
+    moe_status status = moe_hdf5_read(&trace->series[MOE_SERIES_RANKS], all, ranks);
+    if (status == MOE_OK)
+        status = moe_hdf5_read(&trace->series[MOE_SERIES_EXPERT_RANKS], all, expert_ranks);
+    shape->ranks = ranks[rows - 1];
+    shape->expert_ranks = expert_ranks[rows - 1];
+    for (*first = rows - 1; *first > 0; --*first)
+        if (ranks[*first - 1] != shape->ranks || expert_ranks[*first - 1] != shape->expert_ranks)
+            break;
+    free(ranks);
+    return status;
+}
+
+/* The first row, among `rows`, whose step is at least `step`; the last if there is none. */
+static moe_status find_step(moe_trace_history *trace, moe_series steps, int64_t rows, int64_t step,
+                            int64_t *row)
+{
+    *row = 0;
+    for (int64_t last = rows - 1; *row < last;) {
+        int64_t middle = *row + (last - *row) / 2, found = 0;
+        MOE_TRY(read_row(trace, steps, middle, &found));
+        if (found < step)
+            *row = middle + 1;
+        else
+            last = middle;
+    }
+    return MOE_OK;
+}
+
+static moe_status read_sample(moe_trace_history *trace, int64_t step, int32_t *sample)
+{
+    int64_t row = 0, after = 0, before = 0;
+    MOE_TRY(find_step(trace, MOE_SERIES_EVAL_STEP, trace->rows[MOE_EACH_EVALUATION], step, &row));
+    MOE_TRY(read_row(trace, MOE_SERIES_EVAL_STEP, row, &after));
+    MOE_TRY(read_row(trace, MOE_SERIES_EVAL_STEP, MAX(row - 1, 0), &before));
+    return read_row(trace, MOE_SERIES_SAMPLE, row > 0 && step - before < after - step ? row - 1 : row,
+                    sample);
+}
+
+/* Each is by digested step. */
+typedef struct {
+    double step[MOE_DIGEST_STEPS], busy[MOE_DIGEST_STEPS], parts[MOE_PARTS][MOE_DIGEST_STEPS];
+} step_times;
+
+static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, int64_t row, int index,
+                             step_times *times)
+{
+    const size_t wait_count = (size_t)shape.layers * MOE_PHASES * trace->ranks;
+    double parts[MOE_PARTS * MOE_MAX_RANKS];
+    MOE_TRY(read_row(trace, MOE_SERIES_PART_SECONDS, row, parts));
+    for (int part = 0; part < MOE_PARTS; part++) {
+        for (int rank = 0; rank < shape.ranks; rank++)
+            times->parts[part][index] += parts[part * trace->ranks + rank];
+        times->busy[index] += times->parts[part][index] / shape.ranks;
+    }
+    double *waits = calloc(wait_count, sizeof *waits);
+    if (!waits)
+        return MOE_FAIL("out of memory for the trace");
+    const moe_status status = read_row(trace, MOE_SERIES_WAIT_SECONDS, row, waits);
+    for (size_t i = 0; i < wait_count; i++)
+        times->busy[index] += waits[i] / shape.ranks;
+    free(waits);
+    return status;
+}
+
+static int compare_seconds(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double moe_median(double *seconds, int count)
+{
+    qsort(seconds, count, sizeof *seconds, compare_seconds);
+    return (seconds[(count - 1) / 2] + seconds[count / 2]) / 2;
+}
+
+static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t sample_count)
+{
+    bool sound = isfinite(digest->busy_seconds) && digest->busy_seconds > 0 && sample_count > 0 &&
+                 digest->part_seconds[MOE_PART_OPTIMISER] > 0;
+    for (size_t i = 0; i < digest->steps * load_count; i++)
+        sound = sound && digest->loads[i] >= 0;
+    for (size_t i = 0; i < digest->steps * sample_count; i++)
+        sound = sound && digest->samples[i] >= 0 && digest->samples[i] < digest->shape.experts;
+    return sound;
+}
+
+static moe_status read_steps(moe_trace_history *trace, const char *path, moe_trace_digest *digest)
+{
+    const int64_t end = trace->rows[MOE_EACH_TRACED_STEP];
+    if (end == 0)
+        return MOE_REFUSE("%s has no step with timings yet; train for longer, or lower --trace-every", path);
+    if (trace->rows[MOE_EACH_EVALUATION] == 0)
+        return MOE_REFUSE("%s has no routing sample, which an evaluation writes; let the run reach its first "
+                          "evaluation (--eval-every)",
+                          path);
+    int64_t first = 0;
+    MOE_TRY(find_latest_ranks(trace, &digest->shape, &first));
+    const moe_trace_shape shape = digest->shape;
+    if (shape.ranks < 1 || shape.ranks > trace->ranks || shape.expert_ranks < 1 ||
+        shape.expert_ranks > shape.experts || shape.ranks % shape.expert_ranks != 0)
+        return MOE_REFUSE("%s is damaged: it has groups of %d among %d ranks", path, shape.expert_ranks,
+                          shape.ranks);
+    first += MIN(MAX(2, (end - first) / 10), (end - first) / 2);
+    digest->steps = (int)MIN(MOE_DIGEST_STEPS, end - first);
+
+    const size_t load_count = (size_t)shape.layers * shape.experts;
+    const size_t sample_count = (size_t)shape.layers * shape.sample_tokens * shape.top_k;
+    digest->loads = calloc(digest->steps * load_count + 1, sizeof *digest->loads);
+    digest->samples = calloc(digest->steps * sample_count + 1, sizeof *digest->samples);
+    if (!digest->loads || !digest->samples)
+        return MOE_FAIL("out of memory for the trace");
+    step_times times = {0};
+    for (int index = 0; index < digest->steps; index++) {
+        const int64_t row = first + (end - 1 - first) * index / MAX(1, digest->steps - 1);
+        int64_t step = 0, train_row = 0;
+        MOE_TRY(read_row(trace, MOE_SERIES_COMPUTE_STEP, row, &step));
+        MOE_TRY(find_step(trace, MOE_SERIES_TRAIN_STEP, trace->rows[MOE_EACH_STEP], step, &train_row));
+        MOE_TRY(read_row(trace, MOE_SERIES_STEP_SECONDS, train_row, &times.step[index]));
+        MOE_TRY(read_times(trace, shape, row, index, &times));
+        MOE_TRY(read_row(trace, MOE_SERIES_TOKENS, row, digest->loads + index * load_count));
+        MOE_TRY(read_sample(trace, step, digest->samples + index * sample_count));
+        digest->first_step = index == 0 ? step : digest->first_step;
+        digest->last_step = step;
+    }
+    digest->step_seconds = moe_median(times.step, digest->steps);
+    digest->busy_seconds = moe_median(times.busy, digest->steps);
+    for (int part = 0; part < MOE_PARTS; part++)
+        digest->part_seconds[part] = moe_median(times.parts[part], digest->steps);
+    return is_sound(digest, load_count, sample_count)
+               ? MOE_OK
+               : MOE_REFUSE("%s is damaged: it holds impossible times or experts", path);
+}
+
+moe_status moe_trace_digest_read(const char *path, moe_trace_digest *digest)
+{
+    *digest = (moe_trace_digest){0};
+    moe_options_init(&digest->options);
+    struct stat found;
+    char trace_path[PATH_MAX];
+    const bool is_folder = stat(path, &found) == 0 && S_ISDIR(found.st_mode);
+    snprintf(trace_path, sizeof trace_path, "%s%s", path, is_folder ? "/trace.h5" : "");
+    if (stat(trace_path, &found) != 0)
+        return MOE_REFUSE("there is no %s; give the --out folder of a training run", trace_path);
+
+    moe_hdf5_file *file = NULL;
+    MOE_TRY(moe_hdf5_open(trace_path, &moe_trace_format, &file));
+    MOE_TRY(moe_hdf5_close(file, read_description(file, trace_path, digest)));
+    moe_trace_history trace;
+    moe_status status = moe_trace_history_open(&trace, trace_path, digest->shape, INT64_MAX);
+    digest->shared_gpu = trace.shared_gpu;
+    if (status == MOE_OK)
+        status = read_steps(&trace, trace_path, digest);
+    moe_trace_history_close(&trace);
+    return status;
+}
+
+void moe_trace_digest_free(moe_trace_digest *digest)
+{
+    moe_options_destroy(&digest->options);
+    free(digest->loads);
+    free(digest->samples);
+    *digest = (moe_trace_digest){0};
+}

@@ -1,0 +1,172 @@
+#include "experiments/links/prediction.h"
+
+#include "experiments/model/model.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* For CUDA's context, NCCL's buffers and the libraries' kernels. */
+static const double reserve_bytes = 0x1p30;
+
+/* Compute is taken to grow with the tokens. This is the doubt in that: always, and for each doubling or
+ * halving of a pass, or of an expert's rows, against the trace's. */
+static const double least_doubt = 0.05, doubt_a_doubling = 0.04;
+
+static moe_status plan_memory(const moe_workload *work, moe_setting setting, double *bytes)
+{
+    const moe_model_options options = {.config = work->config,
+                                       .use = MOE_USE_TRAINING,
+                                       .sequences = setting.micro_batch,
+                                       .spare_bytes = MOE_SPARE_BYTES};
+    moe_model_memory memory = {0};
+    MOE_TRY(moe_model_plan(&options, work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
+                           setting.expert_ranks, &memory));
+    *bytes = (double)(memory.parameter_bytes + memory.activation_bytes);
+    return MOE_OK;
+}
+
+/* Lowers the micro-batch to the largest that the card holds. If it holds none, leaves it as it was asked. */
+static moe_status fit_card(const moe_workload *work, moe_prediction *row)
+{
+    const double room = work->card ? work->card->memory_bytes - reserve_bytes : INFINITY;
+    MOE_TRY(plan_memory(work, row->setting, &row->memory_bytes));
+    row->fits = row->memory_bytes <= room;
+    for (moe_setting smaller = row->setting; !row->fits && --smaller.micro_batch > 0;) {
+        double bytes = 0;
+        MOE_TRY(plan_memory(work, smaller, &bytes));
+        if (bytes <= room)
+            *row = (moe_prediction){
+                .setting = smaller, .was_lowered = true, .fits = true, .memory_bytes = bytes};
+    }
+    return MOE_OK;
+}
+
+static moe_costs times(moe_costs costs, double factor)
+{
+    return (moe_costs){costs.attention * factor, costs.router * factor, costs.row * factor,
+                       costs.journey * factor,   costs.layer * factor,  costs.head * factor,
+                       costs.parameter * factor};
+}
+
+static double compute_doubt(const moe_workload *work, moe_setting setting)
+{
+    const double pass = (double)setting.micro_batch / work->trace_micro_batch;
+    const double rows = pass * setting.expert_ranks / work->trace->shape.expert_ranks;
+    return 1 + least_doubt + doubt_a_doubling * fmax(fabs(log2(pass)), fabs(log2(rows)));
+}
+
+static void route(const moe_workload *work, int places, moe_layer_routing *routing)
+{
+    for (int step = 0; step < work->trace->steps; step++)
+        for (int layer = 0; layer < work->config.layers; layer++)
+            moe_workload_route(work, step, layer, places, routing++);
+}
+
+/* Ranks also wait for each other because equal work takes unequal time. A trace of several shows how much. */
+static moe_status measure_jitter(const moe_workload *work, moe_layer_routing *routing, double *jitter)
+{
+    const moe_trace_digest *trace = work->trace;
+    const moe_step_input own = {.work = work,
+                                .setting = {trace->shape.ranks, trace->shape.expert_ranks,
+                                            trace->options.batch, work->trace_micro_batch},
+                                .routing = routing,
+                                .costs = work->measured};
+    moe_step_estimate estimate;
+    route(work, own.setting.expert_ranks, routing);
+    MOE_TRY(moe_model_step(&own, &estimate));
+    *jitter = trace->shape.ranks > 1 ? fmax(1, trace->busy_seconds / estimate.seconds) : 1;
+    return MOE_OK;
+}
+
+static moe_status predict_row(const moe_answer *answer, const moe_layer_routing *routing, moe_prediction *row)
+{
+    const moe_workload *work = answer->question->work;
+    const moe_link *link = row->link;
+    const double jitter = row->setting.ranks > 1 ? answer->jitter : 1,
+                 doubt = compute_doubt(work, row->setting);
+    const double stretch[MOE_OUTLOOKS] = {jitter / doubt, jitter, jitter * doubt};
+    moe_wiring wiring;
+    moe_wiring_make(&wiring, link, answer->question->topology, row->setting.ranks);
+    moe_step_input input = {.work = work,
+                            .setting = row->setting,
+                            .routing = routing,
+                            .wiring = &wiring,
+                            .blocks = link->is_profiled ? link->is_mpi : work->trace->used_mpi};
+    moe_step_estimate estimate, likely = {0};
+    for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
+        for (input.outlook = 0; input.outlook < MOE_OUTLOOKS; input.outlook++) {
+            input.costs = times(work->costs[compute], stretch[compute]);
+            MOE_TRY(moe_model_step(&input, &estimate));
+            row->seconds[compute][input.outlook] = estimate.seconds;
+            if (compute == MOE_LIKELY && input.outlook == MOE_LIKELY)
+                likely = estimate;
+        }
+    input.wiring = NULL;
+    input.costs = times(work->costs[MOE_LIKELY], jitter);
+    MOE_TRY(moe_model_step(&input, &estimate));
+
+    row->step_seconds =
+        (moe_range){likely.seconds, row->seconds[MOE_FAST][MOE_FAST], row->seconds[MOE_SLOW][MOE_SLOW]};
+    row->comm_share =
+        row->setting.ranks > 1 ? fmax(0, 1 - likely.compute_seconds / jitter / likely.seconds) : 0;
+    row->link_share = 1 - estimate.seconds / likely.seconds;
+    row->hours_per_billion_tokens = likely.seconds / 3600 * 1e9 / row->setting.batch / work->config.context;
+    row->exchange_bytes = likely.exchange_bytes;
+    row->sum_bytes = likely.sum_bytes;
+    return MOE_OK;
+}
+
+static moe_status predict_rows(moe_answer *answer, moe_layer_routing *routing)
+{
+    const moe_question *question = answer->question;
+    MOE_TRY(measure_jitter(question->work, routing, &answer->jitter));
+    for (int index = 0; index < question->setting_count; index++) {
+        moe_prediction start = {.setting = question->settings[index]};
+        MOE_TRY(fit_card(question->work, &start));
+        route(question->work, start.setting.expert_ranks, routing);
+        for (int link = 0; link < question->links.count; link++) {
+            moe_prediction *row = &answer->rows[answer->count++];
+            *row = start;
+            row->link = &question->links.items[link];
+            MOE_TRY(predict_row(answer, routing, row));
+        }
+    }
+    for (moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
+        row->is_best = row == moe_fastest(answer, row->setting.batch, row->link, row->setting.ranks);
+    return MOE_OK;
+}
+
+moe_status moe_predict(const moe_question *question, moe_answer *answer)
+{
+    const moe_workload *work = question->work;
+    *answer = (moe_answer){.question = question};
+    answer->rows = calloc((size_t)question->setting_count * question->links.count, sizeof *answer->rows);
+    moe_layer_routing *routing = calloc((size_t)work->trace->steps * work->config.layers, sizeof *routing);
+    const moe_status status = answer->rows && routing ? predict_rows(answer, routing)
+                                                      : MOE_FAIL("out of memory for the prediction");
+    free(routing);
+    return status;
+}
+
+moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *other)
+{
+    moe_range ratio = {.likely = row->step_seconds.likely / other->step_seconds.likely, .low = INFINITY};
+    for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
+        for (moe_outlook link = 0; link < MOE_OUTLOOKS; link++) {
+            const double here = row->seconds[compute][link] / other->seconds[compute][link];
+            ratio.low = fmin(ratio.low, here);
+            ratio.high = fmax(ratio.high, here);
+        }
+    return ratio;
+}
+
+const moe_prediction *moe_fastest(const moe_answer *answer, int batch, const moe_link *link, int ranks)
+{
+    const moe_prediction *fastest = NULL;
+    for (const moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
+        if (row->fits && row->setting.batch == batch && (!link || row->link == link) &&
+            (ranks == 0 || row->setting.ranks == ranks) &&
+            (!fastest || row->step_seconds.likely < fastest->step_seconds.likely))
+            fastest = row;
+    return fastest;
+}

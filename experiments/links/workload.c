@@ -1,0 +1,192 @@
+#include "experiments/links/workload.h"
+
+#include "experiments/model/parameters.h"
+#include "router/placement.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The optimiser is bound by memory, so its time gives the memory's rate. It reads a gradient twice, and
+ * reads and writes a weight and two moments; on a GPU it writes the operand too. */
+static const double optimiser_bytes = 32;
+
+/* Each way, a journey's vector is read and written by the pack, written as a sum, and read back at home. */
+static const double journey_moves = 8;
+static const double gpu_layer_seconds = 60e-6;
+
+/* For each number of a token's width in a layer: the bytes that two norms and the rotation move, both ways.
+ */
+static const double norm_bytes = 64;
+static const double memory_spread[MOE_OUTLOOKS] = {0.85, 1, 1.15};
+
+void moe_workload_route(const moe_workload *work, int step, int layer, int places, moe_layer_routing *routing)
+{
+    const moe_trace_shape shape = work->trace->shape;
+    const size_t index = (size_t)step * shape.layers + layer;
+    const int64_t *load = work->trace->loads + index * shape.experts;
+    const int32_t *sample = work->trace->samples + index * shape.sample_tokens * shape.top_k;
+    const moe_placement placement = {.experts = shape.experts, .places = places};
+    const double tokens = (double)work->trace->options.batch * work->config.context;
+
+    *routing = (moe_layer_routing){0};
+    int owners[MOE_MAX_EXPERTS];
+    for (int expert = 0; expert < shape.experts; expert++) {
+        owners[expert] = moe_placement_owner(placement, expert);
+        routing->rows[owners[expert]] += (double)load[expert] / tokens;
+    }
+    /* The step's own load says how many rows a place had. The sample says how often rows share a journey. */
+    int rows[MOE_MAX_RANKS] = {0}, visits[MOE_MAX_RANKS] = {0};
+    for (int token = 0; token < shape.sample_tokens; token++) {
+        uint64_t visited = 0;
+        for (int choice = 0; choice < shape.top_k; choice++) {
+            const int place = owners[sample[token * shape.top_k + choice]];
+            rows[place]++;
+            visits[place] += !(visited >> place & 1);
+            visited |= UINT64_C(1) << place;
+        }
+    }
+    for (int place = 0; place < places; place++)
+        routing->visits[place] =
+            fmin(1, routing->rows[place] * (rows[place] > 0 ? (double)visits[place] / rows[place] : 1));
+}
+
+double moe_workload_parameters(const moe_workload *work, int places, int place)
+{
+    const int held = moe_placement_count((moe_placement){work->config.experts, places}, place);
+    return work->dense_parameters + work->expert_parameters * held * work->config.layers;
+}
+
+static moe_status count_parameters(moe_workload *work)
+{
+    moe_parameters table;
+    MOE_TRY(moe_parameters_create(&table, &work->config, 1, 0));
+    const moe_block_tensors *block = table.blocks;
+    work->dense_parameters = (double)table.dense_end;
+    work->block_parameters = (double)(moe_tensor_count(block->qkv) + moe_tensor_count(block->attention_out) +
+                                      moe_tensor_count(block->router));
+    work->head_parameters = work->config.tied_embeddings ? 0 : (double)moe_tensor_count(table.head);
+    work->expert_parameters =
+        (double)(table.count - table.dense_end) / work->config.layers / work->config.experts;
+    moe_parameters_destroy(&table);
+    return MOE_OK;
+}
+
+/* The journeys of a step of the trace itself, over all ranks and layers. */
+static double traced_journeys(const moe_workload *work, double tokens)
+{
+    const int places = work->trace->shape.expert_ranks;
+    double visits = 0;
+    for (int step = 0; step < work->trace->steps; step++)
+        for (int layer = 0; layer < work->config.layers; layer++) {
+            moe_layer_routing routing;
+            moe_workload_route(work, step, layer, places, &routing);
+            for (int place = 0; place < places; place++)
+                visits += routing.visits[place];
+        }
+    return visits / work->trace->steps * tokens * (places - 1) / places;
+}
+
+static double memory_rate(const moe_workload *work)
+{
+    return (optimiser_bytes + (work->trace->is_on_gpus ? work->real_bytes : 0)) / work->measured.parameter;
+}
+
+static void measure_costs(moe_workload *work)
+{
+    const moe_trace_digest *trace = work->trace;
+    const moe_model_config *config = &work->config;
+    const int ranks = trace->shape.ranks, places = trace->shape.expert_ranks;
+    const double tokens = (double)trace->options.batch * config->context, *parts = trace->part_seconds;
+    moe_costs *costs = &work->measured;
+
+    double parameters = 0;
+    for (int rank = 0; rank < ranks; rank++)
+        parameters += moe_workload_parameters(work, places, rank % places);
+    costs->parameter = parts[MOE_PART_OPTIMISER] / parameters;
+    costs->attention = parts[MOE_PART_ATTENTION] / tokens / config->layers;
+    costs->router = parts[MOE_PART_ROUTER] / tokens / config->layers;
+    costs->head = parts[MOE_PART_HEAD] / tokens;
+    costs->journey = journey_moves * config->width * work->real_bytes / memory_rate(work);
+    costs->layer = trace->is_on_gpus ? gpu_layer_seconds : 0;
+
+    /* What the trace paid for sending is taken out of its experts' time, and paid again where it is due. */
+    const double passes = ceil((double)trace->options.batch / ranks / work->trace_micro_batch);
+    const double sending = places > 1 ? costs->journey * traced_journeys(work, tokens) +
+                                            costs->layer * config->layers * passes * ranks
+                                      : 0;
+    const double kept = sending > parts[MOE_PART_EXPERTS] / 2 ? parts[MOE_PART_EXPERTS] / 2 / sending : 1;
+    costs->journey *= kept;
+    costs->layer *= kept;
+    costs->row = (parts[MOE_PART_EXPERTS] - kept * sending) / tokens / config->layers / config->top_k;
+}
+
+typedef struct {
+    const moe_card *from, *to;
+    double memory_rate; /* measured on `from` */
+    moe_outlook outlook;
+} scaling;
+
+static double scale_memory(scaling by, double seconds)
+{
+    return seconds * by.from->memory_rate / by.to->memory_rate * memory_spread[by.outlook];
+}
+
+/* The time to move `bytes` scales with the memory, and the rest with the tensor cores. A slower card is
+ * easier to keep busy, so it reaches at least the share of its rating that the traced one did; a faster, at
+ * most. */
+static double scale_part(scaling by, double seconds, double flops, double bytes)
+{
+    const double memory_seconds = fmin(bytes / by.memory_rate, seconds / 2);
+    const double reached = flops / (seconds - memory_seconds) / by.from->flops;
+    const double same = fmin(fmax(reached, by.to->least_reach), by.to->most_reach);
+    const double other = by.to->flops < by.from->flops ? by.to->most_reach : by.to->least_reach;
+    const double reach[MOE_OUTLOOKS] = {fmax(same, other), (same + other) / 2, fmin(same, other)};
+    return scale_memory(by, memory_seconds) + flops / (by.to->flops * reach[by.outlook]);
+}
+
+static moe_costs scale_costs(const moe_workload *work, scaling by)
+{
+    const moe_model_config *config = &work->config;
+    const moe_costs *costs = &work->measured;
+    const double width = config->width, vector_bytes = width * work->real_bytes;
+    const double attention_flops = 6 * work->block_parameters + 6.0 * config->context * width;
+    const double combine_bytes = 2 * vector_bytes * (1 + 1.0 / config->top_k);
+    return (moe_costs){
+        .attention = scale_part(by, costs->attention, attention_flops, norm_bytes * width),
+        .router = scale_memory(by, costs->router),
+        .row = scale_part(by, costs->row, moe_expert_flops(config->width, config->expert_width, 1),
+                          combine_bytes),
+        .journey = scale_memory(by, costs->journey),
+        .layer = costs->layer,
+        .head = scale_part(by, costs->head, 6 * width * config->vocab, 2 * work->real_bytes * config->vocab),
+        .parameter = scale_memory(by, costs->parameter),
+    };
+}
+
+moe_status moe_workload_make(moe_workload *work, const moe_trace_digest *trace,
+                             const moe_model_config *config, int micro_batch, const moe_card *card)
+{
+    if (trace->shared_gpu)
+        return MOE_REFUSE("the run's ranks shared a GPU, so its timings are not those of a card; train a few "
+                          "dozen steps with --ranks 1, and predict from that run");
+    const moe_card *traced = trace->is_on_gpus ? moe_card_of_device(trace->device_name) : NULL;
+    if (card && !traced)
+        return MOE_REFUSE(
+            "--card scales from a GPU whose rating is known, but the run was on %s%s; leave the "
+            "option out, or trace another run",
+            trace->is_on_gpus ? "" : "the CPU, ", trace->device_name);
+    *work = (moe_workload){.trace = trace,
+                           .config = *config,
+                           .trace_micro_batch = micro_batch,
+                           .card = card ? card : traced,
+                           .is_scaled = card && card != traced,
+                           .real_bytes =
+                               (double)moe_real_bytes(trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU)};
+    MOE_TRY(count_parameters(work));
+    measure_costs(work);
+    for (moe_outlook outlook = 0; outlook < MOE_OUTLOOKS; outlook++)
+        work->costs[outlook] = work->is_scaled
+                                   ? scale_costs(work, (scaling){traced, card, memory_rate(work), outlook})
+                                   : work->measured;
+    return MOE_OK;
+}

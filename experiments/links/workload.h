@@ -1,0 +1,44 @@
+/* A run's work apart from its ranks and its link: what each piece of compute costs, and where tokens go. */
+#pragma once
+
+#include "experiments/formats/trace_digest.h"
+#include "experiments/links/card.h"
+#include "experiments/links/link.h"
+#include "experiments/model/config.h"
+
+/* Seconds, forward and backward together. */
+typedef struct {
+    double attention, router; /* a token, in one layer */
+    double row;               /* a token at one expert */
+    double journey;           /* packing a token for another rank, and adding up what it brings back */
+    double layer;             /* the further launches, and the wait for the host, of a layer that sends */
+    double head;              /* a token */
+    double parameter;         /* in the optimiser */
+} moe_costs;
+
+typedef struct {
+    const moe_trace_digest *trace;
+    moe_model_config config;
+    int trace_micro_batch;
+    const moe_card *card; /* that is predicted for; NULL for the CPU, or a GPU that is not in the table */
+    bool is_scaled;       /* to a card other than the trace's */
+    double real_bytes;
+    double dense_parameters, block_parameters, head_parameters, expert_parameters; /* the last of one */
+    moe_costs measured, costs[MOE_OUTLOOKS];
+} moe_workload;
+
+/* `card` may be NULL, for the trace's own. Refuses a trace whose timings cannot serve. */
+moe_status moe_workload_make(moe_workload *work, const moe_trace_digest *trace,
+                             const moe_model_config *config, int micro_batch, const moe_card *card);
+
+/* For each token of a layer, by place: the rows that it makes there, and the chance that it goes there. */
+typedef struct {
+    double rows[MOE_MAX_RANKS], visits[MOE_MAX_RANKS];
+} moe_layer_routing;
+
+/* `step` counts the trace's digested steps. */
+void moe_workload_route(const moe_workload *work, int step, int layer, int places,
+                        moe_layer_routing *routing);
+
+/* The parameters that the rank at `place` updates. */
+double moe_workload_parameters(const moe_workload *work, int places, int place);
