@@ -48,6 +48,7 @@ PRESETS := $(wildcard experiments/presets/*.ini)
 ARCHIVES := $(BUILD)/libexperiments.a $(BUILD)/libmoerig.a
 TESTS := $(TEST_SOURCES:%.c=$(BUILD)/%)
 DRIVERS := $(DRIVER_SOURCES:%.c=$(BUILD)/%)
+STAND_IN := $(BUILD)/tests/stand_in
 
 # Flags
 
@@ -66,7 +67,7 @@ $(BUILD)/objects/kernels/cpu/%: FOLDER_FLAGS := $(VECTORISE)
 
 .PHONY: all test-programs clean always
 all: $(BUILD)/moerig $(BUILD)/libmoerig.a
-test-programs: $(BUILD)/moerig $(TESTS) $(DRIVERS)
+test-programs: $(BUILD)/moerig $(TESTS) $(DRIVERS) $(STAND_IN)/moerig $(STAND_IN)/libnvidia-ml.so.1
 
 # Each of these files changes only when its setting does, and so rebuilds what rests on the setting.
 $(BUILD)/settings/c: SETTING := $(COMPILE) $(VECTORISE)
@@ -99,6 +100,14 @@ $(BUILD)/moerig: $(call objects,$(MAIN)) $(ARCHIVES)
 
 $(TESTS) $(DRIVERS): $(BUILD)/%: $(BUILD)/objects/%.c.o $(BUILD)/libtests.a $(ARCHIVES)
 	$(call step,link,$@) $(LINK) $^ $(CMOCKA_LINKS) $(LIBRARIES) -o $@
+
+# The command again, on stand-ins for CUDA and NVML.
+WRAPPED := gpu_count gpu_bus_id device_open device_close device_copy exchange_start
+$(STAND_IN)/moerig: $(call objects,$(MAIN) tests/stand_in/wrappers.c) $(ARCHIVES)
+	$(call step,link,$@) $(LINK) $^ $(WRAPPED:%=-Xlinker --wrap=moe_%) $(LIBRARIES) -o $@
+
+$(STAND_IN)/libnvidia-ml.so.1: tests/stand_in/nvml.c $(BUILD)/settings/c
+	$(call step,link,$@) $(COMPILE) -shared -fPIC $< -o $@
 
 clean:
 	rm -rf $(BUILD)

@@ -15,6 +15,8 @@ enum {
     GENERATE = MOE_FOR_GENERATE,
     BENCH = MOE_FOR_BENCH,
     PROFILE = MOE_FOR_PROFILE,
+    DOCTOR = MOE_FOR_DOCTOR,
+    PREDICT = MOE_FOR_PREDICT,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -38,11 +40,11 @@ const moe_option moe_option_table[] = {
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
     {"force", SWITCH(force), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "overwrite the results in --out"},
-    {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL | PROFILE, FREE),
+    {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL | PROFILE | DOCTOR, FREE),
      .help = "processes; auto is one for each GPU, or up to 4 on the CPU, but 1 for bench, and for generate "
              "if the "
              "model fits"},
-    {"device", CHOICE(device, "cpu|cuda|auto"), USE("auto", ALL | PROFILE, FREE),
+    {"device", CHOICE(device, "cpu|cuda|auto"), USE("auto", ALL | PROFILE | DOCTOR, FREE),
      .help = "auto is a GPU if there is one"},
     {"transport", CHOICE(transport, "nccl|mpi|auto"), USE("auto", ALL, FREE),
      .help = "auto is NCCL on GPUs and MPI on CPUs"},
@@ -50,10 +52,11 @@ const moe_option moe_option_table[] = {
      .help = "sm80 runs an RTX 3090's kernels on any GPU"},
     {"seed", INT64(seed, 0, 1e18), USE("0", TRAIN | GENERATE | BENCH, FIXED),
      .help = "of all random choices"},
-    {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL | PROFILE, FREE),
-     .help = "the seconds to wait for another rank; 60 for profile"},
-    {"json", SWITCH(json), USE(NULL, ALL | PROFILE, UNSAVED), .help = "print the result as one JSON object"},
-    {"help", SWITCH(help), USE(NULL, ALL | PROFILE, UNSAVED), .help = "print this help"},
+    {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL | PROFILE | DOCTOR, FREE),
+     .help = "the seconds to wait for another rank; 60 for profile and doctor"},
+    {"json", SWITCH(json), USE(NULL, ALL | PROFILE | DOCTOR | PREDICT, UNSAVED),
+     .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, ALL | PROFILE | DOCTOR | PREDICT, UNSAVED), .help = "print this help"},
 
     {"data", TEXT(data, PATHS, "PATH..."), USE(NULL, TRAIN | EVAL, FREE),
      .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
@@ -95,6 +98,8 @@ const moe_option moe_option_table[] = {
     {"max-bytes", SIZE(max_bytes), USE("256MB", PROFILE, UNSAVED), .help = "the largest"},
     {"replay", TEXT(replay, PATH, "RUN"), USE(NULL, PROFILE, UNSAVED),
      .help = "also time the exchanges of a run's trace"},
+    {"topology", TEXT(topology, PATH, "FILE"), USE(NULL, DOCTOR | PREDICT, UNSAVED),
+     .help = "the output of nvidia-smi topo -m on another rig"},
 
     {"batch", INT(batch, 1, 1 << 24), USE("16", TRAIN, FIXED), .help = "sequences a step, over all ranks",
      .group = "training"},
@@ -139,6 +144,23 @@ const moe_option moe_option_table[] = {
      .help = "both alternates traced and untraced repeats, and reports the cost", .group = "timing"},
     {"loopback", SWITCH(loopback), USE(NULL, BENCH, UNSAVED),
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
+
+    /* A name that is above too means this row to the commands named here, and that row everywhere else. */
+    {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
+     .help =
+         "pcie3x1 to pcie5x16, with +p2p or +nvlink; a bus bandwidth (6GB/s); a profile; or the output of "
+         "nccl-tests or p2pBandwidthLatencyTest",
+     .group = "what to predict"},
+    {"ranks", TEXT(ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "GPU counts; else those of the topology, of a run on several or of the link, or 2,4,8"},
+    {"expert-ranks", TEXT(expert_ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "group sizes; else all that divide the ranks"},
+    {"batch", TEXT(batch_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "sequences a step, over all ranks; else the run's"},
+    {"micro-batch", INT(predicted_micro_batch, 1, 1 << 24), USE(NULL, PREDICT, UNSAVED),
+     .help = "sequences a pass, on each rank; else as the run would choose"},
+    {"card", TEXT(card, PATH, "NAME"), USE(NULL, PREDICT, UNSAVED),
+     .help = "scale the run's compute to another GPU, such as rtx3090"},
 };
 
 const int moe_option_count = sizeof moe_option_table / sizeof *moe_option_table;

@@ -44,6 +44,9 @@ extern const int moe_option_count;
 /* The row of a name as a user may write it (top_k, Top-K), or NULL. */
 const moe_option *moe_option_find(const char *name);
 
+/* The row of that name which `command` takes, or NULL. */
+const moe_option *moe_option_find_for(const char *name, unsigned command);
+
 /* Refuses `name`, which `command` does not take, with the nearest that it does. `dashes` precedes names. */
 moe_status moe_option_refuse_name(const char *name, unsigned command, const char *dashes);
 

@@ -16,6 +16,14 @@ const moe_option *moe_option_find(const char *name)
     return NULL;
 }
 
+const moe_option *moe_option_find_for(const char *name, unsigned command)
+{
+    for (int row = 0; row < moe_option_count; row++)
+        if ((moe_option_table[row].commands & command) && moe_same_name(name, moe_option_table[row].name))
+            return &moe_option_table[row];
+    return NULL;
+}
+
 moe_status moe_option_refuse_name(const char *name, unsigned command, const char *dashes)
 {
     if (moe_option_find(name))

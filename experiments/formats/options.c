@@ -44,10 +44,10 @@ static moe_status read_flag(moe_options *options, unsigned command, int count, c
     const char *start = word + (word[1] == '-' ? 2 : 1);
     char name[64];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
-    *option = moe_option_find(name);
+    *option = moe_option_find_for(name, command);
     if (word[1] != '-')
         return MOE_REFUSE("unknown option -%s; options begin with two dashes, and --help lists them", name);
-    if (!*option || !((*option)->commands & command))
+    if (!*option)
         return moe_option_refuse_name(name, command, "--");
 
     const char *value = "true";

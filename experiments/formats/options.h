@@ -9,7 +9,15 @@
 #include <stdint.h>
 
 /* The commands, as bits, so that an option can name those that take it. */
-enum { MOE_FOR_TRAIN = 1, MOE_FOR_EVAL = 2, MOE_FOR_GENERATE = 4, MOE_FOR_BENCH = 8, MOE_FOR_PROFILE = 128 };
+enum {
+    MOE_FOR_TRAIN = 1,
+    MOE_FOR_EVAL = 2,
+    MOE_FOR_GENERATE = 4,
+    MOE_FOR_BENCH = 8,
+    MOE_FOR_PREDICT = 64,
+    MOE_FOR_PROFILE = 128,
+    MOE_FOR_DOCTOR = 256
+};
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
@@ -85,6 +93,12 @@ typedef struct {
 
     int64_t min_bytes, max_bytes;
     char *replay;
+    char *topology;
+
+    moe_strings link;
+    char *card;
+    int predicted_micro_batch;                         /* 0 if not given */
+    char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
 
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;

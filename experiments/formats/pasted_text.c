@@ -137,7 +137,7 @@ moe_status moe_pasted_text_clean(const char *bytes, size_t length, const char *n
     while (length > 0 && copy[length - 1] == '\0')
         length--;
     if (status == MOE_OK && memchr(copy, 0, length))
-        status = MOE_REFUSE("%s is not text", name);
+        status = MOE_REFUSE("%s is not text, as it holds a zero byte", name);
     if (status != MOE_OK) {
         free(copy);
         return status;

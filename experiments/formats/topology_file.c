@@ -127,7 +127,8 @@ static moe_status read_row(reader *in, int gpu, char *const *words, int count)
     return MOE_OK;
 }
 
-/* Whether the words after a GPU's name are cells, and not a sentence about it or a row of `topo -p2p`. */
+/* Whether the words after a GPU's name are cells, and not a sentence about it or a row of `topo -p2p`. Those
+ * have an X too, but a word where a link class or a list of cores would be. */
 static bool is_row(const reader *in, int gpu, char *const *words, int count)
 {
     uint8_t nvlinks = 0;
@@ -135,7 +136,8 @@ static bool is_row(const reader *in, int gpu, char *const *words, int count)
     bool has_self = false;
     for (; cells < count && read_cell(words[cells], &nvlinks) != MOE_LINK_UNKNOWN; cells++)
         has_self = has_self || read_cell(words[cells], &nvlinks) == MOE_LINK_SELF;
-    if (cells == 1 && count > 1 && isupper((unsigned char)words[1][0]) && strcmp(words[1], "N/A") != 0)
+    if (cells == 1 && has_self && count > 1 && isalpha((unsigned char)words[1][0]) &&
+        strcasecmp(words[1], "N/A") != 0)
         return false;
     return has_self || (cells > 0 && gpu == in->rows && gpu < in->columns);
 }

@@ -147,7 +147,7 @@ def arrays(path: Path, swmr: bool = False) -> Arrays:
 
 
 def assert_same_bits(left: Arrays, right: Arrays) -> None:
-    """Times aside."""
+    """Times and the GPUs' health aside."""
     assert left.keys() == right.keys()
-    names = [name for name in left if not name.endswith("seconds")]
+    names = [name for name in left if not name.endswith("seconds") and not name.startswith("health/")]
     assert [name for name in names if not np.array_equal(left[name], right[name])] == []

@@ -33,7 +33,9 @@ static void every_default_is_valid_and_every_name_is_its_own(void **state)
     (void)state;
     for (int row = 0; row < moe_option_count; row++) {
         const moe_option *option = &moe_option_table[row];
-        assert_ptr_equal(moe_option_find(option->name), option);
+        assert_ptr_equal(option->commands ? moe_option_find_for(option->name, option->commands)
+                                          : moe_option_find(option->name),
+                         option);
         if (option->initial)
             EXPECT_OK(moe_option_set(&options, option, option->initial, MOE_SOURCE_DEFAULT, NULL));
     }

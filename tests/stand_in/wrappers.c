@@ -1,0 +1,102 @@
+/* Linked round the real command (ld --wrap), these give it GPUs that are really the CPU, and a faulty wire.
+ * STAND_IN_CUDA lists the PCI buses of the GPUs, in CUDA's order: "3,1,2".
+ * STAND_IN_FAULT is "corrupt" or "hang" for rank 1's transfers, or "copies" for the GPUs' copies. */
+#include "runtime/exchange.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#pragma GCC diagnostic ignored "-Wmissing-prototypes"
+
+moe_status __real_moe_device_open(moe_device_kind kind, int index, moe_device **device);
+void __real_moe_device_close(moe_device *device);
+moe_status __real_moe_device_copy(moe_device *device, moe_stream stream, void *to, const void *from,
+                                  size_t bytes);
+moe_status __real_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
+                                     moe_ticket *ticket);
+
+static bool is_set(const char *name, const char *value)
+{
+    const char *text = getenv(name);
+    return text && strcmp(text, value) == 0;
+}
+
+/* 0 past the last GPU. */
+static long bus_of(int index)
+{
+    char *text = getenv("STAND_IN_CUDA");
+    long bus = 0;
+    for (int gpu = 0; text && gpu <= index; gpu++)
+        bus = strtol(text + (*text == ','), &text, 10);
+    return bus;
+}
+
+static void set_busy(const moe_device *device, bool is_busy)
+{
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NOLOAD);
+    void (*set)(long, bool) = library ? dlsym(library, "stand_in_set_busy") : NULL;
+    if (set && device && device->bus_id[0])
+        set(bus_of(device->index), is_busy);
+}
+
+int __wrap_moe_gpu_count(const char **why_none)
+{
+    int count = 0;
+    while (bus_of(count) > 0)
+        count++;
+    if (why_none)
+        *why_none = count == 0 ? "no NVIDIA card is visible" : NULL;
+    return count;
+}
+
+void __wrap_moe_gpu_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES])
+{
+    snprintf(bus_id, MOE_BUS_ID_BYTES, "0000:%02lx:00.0", bus_of(index));
+}
+
+moe_status __wrap_moe_device_open(moe_device_kind kind, int index, moe_device **device)
+{
+    MOE_TRY(__real_moe_device_open(MOE_DEVICE_CPU, 0, device));
+    if (kind == MOE_DEVICE_CUDA) {
+        (*device)->index = index;
+        __wrap_moe_gpu_bus_id(index, (*device)->bus_id);
+        snprintf((*device)->id, sizeof(*device)->id, "stand-in %d", index);
+    }
+    return MOE_OK;
+}
+
+void __wrap_moe_device_close(moe_device *device)
+{
+    set_busy(device, false);
+    __real_moe_device_close(device);
+}
+
+moe_status __wrap_moe_device_copy(moe_device *device, moe_stream stream, void *to, const void *from,
+                                  size_t bytes)
+{
+    const bool is_large = bytes > 1 << 24;
+    if (is_large)
+        set_busy(device, true);
+    MOE_TRY(__real_moe_device_copy(device, stream, to, from, bytes));
+    if (is_large && is_set("STAND_IN_FAULT", "copies"))
+        ((char *)to)[bytes / 2]++;
+    return MOE_OK;
+}
+
+moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
+                                     moe_ticket *ticket)
+{
+    const bool is_struck =
+        is_set("OMPI_COMM_WORLD_RANK", "1") && strcmp(transfer->label.name, "warm-up") != 0;
+    while (is_struck && is_set("STAND_IN_FAULT", "hang"))
+        pause();
+    MOE_TRY(__real_moe_exchange_start(exchange, transfer, ticket));
+    for (int index = 0; is_struck && is_set("STAND_IN_FAULT", "corrupt") && index < transfer->receive_count;
+         index++)
+        if (transfer->receives[index].bytes > 0)
+            ((char *)transfer->receives[index].data)[transfer->receives[index].bytes - 1] ^= 1;
+    return MOE_OK;
+}
