@@ -51,7 +51,10 @@ static moe_status read_description(moe_hdf5_file *file, const char *path, moe_tr
     digest->shape = (moe_trace_shape){.layers = digest->options.layers,
                                       .experts = digest->options.experts,
                                       .top_k = digest->options.top_k,
+                                      .ranks = 1, /* until the rows are read */
                                       .sample_tokens = (int)sample.shape[2]};
+    if (status == MOE_OK && (digest->shape.experts < 1 || digest->shape.top_k < 1 || sample.shape[2] < 1))
+        status = MOE_REFUSE("%s is damaged: it has no experts, or no sample of tokens", path);
     return moe_hdf5_close_dataset(&sample, status);
 }
 
@@ -141,7 +144,7 @@ double moe_median(double *seconds, int count)
 
 static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t sample_count)
 {
-    bool sound = isfinite(digest->busy_seconds) && digest->busy_seconds > 0 && sample_count > 0 &&
+    bool sound = isfinite(digest->busy_seconds) && digest->busy_seconds > 0 &&
                  digest->part_seconds[MOE_PART_OPTIMISER] > 0;
     for (size_t i = 0; i < digest->steps * load_count; i++)
         sound = sound && digest->loads[i] >= 0;
