@@ -1,5 +1,6 @@
 /* Messages travel in small pieces, interleaved over the peers, with the receives posted first. Over TCP that
- * keeps every link busy, where whole messages take turns. It also keeps MPI's int counts small. */
+ * keeps every link busy, where whole messages take turns; and through shared memory, it lets the two copies
+ * overlap. Only where MPI copies straight from a peer's memory, at a system call a piece, are pieces large. */
 #include "runtime/messages.h"
 
 #include "runtime/device.h"
@@ -7,10 +8,12 @@
 
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
     PIECE_BYTES = 32 * 1024,
+    DIRECT_PIECE_BYTES = 1 << 26,
     WINDOW = 8, /* pieces under way in one lane */
     MAX_LANES = 2 * MOE_MAX_RANKS,
 };
@@ -27,6 +30,7 @@ typedef struct {
     const moe_host_message *messages;
     int count;
     moe_topic topic;
+    uint64_t direct_peers;
     message_lane lanes[MAX_LANES];
     int lane_count;
     MPI_Request requests[MAX_LANES * WINDOW]; /* [lane, WINDOW] */
@@ -43,6 +47,18 @@ static moe_status check(int error)
     return MOE_FAIL("MPI failed: %s", text);
 }
 
+/* Open MPI copies directly between the ranks of a host, unless told not to, as our launcher tells it. */
+static moe_status find_direct_peers(moe_world *world, MPI_Comm host)
+{
+    const char *mechanism = getenv("OMPI_MCA_btl_vader_single_copy_mechanism");
+    const bool is_direct = !mechanism || strcmp(mechanism, "none") != 0;
+    const uint64_t own = is_direct && world->rank < MOE_MAX_RANKS ? (uint64_t)1 << world->rank : 0;
+    uint64_t all = 0;
+    MOE_TRY(check(MPI_Allreduce(&own, &all, 1, MPI_UINT64_T, MPI_BOR, host)));
+    world->state->direct_peers = is_direct ? all : 0;
+    return MOE_OK;
+}
+
 moe_status moe_mpi_start(moe_world *world)
 {
     int provided = 0;
@@ -54,6 +70,7 @@ moe_status moe_mpi_start(moe_world *world)
     MOE_TRY(check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
     MOE_TRY(check(MPI_Comm_rank(host, &world->host_rank)));
     MOE_TRY(check(MPI_Comm_size(host, &world->host_ranks)));
+    MOE_TRY(find_direct_peers(world, host));
     return check(MPI_Comm_free(&host));
 }
 
@@ -100,7 +117,8 @@ static moe_status post_piece(message_traffic *traffic, message_lane *lane, int r
     const moe_host_message *message = &traffic->messages[lane->message];
     char *data = (char *)message->data + lane->posted;
     size_t left = message->bytes - lane->posted;
-    int bytes = traffic->piece_bytes[request] = left < PIECE_BYTES ? (int)left : PIECE_BYTES;
+    const size_t most = traffic->direct_peers >> lane->rank & 1 ? DIRECT_PIECE_BYTES : PIECE_BYTES;
+    int bytes = traffic->piece_bytes[request] = (int)(left < most ? left : most);
 
     lane->posted += bytes;
     if (lane->posted == message->bytes) {
@@ -192,6 +210,7 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.messages = messages;
     traffic.count = count;
     traffic.topic = topic;
+    traffic.direct_peers = world->state->direct_peers;
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);
