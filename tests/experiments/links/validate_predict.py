@@ -83,6 +83,7 @@ class Rig:
     program: Path
     text: Path
     folder: Path
+    profiled_bytes: str = "4M"
 
     def run(self, rate: str | None, *words: object) -> str:
         hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
@@ -105,7 +106,7 @@ class Rig:
         return self.once(name, rate, "train", "--data", self.text, *length, *case.options())
 
     def check(self, name: str, case: Case) -> Result:
-        profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", "4M")
+        profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", self.profiled_bytes)
         fast = self.train(f"{name}-fast", None, case)
         slow = self.train(f"{name}-slow", case.rate, case)
         with h5py.File(slow / "trace.h5") as trace:

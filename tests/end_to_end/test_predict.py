@@ -1,0 +1,259 @@
+"""The model of a step: against sums done by hand, the bytes of real runs, and training on a slowed link."""
+
+import os
+import shutil
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import pytest
+
+from tests.end_to_end import predicting as small
+from tests.end_to_end.command import Moerig
+from tests.end_to_end.predicting import Predictor
+from tests.end_to_end.training_runs import prose
+from tests.experiments.links import validate_predict
+
+APART = [(0, 4), (1, 5), (2, 6), (3, 7)]  # on 2 ranks, every token visits both
+TOGETHER = [(0, 1), (2, 3), (4, 5), (6, 7)]  # on 2 or 4 ranks, a token's experts share one
+H100 = {"device": "cuda", "device_names": ["NVIDIA H100 80GB HBM3"]}
+Make = Callable[..., Predictor]
+
+
+@pytest.fixture(scope="module")
+def source(build: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return small.train_small(build, tmp_path_factory.mktemp("predict"))
+
+
+@pytest.fixture
+def make(build: Path, source: Path, tmp_path: Path) -> Make:
+    def predictor(*arguments: Any, **keywords: Any) -> Predictor:
+        run = tmp_path / f"run-{len(list(tmp_path.iterdir()))}"
+        return Predictor(build / "moerig", small.rewrite_trace(source, run, *arguments, **keywords))
+
+    return predictor
+
+
+def journey_bytes(real_bytes: int = 4) -> int:
+    return small.LAYERS * (4 * small.WIDTH * real_bytes + 12 * 2)
+
+
+def test_one_rank_gets_its_own_time_back_and_more_ranks_share_it(make: Make) -> None:
+    predict = make(APART, attention=1, router=2, experts=4, head=8)
+    alone = predict.row("--link pcie3x1 --ranks 1")
+    assert (alone["step_seconds"], alone["comm_share"]) == (pytest.approx(15), 0)
+    assert alone["hours_per_billion_tokens"] == pytest.approx(15 / 3600 * 1e9 / small.TOKENS)
+    assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 4") == pytest.approx(15 / 4, rel=1e-3)
+    assert predict.seconds("--link pcie5x16 --ranks 1 --batch 80 --micro-batch 3") == pytest.approx(150)
+    # 8 sequences on 3 ranks are 3, 3 and 2.
+    assert predict.seconds("--link pcie5x16 --ranks 3 --expert-ranks 1") == pytest.approx(45 / 8, rel=1e-3)
+
+
+@pytest.mark.parametrize(("routes", "travelling"), [(APART, 1), (TOGETHER, 0.5)])
+def test_a_token_goes_once_to_a_rank_and_gradients_once_a_step(
+    make: Make, routes: Any, travelling: float
+) -> None:
+    predict = make(routes, attention=2)
+    for batches in (1, 5):
+        row = predict.row(f"--link 0.1MB/s --ranks 2 --expert-ranks 2 --micro-batch 4 --batch {8 * batches}")
+        sent = batches * small.TOKENS / 2 * travelling * journey_bytes() + 4 * small.DENSE_PARAMETERS
+        assert row["step_seconds"] == pytest.approx(batches + sent / 1e5, rel=0.005)
+        assert row["comm_share"] == pytest.approx(1 - batches / row["step_seconds"])
+        assert row["low"] < row["step_seconds"] < row["high"]
+
+
+def test_latency_is_paid_by_every_transfer(make: Make) -> None:
+    transfers = 4 * small.LAYERS + small.LAYERS + 2  # exchanges, buckets and statistics
+    seconds = make(APART).seconds("--link 100000GB/s --ranks 2 --expert-ranks 2")
+    assert seconds == pytest.approx(transfers * 20e-6 + small.LAYERS * 10e-6, rel=0.01)
+
+
+def test_the_busiest_rank_sets_the_pace(make: Make) -> None:
+    row = make([(0, 1), (2, 3), (0, 1), (4, 5)], experts=8).row("--link pcie5x16 --ranks 2 --expert-ranks 2")
+    assert row["step_seconds"] == pytest.approx(6, rel=1e-3)
+    assert (row["comm_share"], row["link_share"]) == pytest.approx((1 / 3, 0), abs=1e-3)
+
+
+def test_without_groups_every_rank_updates_every_expert(make: Make) -> None:
+    predict = make(APART, optimiser=small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)  # a second each
+    assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 1") == pytest.approx(
+        small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
+    )
+
+
+def test_a_group_shares_the_updates_and_pays_for_packing(make: Make) -> None:
+    predict = make(
+        APART, optimiser=32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)
+    )  # a byte a second
+    updating = 32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS / 2)
+    packing = small.LAYERS * small.TOKENS / 2 * 8 * small.WIDTH * 4
+    assert predict.seconds("--link pcie5x16 --ranks 2 --expert-ranks 2") == pytest.approx(updating + packing)
+
+
+def test_nccl_hides_sums_behind_compute_and_mpi_does_not(make: Make) -> None:
+    question = "--link 0.1MB/s --ranks 2 --expert-ranks 1"
+    everything = 4 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 1e5
+    later_layer = 4 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
+    assert make(APART, "mpi", experts=200).seconds(question) == pytest.approx(100 + everything, abs=0.01)
+    hidden = make(APART, "nccl", experts=200).seconds(question)
+    assert hidden == pytest.approx(100 + everything - later_layer, abs=0.01)
+
+
+def test_bridges_and_shared_uplinks(make: Make, tmp_path: Path) -> None:
+    predict = make(TOGETHER)
+
+    def exchange_seconds(link: str, places: int, near: str = "PHB") -> float:
+        """What a further pass takes, in units of a rank's tokens on its own link. GPUs 0 and 2 are near."""
+        cells = [["X" if a == b else near if a % 2 == b % 2 else "PHB" for b in range(4)] for a in range(4)]
+        (tmp_path / "topo.txt").write_text(small.topology(cells))
+        question = f"--link {link} --expert-ranks {places} --micro-batch 2 --topology {tmp_path / 'topo.txt'}"
+        more = predict.seconds(question, "--batch", 16) - predict.seconds(question, "--batch", 8)
+        return more / (2 * small.CONTEXT * journey_bytes() / 1e4)
+
+    assert exchange_seconds("0.01MB/s", 4) == pytest.approx(3 / 4, abs=0.02)
+    assert exchange_seconds("0.01MB/s+nvlink", 4) == pytest.approx(2 / 4, abs=0.02)
+    assert exchange_seconds("0.01MB/s", 4, "NV4") == pytest.approx(2 / 4, abs=0.02)
+    assert exchange_seconds("0.01MB/s", 2, "NV4") == pytest.approx(0, abs=0.02)
+    assert exchange_seconds("0.01MB/s", 4, "PIX") == pytest.approx(2 * 2 / 4, abs=0.02)
+
+
+def test_many_cards_share_the_host_unless_they_have_peer_access(make: Make) -> None:
+    predict = make(TOGETHER)
+    question = "--ranks 8 --expert-ranks 8 --batch 800000 --micro-batch 100000"
+    staged = predict.row(f"--link pcie5x16 {question}")
+    assert staged["step_seconds"] == pytest.approx(staged["exchange_bytes"] / 50e9, rel=0.02)
+    direct = predict.seconds(f"--link pcie5x16+p2p {question}")
+    assert direct == pytest.approx(staged["exchange_bytes"] / 8 / (0.75 * 63e9), rel=0.02)
+
+
+def test_a_card_scales_products_by_its_tensor_cores_and_the_rest_by_its_memory(make: Make) -> None:
+    flops = small.TOKENS * small.LAYERS * 2 * 18 * small.WIDTH * small.EXPERT_WIDTH
+    products = make(APART, "nccl", experts=flops / (0.6 * 989e12), optimiser=1e-15)
+    updates = make(APART, "nccl", optimiser=1)
+    for predict in (products, updates):
+        small.set_attributes(predict.run, **H100)
+    question = "--link pcie4x16 --ranks 1 --card rtx3090"
+    assert updates.seconds(question) == pytest.approx(3350 / 936, rel=1e-3)
+    dense = small.TOKENS * (small.LAYERS * 6 * (small.BLOCK_PARAMETERS + small.CONTEXT * small.WIDTH))
+    dense += small.TOKENS * 6 * small.WIDTH * small.VOCAB  # these took no time, so they get the best reach
+    assert products.seconds(question) == pytest.approx((flops / 0.75 + dense / 0.9) / 71e12, rel=1e-3)
+    assert any("RTX 3090: scaled" in line for line in products.answer(question)["assumed"])
+
+
+def test_what_does_not_fit_the_card_is_said(make: Make) -> None:
+    predict = make(APART, "nccl", attention=1)
+    with h5py.File(predict.run / "trace.h5") as trace:
+        config = trace.attrs["config"].decode()
+    # 8 experts of 3 x 64 x 65,536 in 2 layers are small; their rows, of 256 KiB each, are not.
+    small.set_attributes(predict.run, **H100, config=config.replace("width = 32", "width = 65536"))
+    row = predict.row("--link pcie4x16 --ranks 1 --card rtx3090 --batch 1024")
+    assert row["fits"] and row["micro_batch"] < 1024 and 22 * 2**30 < row["memory_bytes"] <= 23 * 2**30
+
+    # At a width of 512, the experts' 1.6 billion parameters take 27 GiB.
+    config = config.replace("width = 32", "width = 65536").replace("\nwidth = 64", "\nwidth = 512")
+    small.set_attributes(predict.run, config=config)
+    rows = predict.answer("--link pcie4x16 --ranks 2 --card rtx3090")["predictions"]
+    assert [(row["fits"], row["best"]) for row in rows] == [(False, False), (True, True)]
+    assert "no setting fits" in predict.text("--link pcie4x16 --ranks 1 --card rtx3090")
+
+
+def test_every_sensible_group_is_listed_and_a_sentence_ends_it(make: Make) -> None:
+    predict = make(APART, attention=0.01)
+    question = "--link pcie3x1 --link pcie4x16 --ranks 3,4,16 --batch 48,4800"
+    answer = predict.answer(question)
+    rows = answer["predictions"]
+    groups = [(3, 1), (3, 3), (4, 1), (4, 2), (4, 4), (16, 1), (16, 2), (16, 4), (16, 8)]
+    assert sorted((row["ranks"], row["expert_ranks"]) for row in rows) == sorted(4 * groups)
+    assert {(row["wire"], row["overlap"]) for row in rows} == {("native", 1)}
+    assert sum(row["best"] for row in rows) == 2 * 3 * 2
+    assert predict.text(question).splitlines()[-1] == answer["verdict"][-1]
+    assert "pcie4x16 in place of pcie3x1 saves" in answer["verdict"][-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("", "needs a link"),
+        ("--link pcie4x3", "names run from"),
+        ("--link pcie6x16", "names run from"),
+        ("--link 6", "GB/s"),
+        ("--link 6Gb/s", "Gbit/s"),
+        ("--link 0GB/s", "positive"),
+        ("--link 6GB/s+p2p", "follows only a name"),
+        ("--link missing.log", "no file"),
+        ("--link pcie4x4 --ranks 3,,4", "whole numbers"),
+        ("--link pcie4x4 --ranks 65", "from 1 to 64"),
+        ("--link pcie4x4 --ranks 4 --expert-ranks 3", "must divide"),
+        ("--link pcie4x4 --card gtx1080", "rtx3090"),
+        ("--link pcie4x4 --card rtx3090", "the CPU"),
+    ],
+)
+def test_refusals(build: Path, source: Path, options: str, reason: str) -> None:
+    assert reason in Predictor(build / "moerig", source).refusal(options)
+
+
+def test_a_trace_that_cannot_serve_is_refused(make: Make, tmp_path: Path) -> None:
+    predict = make(APART)
+    small.set_attributes(predict.run, shared_gpu=1)
+    assert "shared a GPU" in predict.refusal("--link pcie4x4")
+    assert "damaged" in make([(0, 1)], attention=float("nan")).refusal("--link pcie4x4")
+    assert "no " in Predictor(predict.program, tmp_path).refusal("--link pcie4x4")
+
+
+def test_a_profile_is_a_link_unless_its_ranks_shared_a_gpu(moerig: Moerig, source: Path) -> None:
+    moerig.output("profile --device cpu --ranks 2 --max-bytes 4K --out links")
+    predict, profile = Predictor(moerig.program, source), moerig.folder / "links/profile.h5"
+    with h5py.File(profile) as file:
+        rate = file["all_to_all/bus_gb_per_s"][0, -1]
+    for name in (profile, profile.parent, f"{profile}:mpi"):
+        assert predict.answer("--link", name)["links"][0]["bus_gb_per_s"] == pytest.approx(rate)
+    assert "it has: mpi" in predict.refusal("--link", f"{profile}:nvlink")
+    with h5py.File(profile, "r+") as file:
+        file.attrs["shared_gpu"] = 1
+    assert "shared a GPU" in predict.refusal("--link", profile)
+
+
+@pytest.mark.parametrize(
+    ("experts", "groups"),
+    [("--experts 8 --top-k 2", [(3, 3), (4, 2), (8, 8)]), ("--experts 16 --top-k 6", [(4, 4), (8, 4)])],
+)
+def test_bytes_on_other_rank_counts(moerig: Moerig, experts: str, groups: list[tuple[int, int]]) -> None:
+    (moerig.folder / "data.txt").write_text(prose(40_000))
+    train = (
+        f"train --device cpu --layers 2 --width 32 --heads 1 --context 32 --expert-width 16 {experts} "
+        "--batch 16 --steps 12 --no-checkpoint --data data.txt"
+    )
+    moerig.output(f"{train} --ranks 1 --out one")
+    for ranks, places in groups:
+        moerig.output(f"{train} --ranks {ranks} --expert-ranks {places} --out many --force")
+        row = Predictor(moerig.program, moerig.folder / "one").row(
+            f"--link 1GB/s --ranks {ranks} --expert-ranks {places}"
+        )
+        with h5py.File(moerig.folder / "many/trace.h5") as trace:
+            sent, summed = (trace[f"comm/{name}"][...].sum() / 12 for name in ("bytes", "allreduce_bytes"))
+        print(f"{experts}, {ranks} ranks in {places}s: {row['exchange_bytes'] / sent - 1:+.2%}")
+        assert row["exchange_bytes"] == pytest.approx(sent, rel=0.05)
+        assert row["allreduce_bytes"] == pytest.approx(summed, rel=0.001)
+
+
+def test_step_time_on_a_slowed_link(build: Path, tmp_path: Path) -> None:
+    """The link takes most of these steps, so a busy machine hardly moves them."""
+    path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+    if os.geteuid() != 0 or not all(shutil.which(tool, path=path) for tool in ("ip", "tc")):
+        pytest.skip("slowed links need root, ip and tc")
+    (tmp_path / "data.txt").write_text(prose(40_000))
+    rig = validate_predict.Rig(build / "moerig", tmp_path / "data.txt", tmp_path, profiled_bytes="1M")
+    try:
+        rig.run("none", "--version")
+    except RuntimeError as error:
+        if "cannot make a network namespace" not in str(error):
+            raise
+        pytest.skip("this container cannot make network namespaces")
+    cases = [
+        validate_predict.Case("100mbit", "shallow", 8, 1, 128),
+        validate_predict.Case("100mbit", "shallow", 4, 2, 32, "--expert-ranks 1"),
+    ]
+    errors = [abs(rig.check(f"case-{index}", case).error) for index, case in enumerate(cases)]
+    assert statistics.median(errors) <= 0.10 and max(errors) <= 0.20, errors
