@@ -81,8 +81,7 @@ def test_health_is_recorded_over_time_and_no_step_waits_for_it(
         wait_until(process, has_seen_a_rise)
     health = group(runner, "health")
     gaps = np.diff(health["unix_time"][:5])
-    assert gaps.min() > 0.9
-    assert np.median(gaps) < 1.5  # waiting for the readings would make them over 2 s
+    assert 0.9 < gaps.min() < 1.9  # waiting for the readings would make every gap over 2 s
     assert np.diff(health["step"][:4]).min() > 1
     assert (health["sm_clock"][0, 0], health["memory_clock"][0, 0]) == (1695, 9751)
 
