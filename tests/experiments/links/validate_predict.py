@@ -59,6 +59,11 @@ CASES = [
     Case("100mbit", "shallow", 8, 2, 512),
     Case("100mbit", "small", 4, 2, 256),
     Case("100mbit", "shallow", 8, 1, 128),
+    # Those above showed that the model lacked a shaped link's burst. These were fixed before it was tried.
+    Case("300mbit", "small", 8, 2, 256, "--micro-batch 1"),
+    Case("600mbit", "wide", 6, 3, 512, "--micro-batch 1"),
+    Case("150mbit", "shallow", 16, 2, 256, "--micro-batch 2"),
+    Case("600mbit", "shallow", 2, 2, 4096),
 ]
 
 
