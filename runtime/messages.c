@@ -1,6 +1,7 @@
 /* Messages travel in small pieces, interleaved over the peers, with the receives posted first. Over TCP that
  * keeps every link busy, where whole messages take turns; and through shared memory, it lets the two copies
- * overlap. Only where MPI copies straight from a peer's memory, at a system call a piece, are pieces large. */
+ * overlap. Only where MPI copies straight from a peer's memory, at a system call a piece, are pieces large.
+ */
 #include "runtime/messages.h"
 
 #include "runtime/device.h"

@@ -1,8 +1,8 @@
 /* Transfers over NCCL. The communicators are non-blocking, so that no call into NCCL can outlast the timeout.
  * All of them use the exchange stream, which gives their kernels the one order that NCCL demands. */
 #include "runtime/cuda/cuda.h"
-#include "runtime/nccl_log.h"
 #include "runtime/pause.h"
+#include "runtime/route_log.h"
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -69,7 +69,7 @@ static moe_status complete(const moe_world *world, ncclComm_t communicator, nccl
 static moe_status note_routes(moe_transport *transport, moe_team team, moe_status status)
 {
     if (!transport->is_warm)
-        moe_nccl_log_read(transport->world, team, transport->routes_to);
+        moe_route_log_read(transport->world, team, transport->routes_to);
     return status;
 }
 
@@ -95,7 +95,7 @@ static moe_status open_nccl(moe_transport *transport)
         return MOE_FAIL("out of host memory");
     if (transport->shares_gpu)
         allow_shared_gpu(world);
-    moe_nccl_log_capture();
+    moe_route_log_capture();
     for (moe_team team = 0; team < MOE_TEAMS; team++) {
         const int members = moe_team_size(world, team);
         if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))

@@ -5,8 +5,8 @@
 #include "runtime/paths.h"
 
 /* Before the first call into NCCL. A user who has set NCCL_DEBUG keeps the log, and routes stay unknown. */
-void moe_nccl_log_capture(void);
+void moe_route_log_capture(void);
 
 /* Reads the lines added since the last call, which must be of `team`'s communicator, and notes in
  * routes_to[rank] how this rank sends to each. Of a pair's several routes, it keeps the slowest. */
-void moe_nccl_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS]);
+void moe_route_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS]);

@@ -1,4 +1,4 @@
-#include "runtime/nccl_log.h"
+#include "runtime/route_log.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 static FILE *log_file;
 static char log_path[PATH_MAX]; /* empty once it is removed */
 
-void moe_nccl_log_capture(void)
+void moe_route_log_capture(void)
 {
     const char *level = getenv("NCCL_DEBUG"), *folder = getenv("TMPDIR");
     if (log_file || (level && *level && strcasecmp(level, "VERSION") != 0))
@@ -24,7 +24,7 @@ void moe_nccl_log_capture(void)
     setenv("NCCL_DEBUG_FILE", log_path, 1);
 }
 
-void moe_nccl_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS])
+void moe_route_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS])
 {
     if (!log_file)
         return;
