@@ -250,6 +250,11 @@ static moe_status write_contents(profile_writer *writer, const char *replayed_ru
                           moe_all_to_all_bus_gb_per_s));
     MOE_TRY(write_timings(writer, "/all_reduce", offsetof(moe_path_profile, all_reduce), SIZE,
                           moe_all_reduce_bus_gb_per_s));
+    for (int path = 0; path < length_of(writer, PATH); path++)
+        writer->values[path] = writer->measured[path]->head_start_seconds;
+    MOE_TRY(write_array(writer,
+                        (array){"/all_to_all", "head_start_seconds", "s", MOE_HDF5_FLOAT64, 1, {PATH}},
+                        writer->values));
     MOE_TRY(write_pairs(writer));
     if (writer->profile->has_replay)
         MOE_TRY(write_replay(writer, replayed_run ? replayed_run : ""));

@@ -47,6 +47,9 @@ typedef struct {
     /* [source][destination], one pair at a time and one way; latency is half a small round trip. */
     double pair_gb_per_s[MOE_MAX_RANKS][MOE_MAX_RANKS], pair_latency_seconds[MOE_MAX_RANKS][MOE_MAX_RANKS];
 
+    /* Between hosts: how much sooner an all-to-all ends after a rest, as a shaped link saves up a burst. */
+    double head_start_seconds;
+
     /* With --replay: dispatch, combine and their backward passes, over all layers; and a step's total. */
     moe_timing replayed[MOE_REPLAYED_PHASES];
     double replayed_step_seconds;

@@ -60,6 +60,18 @@ static moe_status read_timings(profile_reader *reader, const char *group, size_t
     return MOE_OK;
 }
 
+static moe_status read_head_starts(profile_reader *reader)
+{
+    static const char name[] = "/all_to_all/head_start_seconds";
+    MOE_TRY(read_array(reader, name, MOE_HDF5_FLOAT64, 0, 0, reader->values));
+    for (int index = 0; index < reader->profile->path_count; index++) {
+        if (!(reader->values[index] >= 0 && isfinite(reader->values[index])))
+            return refuse_damage(reader, name);
+        reader->profile->paths[index].head_start_seconds = reader->values[index];
+    }
+    return MOE_OK;
+}
+
 static moe_status read_pairs(profile_reader *reader)
 {
     enum { RATE, LATENCY, ROUTE, FIELDS };
@@ -130,6 +142,7 @@ static moe_status read_contents(profile_reader *reader)
     MOE_TRY(read_timings(reader, "/all_to_all", offsetof(moe_path_profile, even), (int)sizes));
     MOE_TRY(read_timings(reader, "/skewed", offsetof(moe_path_profile, skewed), (int)sizes));
     MOE_TRY(read_timings(reader, "/all_reduce", offsetof(moe_path_profile, all_reduce), (int)sizes));
+    MOE_TRY(read_head_starts(reader));
     return read_pairs(reader);
 }
 

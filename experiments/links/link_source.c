@@ -233,6 +233,7 @@ static moe_status read_profiled_path(const moe_profile *profile, const moe_path_
     if (link->exchange.points == 0 || link->sum.points == 0)
         return MOE_REFUSE("%s holds no timings; run 'moerig profile' again", link->name);
     link->measured_ranks = profile->ranks;
+    link->head_start_seconds = path->head_start_seconds;
     link->has_measured_sum = link->is_profiled = true;
     link->is_mpi = path->outcome.asked == MOE_PATH_MPI || !profile->is_on_gpus;
     link->is_network = profile->hosts > 1;

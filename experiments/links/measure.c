@@ -2,6 +2,7 @@
 #include "experiments/links/measure.h"
 
 #include <math.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -12,6 +13,7 @@ static const double REPEAT_SECONDS = 0.15;       /* for one size */
 static const double COLD_START_SECONDS = 0.25;   /* a first transfer that is longer counts as a repeat */
 static const double LONG_MESSAGE_SECONDS = 0.03; /* beside which a link's latency and burst vanish */
 static const double ALL_PAIRS_SECONDS = 1, REPLAY_SECONDS = 10;
+static const double BURST_SECONDS = 0.002;
 static const double SLOW_SHARE = 0.6;
 
 /* An all-to-all, or without `pairs` an all-reduce. */
@@ -94,6 +96,30 @@ static moe_status measure_sizes(moe_probe *probe, const moe_measure_options *opt
         if (bytes == options->max_bytes || profile->sizes == MOE_PROFILE_SIZES)
             return MOE_OK;
     }
+}
+
+/* Training's exchanges follow compute, not each other. The size is the first that outlasts most bursts. */
+static moe_status measure_head_start(moe_probe *probe, moe_path_profile *profile)
+{
+    enum { REPEATS = 9 };
+    const moe_world *world = probe->rank->world;
+    const moe_timing *busy = profile->even;
+    while (busy->seconds < BURST_SECONDS && busy < profile->even + profile->sizes - 1)
+        busy++;
+    profile->head_start_seconds = 0;
+    if (world->host_ranks == world->ranks || busy->seconds > REPEAT_SECONDS)
+        return MOE_OK;
+    double samples[REPEATS];
+    moe_pair_bytes pairs;
+    share_out(busy->bytes, world->ranks, 1, &pairs);
+    for (int index = 0; index < REPEATS; index++) {
+        /* It spins, as a core that slept is slow to start. */
+        for (const double end = moe_seconds() + 2 * busy->seconds; moe_seconds() < end;)
+            sched_yield();
+        MOE_TRY(moe_probe_all_to_all(probe, &pairs, &samples[index]));
+    }
+    profile->head_start_seconds = fmax(0, busy->seconds - summarise(0, samples, REPEATS).seconds);
+    return MOE_OK;
 }
 
 /* Each pair's part of the time: many ranks have many pairs. */
@@ -235,6 +261,7 @@ moe_status moe_measure_path(moe_rank *rank, const moe_measure_options *options, 
     MOE_TRY(moe_probe_open(&probe, rank, room.sent, room.received));
     probe.on_progress = options->on_progress;
     MOE_TRY(measure_sizes(&probe, options, profile));
+    MOE_TRY(measure_head_start(&probe, profile));
     MOE_TRY(measure_pairs(&probe, options, profile));
     profile->replayed_step_seconds = NAN;
     if (options->replay)

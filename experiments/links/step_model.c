@@ -28,6 +28,8 @@ typedef struct {
     const moe_layer_routing *routing; /* [layers], of this step */
     double tokens[MOE_MAX_RANKS];     /* of this pass */
     double computed[MOE_MAX_RANKS], exchanged[MOE_MAX_RANKS];
+    double
+        credit[MOE_MAX_RANKS]; /* the part of the link's head start that was left after the last transfer */
     moe_step_estimate totals;
 } player;
 
@@ -76,13 +78,20 @@ static void start_transfer(player *play, int members, int stride, double seconds
 {
     if (members == 1)
         return;
+    const moe_wiring *wiring = play->input->wiring;
+    const double head_start = wiring ? wiring->link->head_start_seconds : 0;
+    const double least_seconds = wiring ? moe_latency_seconds(wiring->link, play->input->outlook) : 0;
     for (int team = 0; team < play->ranks / members; team++) {
         const int first = stride == 1 ? team * members : team, end = first + members * stride;
         double begins = 0;
         for (int rank = first; rank < end; rank += stride)
             begins = fmax(begins, fmax(play->computed[rank], play->exchanged[rank]));
-        for (int rank = first; rank < end; rank += stride)
-            play->exchanged[rank] = begins + seconds;
+        for (int rank = first; rank < end; rank += stride) {
+            const double credit = fmin(head_start, play->credit[rank] + begins - play->exchanged[rank]);
+            const double gained = fmax(0, fmin(credit, seconds - least_seconds));
+            play->credit[rank] = credit - gained;
+            play->exchanged[rank] = begins + seconds - gained;
+        }
     }
     if (play->input->blocks)
         finish_transfers(play);
@@ -252,7 +261,7 @@ static moe_step_estimate play_step(player *play)
     const int earlier_passes = (input->setting.batch - 1) / pass_sequences;
     play->totals = (moe_step_estimate){0};
     for (int rank = 0; rank < play->ranks; rank++)
-        play->computed[rank] = play->exchanged[rank] = 0;
+        play->computed[rank] = play->exchanged[rank] = play->credit[rank] = 0;
     if (earlier_passes > 0)
         play_pass(play, pass_sequences, false);
     const double earlier_seconds = (earlier_passes - 1) * latest(play);
