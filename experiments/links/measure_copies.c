@@ -108,7 +108,8 @@ static moe_status measure(copy_buffers *buffers, const moe_measure_options *opti
     moe_world *world = rank->world;
     device_rates own = {0}, all[MOE_MAX_RANKS];
     snprintf(own.id, sizeof own.id, "%s", rank->device->id);
-    snprintf(own.name, sizeof own.name, "%s", rank->device->name);
+    snprintf(own.name, sizeof own.name, "%.90s%s%s", rank->device->name,
+             rank->device->bus_id[0] ? " at " : "", rank->device->bus_id);
     MOE_TRY(moe_world_all_gather(world, MOE_TEAM_ALL, &own, sizeof own, all));
     const bool takes_part = is_first_on_device(rank, all, world->rank);
     MOE_TRY(moe_world_agree(world, takes_part ? allocate(buffers) : MOE_OK));

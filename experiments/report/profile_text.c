@@ -110,7 +110,7 @@ static void print_copies(FILE *stream, const moe_profile *profile)
     fprintf(stream, "\nCopies of %s %s, in GB/s\n", moe_bytes_words((double)copies->bytes).text,
             profile->is_on_gpus ? "between each GPU and the host"
                                 : "within the host's memory, as there is no GPU");
-    fprintf(stream, "%6s%26s%26s\n%6s", "", "alone", "all at once", profile->is_on_gpus ? "GPU" : "rank");
+    fprintf(stream, "%6s%26s%26s\n%6s", "", "alone", "all at once", "rank");
     for (int half = 0; half < 2; half++)
         fprintf(stream, "%10s%8s%8s", "from host", "to host", "both");
     fputc('\n', stream);
