@@ -1,12 +1,13 @@
 /* The launcher. mpirun only starts the ranks and wires up MPI: it mangles some arguments, hides whether
  * output is a terminal, turns Ctrl-C into status 1, and reports every exit status at length. So each rank
  * calls the launcher back on a socket, is handed the real arguments and output, and is signalled directly.
- * What mpirun has to say is kept, and shown only after a crash. */
+ * What mpirun has to say is kept, and shown only after an end that no rank explained. */
 #include "experiments/commands/launch_link.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <omp.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -19,8 +20,8 @@
 #include <unistd.h>
 
 typedef struct {
-    int listener, signals; /* a socket and a signalfd */
-    int arguments, log;    /* files in memory: the ranks' arguments, and mpirun's output */
+    int listener, signals;       /* a socket and a signalfd */
+    int arguments, endings, log; /* files in memory: two of the link's, and mpirun's output */
     char address[MOE_LINK_ADDRESS_BYTES];
     sigset_t old_mask;
     pid_t mpirun;
@@ -40,6 +41,27 @@ static const char *const MPIRUN_SETTINGS[][2] = {
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
 };
 
+/* By default a thread spins for milliseconds, on the core that the thread it waits for needs if the machine
+ * is busy. This many turns take some tens of microseconds. Gives whether the setting is new. */
+static bool limit_spinning(void)
+{
+    return !getenv("GOMP_SPINCOUNT") && !getenv("OMP_WAIT_POLICY") &&
+           setenv("GOMP_SPINCOUNT", "1000", 0) == 0;
+}
+
+static bool find_program(char path[PATH_MAX])
+{
+    memset(path, 0, PATH_MAX);
+    return readlink("/proc/self/exe", path, PATH_MAX - 1) > 0;
+}
+
+void moe_restart_to_spin_less(char *const *argv)
+{
+    char program[PATH_MAX];
+    if (omp_get_max_threads() > 1 && find_program(program) && limit_spinning())
+        execv(program, argv); /* if this fails, the results are the same */
+}
+
 static moe_status store_arguments(int file, char *const *argv)
 {
     for (char *const *argument = argv; *argument; argument++) {
@@ -57,13 +79,17 @@ static moe_status prepare(launcher *self, char *const *argv)
     const int signals[] = {SIGINT, SIGTERM, SIGUSR1, SIGTSTP, SIGCHLD};
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
         sigaddset(&handled, signals[i]);
+    if (moe_heeds_hang_up())
+        sigaddset(&handled, SIGHUP);
     signal(SIGCHLD, SIG_DFL); /* ignored, it would take mpirun's exit status with it */
     sigprocmask(SIG_BLOCK, &handled, &self->old_mask);
 
     self->signals = signalfd(-1, &handled, SFD_CLOEXEC);
     self->arguments = memfd_create("arguments", MFD_CLOEXEC);
+    self->endings = memfd_create("endings", MFD_CLOEXEC);
     self->log = memfd_create("mpirun", MFD_CLOEXEC);
-    if (self->signals < 0 || self->arguments < 0 || self->log < 0)
+    if (self->signals < 0 || self->arguments < 0 || self->endings < 0 || self->log < 0 ||
+        fcntl(self->endings, F_SETFL, O_APPEND) != 0 || fcntl(self->log, F_SETFL, O_APPEND) != 0)
         return MOE_FAIL("cannot prepare to start the ranks: %s", strerror(errno));
     MOE_TRY(store_arguments(self->arguments, argv));
     return moe_link_listen(&self->listener, self->address);
@@ -80,6 +106,7 @@ static void become_mpirun(const launcher *self, pid_t parent, char *const *comma
     dup2(self->log, STDOUT_FILENO);
     dup2(self->log, STDERR_FILENO);
 
+    limit_spinning();
     setenv(MOE_LINK_VARIABLE, self->address, 1);
     for (size_t i = 0; i < sizeof MPIRUN_SETTINGS / sizeof *MPIRUN_SETTINGS; i++)
         setenv(MPIRUN_SETTINGS[i][0], MPIRUN_SETTINGS[i][1], 0);
@@ -91,8 +118,8 @@ static void become_mpirun(const launcher *self, pid_t parent, char *const *comma
 
 static moe_status start_mpirun(launcher *self, int ranks)
 {
-    char program[PATH_MAX] = "", count[16], host[32];
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    char program[PATH_MAX], count[16], host[32];
+    if (!find_program(program))
         return MOE_FAIL("cannot find this program, to start its ranks: %s", strerror(errno));
     snprintf(count, sizeof count, "%d", ranks);
     snprintf(host, sizeof host, "localhost:%d", ranks);
@@ -122,7 +149,7 @@ static moe_status start_mpirun(launcher *self, int ranks)
 static void signal_ranks(const launcher *self, int signal_number)
 {
     for (int i = 0; i < self->joined; i++) {
-        struct pollfd link = {.fd = self->ranks[i].link, .events = POLLIN};
+        struct pollfd link = {.fd = self->ranks[i].link};
         if (poll(&link, 1, 0) == 0)
             kill(self->ranks[i].process, signal_number);
     }
@@ -130,7 +157,7 @@ static void signal_ranks(const launcher *self, int signal_number)
 
 static void admit_rank(launcher *self)
 {
-    const int files[MOE_LINK_FILES] = {self->arguments, STDOUT_FILENO, STDERR_FILENO};
+    const int files[MOE_LINK_FILES] = {self->arguments, self->endings, STDOUT_FILENO, STDERR_FILENO};
     int link = -1;
     pid_t process = 0;
     if (moe_link_accept(self->listener, files, &link, &process) != MOE_OK)
@@ -179,19 +206,36 @@ static moe_status supervise(launcher *self, int *exit_status)
     }
 }
 
-/* A rank that ends with any of these has said why, or was asked to stop. */
-static bool is_orderly(int exit_status)
+static bool was_asked_to_stop(int exit_status)
 {
     const int signal_number = exit_status - 128;
-    return exit_status <= MOE_BAD_INPUT || signal_number == SIGINT || signal_number == SIGTERM ||
-           signal_number == SIGUSR1 || signal_number == SIGPIPE;
+    return signal_number == SIGINT || signal_number == SIGTERM || signal_number == SIGUSR1 ||
+           signal_number == SIGHUP || signal_number == SIGPIPE;
+}
+
+/* Whether there is nothing to add to what the ranks said. Their own word counts for more than mpirun's
+ * status, which can be 1 for a failure of its own, and 0 although a rank failed. */
+static bool settle_status(const launcher *self, int ranks, int *exit_status)
+{
+    unsigned char told[MOE_MAX_RANKS];
+    const ssize_t count = pread(self->endings, told, sizeof told, 0);
+    if (*exit_status > MOE_BAD_INPUT)
+        return was_asked_to_stop(*exit_status);
+    for (ssize_t i = 0; i < count; i++) {
+        if (told[i] != 0) {
+            *exit_status = told[i];
+            return true;
+        }
+    }
+    if (*exit_status == 0 && count == ranks)
+        return true;
+    *exit_status = self->stop_signal ? 128 + self->stop_signal : MOE_FAILED;
+    return self->stop_signal != 0;
 }
 
 static moe_status explain(const launcher *self, int ranks, int exit_status)
 {
     const bool never_started = self->joined == 0 && !self->stop_signal;
-    if (is_orderly(exit_status) && !never_started)
-        return MOE_OK;
     char log[MOE_MESSAGE_BYTES - 128];
     ssize_t length = pread(self->log, log, sizeof log, 0);
     while (length > 0 && log[length - 1] == '\n')
@@ -207,7 +251,8 @@ static moe_status explain(const launcher *self, int ranks, int exit_status)
         fprintf(stderr, "moerig: a rank was killed by signal %d (%s)%s\n", signal_number,
                 strsignal(signal_number), signal_number == SIGKILL ? "; the host may be out of memory" : "");
     else
-        fprintf(stderr, "moerig: the ranks ended with status %d\n", exit_status);
+        fprintf(stderr, "moerig: mpirun or a rank failed unexpectedly, after %d of %d ranks had started\n",
+                self->joined, ranks);
     return MOE_OK;
 }
 
@@ -221,12 +266,12 @@ moe_status moe_launch(int ranks, char *const *argv, int *exit_status)
         status = start_mpirun(&self, ranks);
     if (status == MOE_OK)
         status = supervise(&self, exit_status);
-    if (status == MOE_OK)
+    if (status == MOE_OK && !settle_status(&self, ranks, exit_status))
         status = explain(&self, ranks, *exit_status);
 
     for (int i = 0; i < self.joined; i++)
         close(self.ranks[i].link);
-    const int files[] = {self.listener, self.signals, self.arguments, self.log};
+    const int files[] = {self.listener, self.signals, self.arguments, self.endings, self.log};
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)
         if (files[i] >= 0)
             close(files[i]);

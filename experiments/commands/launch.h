@@ -4,8 +4,10 @@
  *     ... read the options ...
  *     if (ranks > 1 && !moe_world_was_launched())
  *         return what moe_launch(ranks, argv, &exit_status) gives;
+ *     moe_restart_to_spin_less(argv);                   if it will compute on the CPU
  *     moe_world_open(...); moe_share_cores(world);
  *     ... work; rank 0 prints the result or the error ...
+ *     moe_tell_launcher(exit_status);
  *     moe_world_close(world);                           only then exit: one rank's exit ends the others
  */
 #pragma once
@@ -13,20 +15,31 @@
 #include "runtime/world.h"
 
 /* Runs this program on `ranks` ranks of this host, with the arguments argv[1], ... (up to a NULL), and waits.
- * INT, TERM and USR1 are passed on to the ranks; a second Ctrl-C ends them at once. `*exit_status` is the
- * ranks', or 128 + n if signal n killed one, which is then reported. Fails only if the ranks could not start.
- */
+ * INT, TERM, HUP and USR1 are passed on to the ranks; a second Ctrl-C ends them at once. `*exit_status` is
+ * the ranks', or 128 + n if signal n killed one. An end that the ranks did not explain is reported. Fails
+ * only if they could not start. */
 moe_status moe_launch(int ranks, char *const *argv, int *exit_status);
 
 /* In a rank that moe_launch started, takes over the launcher's arguments, standard output and standard error,
  * so that isatty() and the terminal's size work as in any process. Elsewhere it does nothing. */
 moe_status moe_join_launcher(int *argc, char ***argv);
 
+/* Tells the launcher, if there is one, that this rank ends by choice, and that any failure is being reported.
+ * Gives whether a launcher has the status. If so, a rank that closes its world may exit with 0, which spares
+ * the second or two that mpirun takes over any other status. */
+bool moe_tell_launcher(int exit_status);
+
+/* Shortens the time for which OpenMP's threads spin at a barrier, unless the user has chosen one. OpenMP
+ * reads that only as a program loads, so this may start the program again: call it before MPI, and before any
+ * output. Ranks that moe_launch started have the setting already. */
+void moe_restart_to_spin_less(char *const *argv);
+
 /* Gives OpenMP and OpenBLAS this rank's share of its host's cores, unless OMP_NUM_THREADS is set.
  * Collective. For every world: of one rank, from moe_launch, or from the user's own mpirun or srun. */
 moe_status moe_share_cores(moe_world *world);
 
-/* From now on INT, TERM and USR1 do not end this process, but are noted. A second Ctrl-C still ends it. */
+/* From now on INT, TERM, HUP and USR1 do not end this process, but are noted. A second Ctrl-C still ends it.
+ */
 void moe_catch_stop_signals(void);
 
 /* The first signal noted, or 0. Ranks hear of it at different moments, and some may never, so they must

@@ -1,5 +1,5 @@
-/* The socket between the launcher and each rank. It carries open files, and tells each end that the other
- * lives. */
+/* The link between the launcher and each rank: a socket that carries open files, and then a pipe, in which
+ * nothing is written, that tells each end whether the other lives. */
 #pragma once
 
 #include "experiments/commands/launch.h"
@@ -11,13 +11,18 @@
 
 enum { MOE_LINK_ADDRESS_BYTES = 16 };
 
-/* The files that a rank is handed. The first holds its arguments, each ended by a zero byte. */
-enum { MOE_LINK_ARGUMENTS, MOE_LINK_OUTPUT, MOE_LINK_ERRORS, MOE_LINK_FILES };
+/* The files that a rank is handed. The first holds its arguments, each ended by a zero byte. To the second,
+ * each rank that ends in good order appends a byte: its exit status. */
+enum { MOE_LINK_ARGUMENTS, MOE_LINK_ENDINGS, MOE_LINK_OUTPUT, MOE_LINK_ERRORS, MOE_LINK_FILES };
+
+/* False under nohup. */
+bool moe_heeds_hang_up(void);
 
 /* Listens at a fresh address, which has no file and so leaves nothing behind. */
 moe_status moe_link_listen(int *listener, char address[MOE_LINK_ADDRESS_BYTES]);
 
-/* Hands `files` to the next caller, if that is a process of this user's. */
+/* Hands `files` to the next caller, if that is a process of this user's. Polling `*link` gives an error
+ * once the caller has ended. */
 moe_status moe_link_accept(int listener, const int files[MOE_LINK_FILES], int *link, pid_t *process);
 
 /* Calls the launcher. From then on, this process is killed if the launcher ends. */

@@ -18,6 +18,7 @@
 enum { REPEAT_MILLISECONDS = 500 };
 
 static volatile sig_atomic_t stop_signal;
+static int endings = -1;
 
 /* Like any process's arguments, they last until it ends. */
 static moe_status load_arguments(int file, int *argc, char ***argv)
@@ -54,9 +55,25 @@ moe_status moe_join_launcher(int *argc, char ***argv)
     moe_status status = load_arguments(files[MOE_LINK_ARGUMENTS], argc, argv);
     if (dup2(files[MOE_LINK_OUTPUT], STDOUT_FILENO) < 0 || dup2(files[MOE_LINK_ERRORS], STDERR_FILENO) < 0)
         status = MOE_FAIL("this rank cannot take over the launcher's output: %s", strerror(errno));
+    endings = files[MOE_LINK_ENDINGS];
     for (int i = 0; i < MOE_LINK_FILES; i++)
-        close(files[i]);
+        if (i != MOE_LINK_ENDINGS)
+            close(files[i]);
     return status;
+}
+
+bool moe_tell_launcher(int exit_status)
+{
+    static bool has_told;
+    const unsigned char byte = (unsigned char)exit_status;
+    has_told = has_told || (endings >= 0 && write(endings, &byte, 1) == 1);
+    return has_told;
+}
+
+bool moe_heeds_hang_up(void)
+{
+    struct sigaction action;
+    return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
 }
 
 typedef struct {
@@ -104,6 +121,7 @@ static void note_signal(int signal_number)
     if (!stop_signal) {
         first_milliseconds = milliseconds;
         stop_signal = signal_number;
+        signal(SIGPIPE, SIG_IGN); /* Ctrl-C has ended the `tee` of a pipeline too */
     } else if (signal_number == SIGINT && milliseconds - first_milliseconds > REPEAT_MILLISECONDS) {
         _exit(128 + SIGINT);
     }
@@ -116,6 +134,8 @@ void moe_catch_stop_signals(void)
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGUSR1, &action, NULL);
+    if (moe_heeds_hang_up())
+        sigaction(SIGHUP, &action, NULL);
 }
 
 int moe_stop_signal(void)

@@ -5,11 +5,13 @@
 #include "runtime/host.h"
 #include "runtime/version.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <time.h>
+#include <unistd.h>
 
 static const moe_command *const commands[] = {&moe_train_command, &moe_eval_command, &moe_generate_command,
                                               &moe_bench_command};
@@ -87,6 +89,7 @@ static moe_status print_version(void)
         printf("CUDA %s, NCCL %s\n", versions.cuda, versions.nccl);
     else
         printf("built without CUDA\n");
+    printf("usable GPUs: %d\n", moe_gpu_count(NULL));
     return moe_flush_output();
 }
 
@@ -128,6 +131,7 @@ static moe_status serve(moe_session *session, const request *asked)
 static int report(moe_status status)
 {
     fprintf(stderr, "moerig: %s\n", moe_error_message());
+    moe_tell_launcher((int)status);
     return (int)status;
 }
 
@@ -140,8 +144,12 @@ static int fail_alone(moe_world *world, moe_status status)
     signal(SIGTERM, SIG_DFL); /* which is how mpirun ends a rank, and which train catches */
     while (nanosleep(&left, &left) != 0)
         ;
-    fprintf(stderr, "moerig: rank %d: %s\n", world->rank, moe_error_message());
-    moe_world_abort(world, (int)status);
+    char speaker[32];
+    snprintf(speaker, sizeof speaker, "rank %d", world->rank);
+    const char *mention = strstr(moe_error_message(), speaker);
+    if (!mention || mention[strlen(speaker)] != ' ')
+        moe_set_error("%s: %s", speaker, moe_error_message());
+    moe_world_abort(world, report(status));
     return (int)status;
 }
 
@@ -160,12 +168,26 @@ static int run_rank(moe_session *session, const request *asked, moe_status statu
     if (status != MOE_OK && world->rank == 0)
         report(status);
     moe_rank_close(&session->rank);
+    const int exit_status = status == MOE_OK ? session->exit_status : (int)status;
+    const bool launcher_knows = moe_tell_launcher(exit_status) && !moe_world_is_broken(world);
     moe_world_close(world);
-    return status == MOE_OK ? session->exit_status : (int)status;
+    return launcher_knows ? 0 : exit_status;
+}
+
+/* A closed standard stream would give its number to the next file opened, and messages would go into that. */
+static void fill_closed_streams(void)
+{
+    int file = 0;
+    do
+        file = open("/dev/null", O_RDWR);
+    while (file >= 0 && file <= STDERR_FILENO);
+    if (file >= 0)
+        close(file);
 }
 
 int main(int argc, char **argv)
 {
+    fill_closed_streams();
     if (moe_join_launcher(&argc, &argv) != MOE_OK)
         return report(MOE_FAILED);
     moe_session session = {0};
@@ -174,11 +196,14 @@ int main(int argc, char **argv)
     const moe_status status = read_request(argc, argv, &asked, &session.options);
 
     int exit_status = 0;
-    if (status == MOE_OK && !asked.wants_help && session.options.ranks > 1 && !moe_world_was_launched()) {
+    const bool computes = status == MOE_OK && asked.command && !asked.wants_help;
+    if (computes && session.options.ranks > 1 && !moe_world_was_launched()) {
         const moe_status launched = moe_launch(session.options.ranks, argv, &exit_status);
         if (launched != MOE_OK)
             exit_status = report(launched);
     } else {
+        if (computes && moe_usable_gpus(&session.options) == 0)
+            moe_restart_to_spin_less(argv);
         exit_status = run_rank(&session, &asked, status);
     }
     moe_options_destroy(&session.options);

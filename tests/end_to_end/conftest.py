@@ -5,15 +5,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("tests.end_to_end.command")
+pytest.register_assert_rewrite("tests.end_to_end.command", "tests.end_to_end.training_runs")
 
 from tests.end_to_end.command import SMALL_MODEL, Moerig  # noqa: E402
-from tests.end_to_end.training_runs import prose  # noqa: E402
+from tests.end_to_end.training_runs import Runner, prose  # noqa: E402
 
 
 @pytest.fixture
 def moerig(build: Path, device: str, tmp_path: Path) -> Moerig:
     return Moerig(build / "moerig", device, tmp_path)
+
+
+@pytest.fixture
+def runner(build: Path, device: str, tmp_path: Path) -> Runner:
+    return Runner(build, device, tmp_path)
 
 
 def train(moerig: Moerig, data: str) -> Path:

@@ -5,7 +5,7 @@ import os
 import resource
 import shutil
 import signal
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -24,8 +24,11 @@ from tests.end_to_end.training_runs import (
 
 
 @pytest.fixture
-def runner(build: Path, device: str, tmp_path: Path) -> Runner:
-    return Runner(build, device, tmp_path)
+def hang_ups() -> Iterator[None]:
+    """Runs inherit whether SIGHUP is ignored, so this undoes any nohup, and whatever the test sets."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 def rewind(runner: Runner, source: str, out: str, step: int) -> None:
@@ -124,9 +127,12 @@ def test_a_killed_run_resumes_to_the_bits_of_an_unbroken_one(runner: Runner, che
         (1, None, signal.SIGTERM),
         pytest.param(2, None, signal.SIGINT, marks=pytest.mark.gpu),
         (3, 2, signal.SIGTERM),
+        (1, None, signal.SIGHUP),
+        (2, None, signal.SIGHUP),
     ],
-    ids=["one rank", "to the launcher", "to the last rank alone"],
+    ids=["one rank", "to the launcher", "to the last rank alone", "hang-up", "hang-up to the launcher"],
 )
+@pytest.mark.usefixtures("hang_ups")
 def test_a_signal_saves_a_checkpoint(runner: Runner, ranks: int, target: int | None, number: int) -> None:
     with runner.live("run", ranks=ranks, checkpoint_every=0, json=True, **ENDLESS) as process:
         os.kill(process.pid if target is None else rank_process(process.pid, target), number)
@@ -137,6 +143,37 @@ def test_a_signal_saves_a_checkpoint(runner: Runner, ranks: int, target: int | N
     assert result["steps"] == runner.attributes("run", "checkpoint.h5")["step"]
     assert result["steps"] == runner.trace("run")["train/step"][-1]
     assert message.count("--resume") == 1
+
+
+@pytest.mark.usefixtures("hang_ups")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_under_nohup_outlives_a_hang_up(runner: Runner, ranks: int) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with runner.live("run", ranks=ranks, **ENDLESS) as process:
+        process.send_signal(signal.SIGHUP)
+        for _ in range(3):  # a stopping run would write rows once more
+            runner.wait_for_rows(process, "run", runner.rows("run") + 1)
+
+
+def test_a_frozen_rank_ends_the_run_with_one_message(runner: Runner) -> None:
+    with runner.live("run", ranks=2, timeout=3, **ENDLESS) as process:
+        os.kill(rank_process(process.pid, 1), signal.SIGSTOP)
+        message = process.communicate(timeout=PATIENCE_SECONDS)[1]
+    assert process.returncode == 1, message
+    (line,) = [line for line in message.splitlines() if line.startswith("moerig")]
+    assert "rank 0 timed out after 3 s of waiting for rank 1" in line
+    assert line.count("rank 0") == 1
+
+
+def test_ctrl_c_saves_a_checkpoint_though_it_ends_the_reader_of_a_pipe(runner: Runner) -> None:
+    with runner.live("run", checkpoint_every=0, eval_every=1, **ENDLESS) as process:
+        assert process.stderr
+        process.send_signal(signal.SIGSTOP)  # so that the signal and the pipe's end come together
+        process.send_signal(signal.SIGINT)
+        process.stderr.close()
+        process.send_signal(signal.SIGCONT)
+        assert process.wait(timeout=PATIENCE_SECONDS) == 128 + signal.SIGINT
+    assert runner.attributes("run", "checkpoint.h5")["step"] == runner.rows("run")
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one(runner: Runner) -> None:

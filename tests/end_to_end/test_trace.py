@@ -1,7 +1,6 @@
 """What the trace holds, and that it can be read whatever becomes of the run."""
 
 import resource
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -39,11 +38,6 @@ DIMENSIONS = {
     "comm/allreduce_seconds": ["step", "rank"],
     "compute/seconds": ["step", "part", "rank"],
 }
-
-
-@pytest.fixture
-def runner(build: Path, device: str, tmp_path: Path) -> Runner:
-    return Runner(build, device, tmp_path)
 
 
 @pytest.mark.gpu

@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.end_to_end.training_runs import ENDLESS, Runner, assert_same_bits, contents, wait_until
-
-
-@pytest.fixture
-def runner(build: Path, device: str, tmp_path: Path) -> Runner:
-    return Runner(build, device, tmp_path)
+from tests.end_to_end.training_runs import (
+    ENDLESS,
+    Runner,
+    assert_same_bits,
+    contents,
+    rank_process,
+)
 
 
 @pytest.mark.gpu
@@ -133,8 +134,7 @@ def test_a_live_folder_is_refused_whatever_the_flags(runner: Runner) -> None:
             done = runner.attempt("run", **flags)
             assert done.returncode == 2
             assert "live run" in done.stderr
-        rows = runner.rows("run")
-        wait_until(process, lambda: runner.rows("run") > rows)
+        runner.wait_for_rows(process, "run", runner.rows("run") + 1)
         assert ((folder / "config.ini").read_bytes(), (folder / "trace.h5").stat().st_ino) == (config, inode)
         assert runner.trace("run", swmr=True)["train/step"][0] == 1
 
@@ -176,6 +176,37 @@ def test_the_summary_shows_load_time_and_files_and_progress_is_plain_in_a_pipe(r
         np.testing.assert_allclose(shown, 100 * counts / counts.sum(), atol=0.051)
     for word in ("attention", "optimiser", "communication", "run/trace.h5", "run/checkpoint.h5"):
         assert word in done.stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_closed_standard_streams_harm_no_file(runner: Runner, ranks: int) -> None:
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *runner.command("run", ranks=ranks)]
+    assert subprocess.run(command, timeout=120).returncode == 0
+    assert b"tok/s" not in (runner.folder / "run" / "trace.h5").read_bytes()
+    assert list(runner.trace("run")["train/step"]) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chosen", "expected"),
+    [
+        (1, {}, "1000"),
+        (2, {}, "1000"),
+        (1, {"GOMP_SPINCOUNT": "7"}, "7"),
+        (2, {"OMP_WAIT_POLICY": "passive"}, None),
+    ],
+)
+def test_threads_spin_briefly_unless_the_user_chose(
+    runner: Runner, monkeypatch: pytest.MonkeyPatch, ranks: int, chosen: dict[str, str], expected: str | None
+) -> None:
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"OMP_NUM_THREADS": "2", **chosen}.items():
+        monkeypatch.setenv(name, value)
+    with runner.live("run", ranks=ranks, device="cpu", **ENDLESS) as process:
+        pid = process.pid if ranks == 1 else rank_process(process.pid, 0)
+        at_load = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")  # all that OpenMP ever reads
+    counts = [entry.decode().split("=")[1] for entry in at_load if entry.startswith(b"GOMP_SPINCOUNT=")]
+    assert counts == ([expected] if expected else [])
 
 
 def test_the_summary_of_128_experts_fits_80_columns(runner: Runner) -> None:

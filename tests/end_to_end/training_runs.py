@@ -80,13 +80,16 @@ class Runner:
         command = self.command(out, **options)
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             try:
-                wait_until(process, lambda: self.rows(out) >= rows)
+                self.wait_for_rows(process, out, rows)
                 yield process
             finally:
                 if process.poll() is None:
                     for pid in [*descendants(process.pid), process.pid]:
                         with suppress(ProcessLookupError):
                             os.kill(pid, signal.SIGKILL)
+
+    def wait_for_rows(self, process: subprocess.Popen[str], out: str, rows: int) -> None:
+        wait_until(process, lambda: self.rows(out) >= rows)
 
     def rows(self, out: str) -> int:
         path = self.folder / out / "trace.h5"

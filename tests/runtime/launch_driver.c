@@ -12,6 +12,7 @@
 static int report(moe_status status)
 {
     fprintf(stderr, "driver: %s\n", moe_error_message());
+    moe_tell_launcher(status);
     return status;
 }
 
@@ -59,8 +60,12 @@ static moe_status act(moe_world *world, char **words, int *exit_status)
         fwrite(*word, 1, strlen(*word) + 1, stdout);
     if (strcmp(words[0], "exit") == 0)
         *exit_status = number;
-    if (strcmp(words[0], "abort") == 0 && is_last)
+    if (strcmp(words[0], "abort") == 0 && is_last) {
+        moe_tell_launcher(number);
         moe_world_abort(world, number);
+    }
+    if (strcmp(words[0], "vanish") == 0 && is_last)
+        _exit(number);
     if (strcmp(words[0], "crash") == 0 && is_last)
         raise(number);
     return moe_world_barrier(world);
@@ -86,6 +91,7 @@ int main(int argc, char **argv)
         status = act(world, argv + 2, &exit_status);
     if (status != MOE_OK)
         exit_status = report(status);
+    moe_tell_launcher(exit_status);
     moe_world_close(world);
     return exit_status;
 }

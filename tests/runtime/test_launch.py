@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import time
@@ -84,6 +85,32 @@ def test_a_crash_is_reported(driver: str, number: signal.Signals) -> None:
     assert f"killed by signal {number.value} (".encode() in result.stderr
 
 
+@pytest.mark.parametrize("status", [0, 1, 2])
+def test_a_rank_that_ends_without_a_word_is_reported(driver: str, status: int) -> None:
+    result = run([driver, "2", "vanish", str(status)])
+    assert result.returncode == 1
+    assert b"failed unexpectedly, after 2 of 2 ranks" in result.stderr
+
+
+def wrap_mpirun(folder: Path, script: str) -> str:
+    """A PATH whose mpirun is `script`, in which $REAL is the real one."""
+    (folder / "mpirun").write_text(f"#!/bin/sh\nREAL={shutil.which('mpirun')}\n{script}\n")
+    (folder / "mpirun").chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+def test_a_failure_of_mpirun_after_the_ranks_started_is_shown(driver: str, tmp_path: Path) -> None:
+    path = wrap_mpirun(tmp_path, '$REAL "$@"; echo lost a daemon; exit 1')
+    result = run([driver, "2", "exit", "0"], PATH=path)
+    assert result.returncode == 1
+    assert b"lost a daemon" in result.stderr
+
+
+def test_the_ranks_status_survives_an_mpirun_that_drops_it(driver: str, tmp_path: Path) -> None:
+    result = run([driver, "2", "exit", "2"], PATH=wrap_mpirun(tmp_path, '$REAL "$@"; exit 0'))
+    assert (result.returncode, result.stderr) == (2, b"")
+
+
 def test_a_missing_mpirun_is_named_with_the_fix(driver: str, tmp_path: Path) -> None:
     result = run([driver, "2", "describe"], PATH=str(tmp_path))
     assert result.returncode == 1
@@ -91,9 +118,7 @@ def test_a_missing_mpirun_is_named_with_the_fix(driver: str, tmp_path: Path) -> 
 
 
 def test_mpiruns_own_complaint_is_shown(driver: str, tmp_path: Path) -> None:
-    (tmp_path / "mpirun").write_text("#!/bin/sh\necho no slots today >&2\nexit 1\n")
-    (tmp_path / "mpirun").chmod(0o755)
-    result = run([driver, "2", "describe"], PATH=str(tmp_path))
+    result = run([driver, "2", "describe"], PATH=wrap_mpirun(tmp_path, "echo no slots today >&2; exit 1"))
     assert (result.returncode, result.stderr) == (1, b"driver: cannot start 2 ranks: no slots today\n")
 
 
