@@ -2,14 +2,12 @@
 
 .PHONY: run test test-c test-sanitized test-peers test-gpu speed lint lint-layers lint-format lint-tidy lint-scripts format
 
-RUN_STEPS ?= 1000
+RUN_SECONDS ?= 60
 RUN_TEXT := $(wildcard *.md docs/*.md) $(call find,$(FOLDERS),*.[ch])
 
 run: $(BUILD)/moerig
 	@cat $(RUN_TEXT) >$(BUILD)/first-run.txt
-	$(BUILD)/moerig train --preset cpu --data $(BUILD)/first-run.txt --steps $(RUN_STEPS) --eval-tokens 16000 \
-	    --out $(BUILD)/first-run --force
-	$(BUILD)/moerig generate $(BUILD)/first-run --prompt 'moe_status ' --tokens 400
+	@.make/first-run $(BUILD)/moerig $(BUILD)/first-run.txt $(BUILD)/first-run $(RUN_SECONDS)
 
 # $(call python,NAME) runs a Python that has the packages in .make/NAME.txt.
 python = .make/python-with $1 $(BUILD)
@@ -49,7 +47,7 @@ CLANG_TIDY_CUDA ?= clang-tidy-22
 FORMATTED := $(foreach pattern,*.c *.h *.cu *.cuh,$(call find,$(FOLDERS),$(pattern)))
 TIDIED := $(addprefix tidy/,$(SOURCES))
 PYTHON_FILES := $(call find,tests .make,*.py)
-SCRIPTS := .ci/run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
+SCRIPTS := .ci/run .make/first-run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
 
 lint: lint-layers lint-format lint-scripts lint-tidy
 
