@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* The host memory that a transfer takes does not grow with its size: a rig may have 4 GB for eight GPUs. */
 enum { STAGE_BYTES = 1 << 23, SEGMENT_VALUES = 1 << 20 };
@@ -18,11 +19,6 @@ typedef struct {
     const moe_message *message, *end;
     size_t done_bytes;
 } message_cursor;
-
-static size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
 
 static moe_status open_direct(moe_transport *transport)
 {
@@ -106,7 +102,7 @@ static moe_status sum_segment(moe_transport *transport, moe_team team, float *va
 static moe_status direct_sum(moe_transport *transport, moe_team team, float *values, size_t count)
 {
     for (size_t first = 0; first < count; first += SEGMENT_VALUES)
-        MOE_TRY(sum_segment(transport, team, values + first, smaller(count - first, SEGMENT_VALUES)));
+        MOE_TRY(sum_segment(transport, team, values + first, MIN(count - first, SEGMENT_VALUES)));
     return MOE_OK;
 }
 
@@ -116,7 +112,7 @@ static moe_status staged_sum(moe_transport *transport, moe_team team, float *val
     moe_device *device = transport->device;
     float *stage = (float *)((mpi_buffers *)transport->state)->outgoing;
     for (size_t first = 0; first < count; first += SEGMENT_VALUES) {
-        const size_t segment = smaller(count - first, SEGMENT_VALUES), bytes = segment * sizeof(float);
+        const size_t segment = MIN(count - first, SEGMENT_VALUES), bytes = segment * sizeof(float);
         MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, stage, values + first, bytes));
         MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_EXCHANGE));
         MOE_TRY(sum_segment(transport, team, stage, segment));
@@ -143,7 +139,7 @@ static moe_status copy_slot(moe_device *device, message_cursor *cursor, int plac
             *cursor = (message_cursor){message + 1, cursor->end, 0};
             continue;
         }
-        const size_t bytes = smaller(slot->bytes - copied, message->bytes - cursor->done_bytes);
+        const size_t bytes = MIN(slot->bytes - copied, message->bytes - cursor->done_bytes);
         char *staged = (char *)slot->data + copied, *data = (char *)message->data + cursor->done_bytes;
         MOE_TRY(slot->is_send ? moe_device_copy(device, MOE_STREAM_EXCHANGE, staged, data, bytes)
                               : moe_device_copy(device, MOE_STREAM_EXCHANGE, data, staged, bytes));
@@ -185,7 +181,7 @@ static moe_status staged_all_to_all(moe_transport *transport, const moe_all_to_a
     for (;;) {
         size_t round_bytes = 0;
         for (int i = 0; i < 2 * peers; i++) {
-            slots[i].bytes = smaller(bytes_left(cursors[i], places[i]), slot_bytes);
+            slots[i].bytes = MIN(bytes_left(cursors[i], places[i]), slot_bytes);
             round_bytes += slots[i].bytes;
         }
         for (int i = 0; i < peers; i++)

@@ -3,13 +3,9 @@
 #include "kernels/random.h"
 
 #include <inttypes.h>
+#include <sys/param.h>
 
 enum { HELD_OUT_PART = 10, VOCAB_MULTIPLE = 128, LARGEST_VOCAB = 1 << 24, SHUFFLE_ROUNDS = 6 };
-
-static int64_t lesser(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
 
 static moe_status open_spans(moe_dataset *dataset, const moe_dataset_options *options)
 {
@@ -20,9 +16,9 @@ static moe_status open_spans(moe_dataset *dataset, const moe_dataset_options *op
     MOE_TRY(moe_corpus_open(options->data, held_out->corpus, &training->corpus));
     training->tokens = moe_corpus_facts_of(training->corpus)->tokens;
     if (held_out->corpus) {
-        held_out->tokens = lesser(moe_corpus_facts_of(held_out->corpus)->tokens, options->eval_tokens);
+        held_out->tokens = MIN(moe_corpus_facts_of(held_out->corpus)->tokens, options->eval_tokens);
     } else {
-        const int64_t tokens = lesser(training->tokens / HELD_OUT_PART, options->eval_tokens);
+        const int64_t tokens = MIN(training->tokens / HELD_OUT_PART, options->eval_tokens);
         training->tokens -= tokens;
         *held_out = (moe_span){.corpus = training->corpus, .first = training->tokens, .tokens = tokens};
     }
@@ -56,13 +52,13 @@ static int choose_vocab(const moe_corpus_facts *training, const moe_corpus_facts
         return MOE_BYTE_VOCAB;
     const int64_t largest =
         training->largest_id > held_out->largest_id ? training->largest_id : held_out->largest_id;
-    return (int)lesser((largest / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
+    return (int)MIN((largest / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
 }
 
 /* How many offsets an epoch's windows can have: a whole context's, unless the data is nearly one window. */
 static int64_t count_offsets(const moe_dataset *dataset)
 {
-    return lesser(dataset->context, dataset->training.tokens - dataset->context);
+    return MIN(dataset->context, dataset->training.tokens - dataset->context);
 }
 
 moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options)

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { LONGEST_WORD = 63 };
 
@@ -86,11 +87,6 @@ bool moe_same_name(const char *a, const char *b)
     return !*a && !*b;
 }
 
-static int lesser(int a, int b)
-{
-    return a < b ? a : b;
-}
-
 /* The insertions, deletions, changes and swaps of neighbours that turn a into b. */
 static int edit_distance(const char *a, int a_length, const char *b, int b_length)
 {
@@ -102,9 +98,9 @@ static int edit_distance(const char *a, int a_length, const char *b, int b_lengt
                 continue;
             }
             const int change = edits[i - 1][j - 1] + (fold(a[i - 1]) != fold(b[j - 1]));
-            edits[i][j] = lesser(change, 1 + lesser(edits[i - 1][j], edits[i][j - 1]));
+            edits[i][j] = MIN(change, 1 + MIN(edits[i - 1][j], edits[i][j - 1]));
             if (i > 1 && j > 1 && fold(a[i - 1]) == fold(b[j - 2]) && fold(a[i - 2]) == fold(b[j - 1]))
-                edits[i][j] = lesser(edits[i][j], edits[i - 2][j - 2] + 1);
+                edits[i][j] = MIN(edits[i][j], edits[i - 2][j - 2] + 1);
         }
     return edits[a_length][b_length];
 }
@@ -117,7 +113,7 @@ void moe_suggestion_consider(moe_suggestion *suggestion, const char *candidate)
     const int distance = edit_distance(typed, typed_length, candidate, length);
     /* One name inside the other catches --batch-size and --num-experts. */
     const bool contains =
-        lesser(typed_length, length) >= 3 && (strcasestr(typed, candidate) || strcasestr(candidate, typed));
+        MIN(typed_length, length) >= 3 && (strcasestr(typed, candidate) || strcasestr(candidate, typed));
     if (distance > (typed_length + 1) / 3 && !contains)
         return;
     if (!suggestion->nearest || distance < suggestion->distance) {
