@@ -54,7 +54,7 @@ void conversions_round_to_nearest(void)
         conversion_case(counts[i], true);
         conversion_case(counts[i], false);
     }
-    if (case_backend()->real_bytes != sizeof(float)) /* only where reals are floats may the two be one buffer */
+    if (case_backend()->real_bytes != sizeof(float)) /* the two then differ in size */
         return;
     case_begin("in place");
     buffer *both = case_input("values", FLOATS, 1, 100, 1);
