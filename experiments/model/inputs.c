@@ -69,6 +69,8 @@ moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch)
         MOE_TRY(moe_mark_wait(device, model->staged[buffer]));
     moe_arena staging = {.base = model->staging[buffer]};
     const moe_inputs staged = moe_inputs_lay_out(model, &staging);
+    if (!staged.ids || !staged.targets)
+        return MOE_FAIL("the model has no staging buffer");
     MOE_TRY(copy_ids(staged.ids, batch->inputs, pass->tokens, 0, vocab));
     if (batch->targets)
         MOE_TRY(copy_ids(staged.targets, batch->targets, pass->tokens, -1, vocab));

@@ -73,7 +73,7 @@ typedef struct {
 } moe_training_pass;
 
 /* Queues forward and backward. The gradients are those of the step's mean loss. */
-moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *pass);
+moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *training);
 
 /* Fills with NaN all that a step must write before reading: activations, scratch and gradients. */
 moe_status moe_model_poison(moe_model *model);

@@ -6,7 +6,10 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { UNREAD_STEPS = 2 };
+enum {
+    UNREAD_STEPS = 2,
+    MOST_PASSES = 1 << 16, /* each leaves its routers' statistics in host memory */
+};
 
 static const float beta1 = 0.9F;
 static const float epsilon = 1e-8F;
@@ -75,6 +78,12 @@ moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *optio
     if (options->batch < 1 || (int64_t)options->batch * shape->config.context > INT32_MAX)
         return MOE_REFUSE("a batch of %d sequences of %d tokens is outside 1 to %d tokens; change --batch",
                           options->batch, shape->config.context, INT32_MAX);
+    const int pass_sequences = shape->sequences * moe_model_rank(model)->world->ranks;
+    const int passes = (options->batch - 1) / pass_sequences + 1;
+    if (passes > MOST_PASSES)
+        return MOE_REFUSE(
+            "a step would take %d passes, but the limit is %d; raise --micro-batch or lower --batch", passes,
+            MOST_PASSES);
     moe_trainer *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL("out of host memory for the trainer");
@@ -82,9 +91,9 @@ moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *optio
                           .rank = moe_model_rank(model),
                           .config = shape->config,
                           .options = *options,
+                          .pass_sequences = pass_sequences,
+                          .passes = passes,
                           .is_finite = true};
-    made->pass_sequences = shape->sequences * made->rank->world->ranks;
-    made->passes = (options->batch - 1) / made->pass_sequences + 1;
     const moe_status status = allocate(made, shape->sequences);
     if (status != MOE_OK) {
         moe_trainer_destroy(made);

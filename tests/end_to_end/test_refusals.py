@@ -46,6 +46,7 @@ def files(moerig: Moerig) -> None:
         ("--data ids.bin --vocab 50000", "ids.bin: token 3210 has id 50256", "set --vocab"),
         pytest.param(f"--data book.txt {HUGE}", "GiB of memory", "lower --layers", marks=pytest.mark.gpu),
         ("--data book.txt --batch 150k --micro-batch 50k --layers 200", "GiB of memory", "micro-batch"),
+        ("--data book.txt --batch 300k --micro-batch 1", "100000 passes", "raise --micro-batch"),
     ],
 )
 def test_train_on_three_ranks(moerig: Moerig, options: str, cause: str, fix: str) -> None:
