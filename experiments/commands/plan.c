@@ -1,6 +1,7 @@
 /* From a training run's options to its data, its model and its share of each rank. */
 #include "experiments/commands/command.h"
 #include "experiments/data/file_list.h"
+#include "experiments/training/trainer.h"
 #include "router/placement.h"
 
 #include <sys/param.h>
@@ -54,9 +55,9 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
     if (options->min_lr > options->lr)
         return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
                           options->lr);
-    if ((int64_t)options->batch * options->context > INT32_MAX)
-        return MOE_REFUSE("batch is %d, which makes a step of more than %d tokens; lower --batch",
-                          options->batch, INT32_MAX);
+    plan->model.sequences =
+        moe_choose_micro_batch(options->micro_batch, options->batch, options->ranks, options->context);
+    MOE_TRY(moe_trainer_check_batch(options->batch, plan->model.sequences, options->ranks, options->context));
     moe_options with_vocab = *options;
     with_vocab.vocab = options->vocab ? options->vocab : MOE_BYTE_VOCAB;
     MOE_TRY(moe_model_config_from_options(&with_vocab, &plan->model.config));
@@ -90,8 +91,6 @@ static moe_status make_plan(moe_session *session, moe_training_plan *plan)
 
     plan->model.use = MOE_USE_TRAINING;
     plan->model.spare_bytes = MOE_SPARE_BYTES;
-    plan->model.sequences =
-        moe_choose_micro_batch(options->micro_batch, options->batch, options->ranks, options->context);
     return moe_model_config_from_options(options, &plan->model.config);
 }
 

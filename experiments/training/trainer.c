@@ -72,18 +72,28 @@ static moe_status allocate(moe_trainer *trainer, int micro_batch)
     return moe_device_fill(device, trainer->state, 0, sizeof *trainer->state);
 }
 
-moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer)
+static int count_passes(int batch, int pass_sequences)
 {
-    const moe_model_options *shape = moe_model_options_of(model);
-    if (options->batch < 1 || (int64_t)options->batch * shape->config.context > INT32_MAX)
-        return MOE_REFUSE("a batch of %d sequences of %d tokens is outside 1 to %d tokens; change --batch",
-                          options->batch, shape->config.context, INT32_MAX);
-    const int pass_sequences = shape->sequences * moe_model_rank(model)->world->ranks;
-    const int passes = (options->batch - 1) / pass_sequences + 1;
+    return (batch - 1) / pass_sequences + 1;
+}
+
+moe_status moe_trainer_check_batch(int batch, int micro_batch, int ranks, int context)
+{
+    if (batch < 1 || (int64_t)batch * context > INT32_MAX)
+        return MOE_REFUSE("batch is %d, but a step has from 1 to %d tokens; lower --batch", batch, INT32_MAX);
+    const int passes = count_passes(batch, micro_batch * ranks);
     if (passes > MOST_PASSES)
         return MOE_REFUSE(
             "a step would take %d passes, but the limit is %d; raise --micro-batch or lower --batch", passes,
             MOST_PASSES);
+    return MOE_OK;
+}
+
+moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer)
+{
+    const moe_model_options *shape = moe_model_options_of(model);
+    const int ranks = moe_model_rank(model)->world->ranks;
+    MOE_TRY(moe_trainer_check_batch(options->batch, shape->sequences, ranks, shape->config.context));
     moe_trainer *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL("out of host memory for the trainer");
@@ -91,8 +101,8 @@ moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *optio
                           .rank = moe_model_rank(model),
                           .config = shape->config,
                           .options = *options,
-                          .pass_sequences = pass_sequences,
-                          .passes = passes,
+                          .pass_sequences = shape->sequences * ranks,
+                          .passes = count_passes(options->batch, shape->sequences * ranks),
                           .is_finite = true};
     const moe_status status = allocate(made, shape->sequences);
     if (status != MOE_OK) {

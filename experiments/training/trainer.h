@@ -31,6 +31,9 @@ typedef struct {
 
 typedef struct moe_trainer moe_trainer;
 
+/* Refuses a step of too many tokens or passes. moe_trainer_create does too. */
+moe_status moe_trainer_check_batch(int batch, int micro_batch, int ranks, int context);
+
 /* The model is one for training, and outlives the trainer. Destroying NULL does nothing. */
 moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer);
 void moe_trainer_destroy(moe_trainer *trainer);
