@@ -35,19 +35,17 @@ double moe_latency_seconds(const moe_link *link, moe_outlook outlook)
     return link->exchange.seconds[0] + link->extra_latency_seconds[outlook];
 }
 
-static void follow_topology(moe_wiring *wiring, const moe_topology *whole)
+static void follow_topology(moe_wiring *wiring, const moe_topology *topology)
 {
-    moe_topology used = *whole;
-    used.gpus = wiring->ranks;
     int gpu_of[MOE_MAX_GPUS], switches[MOE_MAX_GPUS], sockets[MOE_MAX_GPUS];
-    moe_topology_rank_order(&used, gpu_of);
-    moe_topology_sets(&used, MOE_LINK_PIX, MOE_LINK_PXB, switches);
-    moe_topology_sets(&used, MOE_LINK_NVLINK, MOE_LINK_NODE, sockets);
+    moe_topology_rank_order(topology, gpu_of);
+    moe_topology_sets(topology, MOE_LINK_PIX, MOE_LINK_PXB, switches);
+    moe_topology_sets(topology, MOE_LINK_NVLINK, MOE_LINK_NODE, sockets);
     for (int rank = 0; rank < wiring->ranks; rank++) {
         wiring->switch_of[rank] = switches[gpu_of[rank]];
         wiring->socket_of[rank] = sockets[gpu_of[rank]];
         for (int peer = 0; peer < wiring->ranks; peer++) {
-            const int nvlinks = used.nvlinks[gpu_of[rank]][gpu_of[peer]];
+            const int nvlinks = topology->nvlinks[gpu_of[rank]][gpu_of[peer]];
             wiring->bridge_rate[rank][peer] =
                 nvlinks == 4 ? rtx3090_bridge_rate : nvlinks * other_nvlink_rate;
         }

@@ -148,12 +148,12 @@ moe_status moe_predict(const moe_question *question, moe_answer *answer)
     return status;
 }
 
-moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *other)
+moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base)
 {
-    moe_range ratio = {.likely = row->step_seconds.likely / other->step_seconds.likely, .low = INFINITY};
+    moe_range ratio = {.likely = row->step_seconds.likely / base->step_seconds.likely, .low = INFINITY};
     for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
         for (moe_outlook link = 0; link < MOE_OUTLOOKS; link++) {
-            const double here = row->seconds[compute][link] / other->seconds[compute][link];
+            const double here = row->seconds[compute][link] / base->seconds[compute][link];
             ratio.low = fmin(ratio.low, here);
             ratio.high = fmax(ratio.high, here);
         }

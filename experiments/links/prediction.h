@@ -39,8 +39,8 @@ typedef struct {
 
 moe_status moe_predict(const moe_question *question, moe_answer *answer);
 
-/* How many times as long `row` takes as `other`. Both get the same outlook at a time, as on one machine. */
-moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *other);
+/* How many times as long `row` takes as `base`. Both get the same outlook at a time, as on one machine. */
+moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base);
 
 /* The fastest that fits at a batch; `link` may be NULL and `ranks` 0, for any. NULL if none fits. */
 const moe_prediction *moe_fastest(const moe_answer *answer, int batch, const moe_link *link, int ranks);

@@ -89,6 +89,7 @@ class Rig:
     text: Path
     folder: Path
     profiled_bytes: str = "4M"
+    traced_ranks: int = 2
 
     def run(self, rate: str | None, *words: object) -> str:
         hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
@@ -100,9 +101,10 @@ class Rig:
         return done.stdout
 
     def once(self, name: str, rate: str | None, *words: object) -> Path:
+        ranks = self.traced_ranks if rate is None else 2
         out = self.folder / name
         if not (out / "done").exists():
-            self.run(rate, *words, "--device", "cpu", "--ranks", 2, "--out", out, "--force")
+            self.run(rate, *words, "--device", "cpu", "--ranks", ranks, "--out", out, "--force")
             (out / "done").touch()
         return out
 
@@ -112,7 +114,7 @@ class Rig:
 
     def check(self, name: str, case: Case) -> Result:
         profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", self.profiled_bytes)
-        fast = self.train(f"{name}-fast", None, case)
+        fast = self.train(f"{name}-fast" if self.traced_ranks == 2 else f"{name}-alone", None, case)
         slow = self.train(f"{name}-slow", case.rate, case)
         with h5py.File(slow / "trace.h5") as trace:
             seconds = trace["train/seconds"][WARM_STEPS:]
@@ -145,8 +147,10 @@ def main() -> int:
     parser.add_argument("text", type=Path, help="a text file to train on")
     parser.add_argument("folder", type=Path, help="for the runs; those already in it are kept")
     parser.add_argument("--first", type=int, default=len(CASES), metavar="N", help="stop after N cases")
+    parser.add_argument("--from-one-rank", action="store_true", help="predict from a run on one rank")
     arguments = parser.parse_args()
-    rig = Rig(arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
+    paths = (arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
+    rig = Rig(*paths, traced_ranks=1 if arguments.from_one_rank else 2)
     rig.folder.mkdir(parents=True, exist_ok=True)
 
     print("| link | model | experts | k | share | predicted share | step, ms | predicted, ms | error |")
