@@ -20,7 +20,7 @@ void moe_route_log_capture(void)
     if (!log_file)
         return;
     setenv("NCCL_DEBUG", "INFO", 1);
-    setenv("NCCL_DEBUG_SUBSYS", "INIT", 1);
+    unsetenv("NCCL_DEBUG_SUBSYS"); /* the default has the connections, and nothing for each transfer */
     setenv("NCCL_DEBUG_FILE", log_path, 1);
 }
 

@@ -114,13 +114,13 @@ static moe_status measure(copy_buffers *buffers, const moe_measure_options *opti
     const bool takes_part = is_first_on_device(rank, all, world->rank);
     MOE_TRY(moe_world_agree(world, takes_part ? allocate(buffers) : MOE_OK));
 
-    int ranks[MOE_MAX_RANKS];
+    int ranks[MOE_MAX_RANKS] = {0};
     *copies = (moe_host_copies){.bytes = (int64_t)buffers->bytes};
     for (int candidate = 0; candidate < world->ranks; candidate++) {
         if (!is_first_on_device(rank, all, candidate))
             continue;
         ranks[copies->devices++] = candidate;
-        MOE_TRY(measure_round(buffers, candidate == world->rank, own.alone));
+        MOE_TRY(measure_round(buffers, takes_part && candidate == world->rank, own.alone));
         if (options->on_progress)
             options->on_progress();
     }

@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -56,6 +57,7 @@ static moe_status complete(const moe_world *world, ncclComm_t communicator, nccl
         MOE_TRY(check_result(ncclCommGetAsyncError(communicator, &result)));
         if (result != ncclInProgress)
             return check_result(result);
+        sched_yield(); /* NCCL starts a thread for the call, which may be waiting for this very core */
         moe_count_idle_time(&idle_seconds, &polled);
         if (idle_seconds > world->timeout_seconds)
             return MOE_FAIL("rank %d " MOE_TIMED_OUT
