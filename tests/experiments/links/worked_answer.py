@@ -1,21 +1,38 @@
-"""Prints the tables of the worked answer in docs/predict.md, from a run of the preset base on one GPU."""
+"""Prints the worked answer in docs/predict.md, from a run of the preset base on one GPU."""
 
 import argparse
 import json
 import subprocess
+import textwrap
 from typing import Any
 
 BATCHES = (24, 480)
 Row = dict[str, Any]
 
 
-def predict(program: str, run: str, ranks: int, *links: str) -> list[Row]:
+def ask(program: str, run: str, ranks: int, *links: str) -> dict[str, Any]:
     options = f"--card rtx3090 --ranks {ranks} --batch {','.join(map(str, BATCHES))} --json --link"
-    done = subprocess.run(
-        [program, "predict", run, *options.split(), *links], check=True, stdout=subprocess.PIPE
-    )
-    rows: list[Row] = json.loads(done.stdout)["predictions"]
+    command = [program, "predict", run, *options.split(), *links]
+    answer: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return answer
+
+
+def predict(program: str, run: str, ranks: int, *links: str) -> list[Row]:
+    rows: list[Row] = ask(program, run, ranks, *links)["predictions"]
     return rows
+
+
+def say(text: str) -> None:
+    print(f"\n{textwrap.fill(text, 120, break_on_hyphens=False)}")
+
+
+def cost(row: Row) -> str:
+    return "{:.0%} ({:.0%} to {:.0%})".format(*(row[f"slowdown{end}"] - 1 for end in ("", "_low", "_high")))
+
+
+def best_costs(rows: list[Row], link: str) -> str:
+    best = (row for row in rows if row["best"] and row["link"] == link)
+    return ", and ".join(f"{cost(row)} longer at batch {row['batch']}" for row in best)
 
 
 def print_table(heads: str, lines: list[list[object]]) -> None:
@@ -54,13 +71,7 @@ def print_cost_of_x4(program: str, run: str) -> None:
     for wide, narrow in (("pcie4x16", "pcie4x4"), ("pcie3x16", "pcie3x4"), ("pcie4x16+p2p", "pcie4x4+p2p")):
         for places in (1, 2, 4):
             rows = predict(program, run, 4, wide, narrow, "--expert-ranks", str(places))
-            costs = [
-                "{:.0%} ({:.0%} to {:.0%})".format(
-                    *(row[f"slowdown{end}"] - 1 for end in ("", "_low", "_high"))
-                )
-                for row in rows
-                if row["link"] == narrow
-            ]
+            costs = [cost(row) for row in rows if row["link"] == narrow]
             lines.append([f"`{narrow}` against `{wide}`", places, *costs])
     print_table(
         "4 cards | `--expert-ranks` | " + " | ".join(f"longer at batch {batch}" for batch in BATCHES), lines
@@ -73,9 +84,19 @@ def main() -> None:
     parser.add_argument("run", help="the run's folder")
     arguments = parser.parse_args()
     program, run = arguments.program, arguments.run
-    print_rig(predict(program, run, 3, "pcie3x1") + predict(program, run, 4, "pcie4x4", "pcie4x16"))
-    print_rig(predict(program, run, 8, "pcie4x16", "pcie4x16+nvlink"))
+    four = ask(program, run, 4, "pcie4x4", "pcie4x16")
+    say("**Every figure below is predicted**, from one measurement and a scaling:")
+    print(f"\n- Measured {four['measured'][0]}.\n- Assumed {four['assumed'][0]}.")
+    print("\n### Three cards on x1 risers, or four on x4 or x16")
+    print_rig(predict(program, run, 3, "pcie3x1") + four["predictions"])
+    print("\n### Eight cards, with and without four NVLink pairs")
+    eight = predict(program, run, 8, "pcie4x16", "pcie4x16+nvlink")
+    print_rig(eight)
+    say(f"Without the bridges, a step is predicted to take {best_costs(eight, 'pcie4x16')}.")
+    print("\n### Does x4 cost only 5 to 10%?")
     print_cost_of_x4(program, run)
+    costs = best_costs(four["predictions"], "pcie4x4")
+    say(f"With the best groups on each link, PCIe 4.0 x4 is predicted to take {costs}.")
 
 
 if __name__ == "__main__":
