@@ -1,5 +1,6 @@
 #include "runtime/paths.h"
 
+#include "runtime/route_log.h"
 #include "runtime/topology.h"
 
 #include <stdio.h>
@@ -119,7 +120,7 @@ void moe_path_steer_nccl(moe_path path)
     for (int i = 0; i < MOST_SETTINGS && paths[path].settings[i][0]; i++)
         setenv(paths[path].settings[i][0], paths[path].settings[i][1], 1);
     if (paths[path].settings[0][0])
-        unsetenv("NCCL_DEBUG"); /* which would keep the log from the transport, and so the routes unknown */
+        moe_route_log_insist();
 }
 
 void moe_routes_settle_p2p(moe_routes *routes, const uint8_t *links)

@@ -14,11 +14,12 @@
 
 _Static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 0), "NCCL 2.18 or later is needed");
 
-enum { ABORT_PATIENCE_SECONDS = 10 };
+enum { ABORT_PATIENCE_SECONDS = 10, DRAIN_EVERY_SECONDS = 10 };
 
 /* A team of one has none, and a team of all ranks uses that of MOE_TEAM_ALL. */
 typedef struct {
     ncclComm_t of_team[MOE_TEAMS];
+    double drained_seconds; /* when NCCL's log last was */
 } communicators;
 
 /* NCCL refuses two ranks on one GPU unless it takes them for two hosts. These keep it to plain sockets. */
@@ -70,8 +71,15 @@ static moe_status complete(const moe_world *world, ncclComm_t communicator, nccl
 /* NCCL connects a pair when a communicator is made, or at their first message. */
 static moe_status note_routes(moe_transport *transport, moe_team team, moe_status status)
 {
-    if (!transport->is_warm)
+    communicators *all = transport->state;
+    if (status != MOE_OK)
+        return status; /* the abort that follows passes the log's warnings on */
+    if (!transport->is_warm) {
         moe_route_log_read(transport->world, team, transport->routes_to);
+    } else if (moe_seconds() > all->drained_seconds + DRAIN_EVERY_SECONDS) {
+        moe_route_log_drain(false);
+        all->drained_seconds = moe_seconds();
+    }
     return status;
 }
 
@@ -84,8 +92,10 @@ static moe_status connect_team(moe_world *world, moe_team team, ncclComm_t *comm
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    const int output = moe_route_log_mute_output();
     ncclResult_t result =
         ncclCommInitRankConfig(communicator, moe_team_size(world, team), id, index, &config);
+    moe_route_log_restore_output(output);
     return moe_world_agree(world, complete(world, *communicator, result));
 }
 
@@ -122,6 +132,7 @@ static void abort_nccl(moe_transport *transport)
     communicators *all = transport->state;
     pthread_t threads[MOE_TEAMS];
     int count = 0;
+    moe_route_log_drain(true);
     for (int team = 0; all && team < MOE_TEAMS; team++) {
         if (all->of_team[team] &&
             pthread_create(&threads[count], NULL, abort_communicator, all->of_team[team]) == 0)
@@ -148,6 +159,7 @@ static void close_nccl(moe_transport *transport)
         ncclCommDestroy(communicator);
         all->of_team[team] = NULL;
     }
+    moe_route_log_drain(false);
     abort_nccl(transport); /* whichever did not close in good order */
     free(all);
 }

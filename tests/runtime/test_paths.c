@@ -3,8 +3,11 @@
 #include "runtime/topology.h"
 #include "tests/experiments/expect.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define INFO "rig:4021:4057 [1] NCCL INFO "
@@ -118,6 +121,39 @@ static void peer_to_peer_is_named_for_the_link_beneath_it(void **state)
     assert_string_equal(moe_name_routes(&routes).text, "pcie-host");
 }
 
+static void check_only_warnings_reach_the_user(FILE *log)
+{
+    static const char WARNING[] = "rig:4021:4057 [1] misc/shmutils.cc:72 NCCL WARN Error: no space\n";
+    const int heard = memfd_create("heard", 0), output = dup(STDOUT_FILENO), errors = dup(STDERR_FILENO);
+    fflush(stdout);
+    dup2(heard, STDOUT_FILENO);
+    dup2(heard, STDERR_FILENO);
+    const int muted = moe_route_log_mute_output();
+    puts("NCCL version 2.18.5+cuda12.2");
+    moe_route_log_restore_output(muted);
+    fprintf(log, INFO "Connected all rings\n\n%s", WARNING);
+    fflush(log);
+    moe_route_log_drain(false);
+    dup2(output, STDOUT_FILENO);
+    dup2(errors, STDERR_FILENO);
+    char text[256] = "";
+    assert_true(pread(heard, text, sizeof text - 1, 0) > 0);
+    assert_string_equal(text, WARNING);
+}
+
+static void check_space_is_freed(FILE *log)
+{
+    if (fallocate(fileno(log), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1) != 0)
+        skip();
+    for (int line = 0; line < 100000; line++)
+        fputs(INFO "Something for each transfer\n", log);
+    fflush(log);
+    moe_route_log_drain(false);
+    struct stat facts;
+    assert_int_equal(fstat(fileno(log), &facts), 0);
+    assert_true(facts.st_blocks * 512 < facts.st_size / 2);
+}
+
 static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
 {
     (void)state;
@@ -135,6 +171,8 @@ static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
         fail_msg("there is no log to write");
         return;
     }
+    moe_route_log_restore_output(moe_route_log_mute_output());
+    assert_int_equal(access(path, F_OK), -1);
     uint8_t routes_to[MOE_MAX_RANKS] = {0};
     fputs(INFO "Channel 00 : 3[3] -> 0[0] via SHM/direct/direct\n" INFO
                "Channel 01/0 : 3[3] -> 0[0] via P2P/IPC\n" INFO
@@ -142,12 +180,17 @@ static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
           log);
     fflush(log);
     moe_route_log_read(&world, MOE_TEAM_ALL, routes_to);
-    fputs(INFO "Channel 00/1 : 1[3] -> 0[2] via P2P/IPC\n", log);
-    fclose(log);
+    fputs(INFO "Channel 00/1 : 1[3] -> ", log);
+    fflush(log);
+    moe_route_log_read(&world, MOE_TEAM_GROUP, routes_to);
+    fputs("0[2] via P2P/IPC\n", log);
+    fflush(log);
     moe_route_log_read(&world, MOE_TEAM_GROUP, routes_to);
     const uint8_t expected[4] = {MOE_ROUTE_PCIE_HOST, MOE_ROUTE_UNKNOWN, MOE_ROUTE_P2P, MOE_ROUTE_UNKNOWN};
     assert_memory_equal(routes_to, expected, sizeof expected);
-    assert_int_equal(access(path, F_OK), -1);
+    check_only_warnings_reach_the_user(log);
+    check_space_is_freed(log);
+    fclose(log);
 }
 
 int main(void)
