@@ -7,6 +7,8 @@
 #include <string.h>
 #include <time.h>
 
+enum { STOP_PATIENCE_SECONDS = 2 };
+
 struct moe_monitor {
     int gpu;
     double every_seconds;
@@ -88,8 +90,13 @@ void moe_monitor_stop(moe_monitor *monitor)
     monitor->is_stopping = true;
     pthread_cond_signal(&monitor->stopping);
     pthread_mutex_unlock(&monitor->lock);
-    pthread_join(monitor->thread, NULL);
-    release(monitor);
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += STOP_PATIENCE_SECONDS;
+    if (pthread_timedjoin_np(monitor->thread, NULL, &deadline) == 0)
+        release(monitor);
+    else /* stuck in the driver, as when a card has fallen off the bus; it keeps its memory */
+        pthread_detach(monitor->thread);
 }
 
 void moe_monitor_latest(moe_monitor *monitor, moe_gpu_reading *reading)

@@ -86,6 +86,26 @@ def test_health_is_recorded_over_time_and_no_step_waits_for_it(
     assert (health["sm_clock"][0, 0], health["memory_clock"][0, 0]) == (1695, 9751)
 
 
+@pytest.mark.parametrize("card", ["silent=1", "lost=1", "init_error=18"])
+def test_training_does_without_nvml(
+    runner: Runner, build: Path, monkeypatch: pytest.MonkeyPatch, card: str
+) -> None:
+    on_rig(runner, fit(build, monkeypatch, card))
+    runner.train("run", ranks=2, steps=2)
+    assert group(runner, "train")["step"].tolist() == [1, 2]
+    assert np.isnan(group(runner, "health")["temperature"]).all()
+
+
+def test_a_reading_that_never_returns_does_not_keep_the_run_from_ending(
+    runner: Runner, build: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    on_rig(runner, fit(build, monkeypatch, "sticks=1"))
+    with runner.live("run", **ENDLESS, eval_every=0, checkpoint_every=0) as process:
+        wait_until(process, lambda: len(group(runner, "health")["step"]) >= 3)
+        process.terminate()
+        process.wait(timeout=30)
+
+
 def test_health_survives_a_resume_on_more_ranks(
     runner: Runner, build: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:

@@ -39,6 +39,8 @@ static long setting(const card *gpu, const char *name, long usual)
 static int answer(const card *gpu, long value, unsigned *result)
 {
     usleep(1000 * setting(gpu, "delay_ms", 0));
+    while (setting(gpu, "sticks", 0) && gettid() != getpid()) /* in any thread but the first */
+        pause();
     if (value < 0 || setting(gpu, "silent", 0))
         return NOT_SUPPORTED;
     *result = (unsigned)value;
