@@ -57,7 +57,8 @@ class Moerig:
         errors = done.stderr.decode()
         assert (done.returncode, done.stdout) == (2, b""), errors
         assert errors.count("moerig: ") == 1, errors
-        assert launcher or len(errors.splitlines()) == 1, errors
+        # Ranks that share a GPU are told so before their memory is planned.
+        assert launcher or len(errors.splitlines()) == 1 + errors.startswith("Warning: ranks share"), errors
         assert sorted(self.folder.rglob("*")) == before
         return errors
 
