@@ -84,9 +84,8 @@ template <int M> struct running_softmax {
 template <int HEAD, int M, bool DROPS>
 static __global__ void __launch_bounds__(attention_threads, 2) attention_kernel(moe_attention_args args)
 {
-    extern __shared__ uint4 shared[];
     constexpr int block_queries = attention_warps * 16 * M;
-    const tile_stream<HEAD> stream = {{shared_address(shared)}};
+    const tile_stream<HEAD> stream = {{shared_address(attention_memory)}};
     const shared_tile<HEAD> query_tile = stream.tile(1, 0); /* until the stream needs it */
     const attention_job job(args.sequences, args.heads);
     const int block_first = ((args.length - 1) / block_queries - job.order) * block_queries;

@@ -13,6 +13,8 @@ constexpr int attention_warps = 4;
 constexpr int attention_threads = attention_warps * warp_size;
 constexpr int stream_lines = 64;
 
+extern __shared__ uint4 attention_memory[];
+
 __host__ __device__ inline int qkv_columns(const moe_attention_args &args)
 {
     return (args.heads + 2 * args.kv_heads) * args.head_size;

@@ -56,10 +56,9 @@ static __device__ __forceinline__ void find_row_dots(const left_rows<M, HEAD> &a
 template <int HEAD, int M, bool DROPS>
 static __global__ void __launch_bounds__(attention_threads, 2) queries_kernel(moe_attention_args args)
 {
-    extern __shared__ uint4 shared[];
     constexpr int block_queries = attention_warps * 16 * M;
     constexpr int run = 32;
-    const shared_tile<HEAD> memory = {shared_address(shared)};
+    const shared_tile<HEAD> memory = {shared_address(attention_memory)};
     const tile_stream<HEAD> stream = {memory};
     const attention_job job(args.sequences, args.heads);
     const int block_first = ((args.length - 1) / block_queries - job.order) * block_queries;
@@ -137,9 +136,8 @@ template <int HEAD, int RUN, bool DROPS>
 static __global__ void __launch_bounds__(attention_threads, HEAD <= 64 ? 3 : 2)
     keys_kernel(moe_attention_args args)
 {
-    extern __shared__ uint4 shared[];
     __shared__ float2 by_query[2][stream_lines]; /* log2 of the softmax's sum, and the row dot */
-    const tile_stream<HEAD> stream = {{shared_address(shared)}};
+    const tile_stream<HEAD> stream = {{shared_address(attention_memory)}};
     const attention_job job(args.sequences, args.kv_heads);
     const int thread = static_cast<int>(threadIdx.x);
     const int block_first = job.order * stream_lines;

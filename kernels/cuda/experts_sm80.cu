@@ -4,8 +4,6 @@
  * products. */
 #include "kernels/cuda/experts.cuh"
 
-#include <cstdlib>
-
 namespace moe
 {
 
@@ -236,17 +234,6 @@ template <class Kind, class Shape> static moe_status run(moe_backend *backend, c
 
 template <class Kind> moe_status multiply_sm80(moe_backend *backend, const product &p)
 {
-#ifdef MOE_TUNE
-    const int v = getenv("V80") ? atoi(getenv("V80")) : 0;
-    if (v == 1)
-        return run<Kind, sm80_shape<4, 32, 4>>(backend, p);
-    if (v == 2)
-        return run<Kind, sm80_shape<4, 64, 2>>(backend, p);
-    if (v == 3)
-        return run<Kind, sm80_shape<2, 64, 3>>(backend, p);
-    if (v == 4)
-        return run<Kind, sm80_shape<2, 32, 5>>(backend, p);
-#endif
     return run<Kind, sm80_shape<2, 32, 3>>(backend, p);
 }
 

@@ -1,14 +1,15 @@
 /* The grouped products' main loop for Hopper, bound by wgmma. One block stays on each processor and takes
- * tiles of 128 x 256 (or 192) as they come. Its warps have four jobs: one claims the next tile, just before
- * it is needed, since the experts' tiles differ in cost; one starts the copy engine on B, and on A unless
- * that is gathered; two gather A's lines by cp.async, which the copy engine cannot do; two warpgroups
- * multiply 64 rows each. They hold a finished tile in registers, and finish it a piece at a time between the
- * next tile's products, so that the tensor cores do not wait for epilogues. */
+ * tiles of 128 x 256 (or 192) as they come. Its warps have four jobs.
+ *
+ * - One claims the next tile, just before it is needed, since the experts' tiles differ in cost.
+ * - One starts the copy engine on B, and on A unless that is gathered.
+ * - Two gather A's lines by cp.async, which the copy engine cannot do.
+ * - Two warpgroups multiply 64 rows each. They hold a finished tile in registers, and finish it a piece at a
+ *   time between the next tile's products, which hides part of the epilogue. */
 #include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/hopper.cuh"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace moe
 {
@@ -352,13 +353,6 @@ template <class Kind> moe_status multiply_sm90(moe_backend *backend, const produ
     /* The registers hold a tile of 256 and half a tile more: all of another in bf16, or half of one in fp32.
      */
     constexpr int wide_at_once = Kind::is_gradient ? 4 : Kind::reads_gate_up ? 2 : 0;
-#ifdef MOE_TUNE
-    const int v = getenv("V90") ? atoi(getenv("V90")) : 0;
-    if (v == 1)
-        return run<Kind, 4, 8>(backend, p);
-    if (v == 2)
-        return run<Kind, 3, 0>(backend, p);
-#endif
     if (divide_up(p.strips, 3) == divide_up(p.strips, 4))
         return run<Kind, 3, 0>(backend, p);
     return run<Kind, 4, wide_at_once>(backend, p);

@@ -103,9 +103,11 @@ static __device__ int32_t *count_runs(const moe_sort_choices_args &args, int32_t
     return mine;
 }
 
+extern __shared__ int32_t block_counters[];
+
 static __global__ void count_blocks_kernel(moe_sort_choices_args args, int32_t *by_block)
 {
-    extern __shared__ int32_t counters[];
+    int32_t *counters = block_counters;
     count_runs(args, counters);
     for (int bucket = static_cast<int>(threadIdx.x); bucket < args.buckets; bucket += threads) {
         int sum = 0;
@@ -117,7 +119,7 @@ static __global__ void count_blocks_kernel(moe_sort_choices_args args, int32_t *
 
 static __global__ void place_kernel(moe_sort_choices_args args, const int32_t *by_block)
 {
-    extern __shared__ int32_t counters[];
+    int32_t *counters = block_counters;
     const int thread = static_cast<int>(threadIdx.x);
     int32_t *totals = row_of(counters, warps, args.buckets);
     int32_t *earlier = totals + args.buckets; /* in the blocks before this one */
