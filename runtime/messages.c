@@ -1,6 +1,7 @@
 /* Messages travel in small pieces, interleaved over the peers, with the receives posted first. Over TCP that
  * keeps every link busy, where whole messages take turns; and through shared memory, it lets the two copies
- * overlap. Only where MPI copies straight from a peer's memory, at a system call a piece, are pieces large.
+ * overlap. Pieces are large only where a system call for each would be the limit: where MPI copies straight
+ * from a peer's memory, and on a network that keeps up with the cores.
  */
 #include "runtime/messages.h"
 
@@ -14,7 +15,7 @@
 
 enum {
     PIECE_BYTES = 32 * 1024,
-    DIRECT_PIECE_BYTES = 1 << 26,
+    LARGE_PIECE_BYTES = 1 << 26,
     WINDOW = 8, /* pieces under way in one lane */
     MAX_LANES = 2 * MOE_MAX_RANKS,
 };
@@ -31,7 +32,7 @@ typedef struct {
     const moe_host_message *messages;
     int count;
     moe_topic topic;
-    uint64_t direct_peers;
+    uint64_t fast_peers;
     message_lane lanes[MAX_LANES];
     int lane_count;
     MPI_Request requests[MAX_LANES * WINDOW]; /* [lane, WINDOW] */
@@ -53,10 +54,9 @@ static moe_status find_direct_peers(moe_world *world, MPI_Comm host)
 {
     const char *mechanism = getenv("OMPI_MCA_btl_vader_single_copy_mechanism");
     const bool is_direct = !mechanism || strcmp(mechanism, "none") != 0;
-    const uint64_t own = is_direct && world->rank < MOE_MAX_RANKS ? (uint64_t)1 << world->rank : 0;
-    uint64_t all = 0;
-    MOE_TRY(check(MPI_Allreduce(&own, &all, 1, MPI_UINT64_T, MPI_BOR, host)));
-    world->state->direct_peers = is_direct ? all : 0;
+    const uint64_t own = world->rank < MOE_MAX_RANKS ? (uint64_t)1 << world->rank : 0;
+    MOE_TRY(check(MPI_Allreduce(&own, &world->state->host_peers, 1, MPI_UINT64_T, MPI_BOR, host)));
+    world->state->fast_peers = is_direct ? world->state->host_peers : 0;
     return MOE_OK;
 }
 
@@ -118,7 +118,7 @@ static moe_status post_piece(message_traffic *traffic, message_lane *lane, int r
     const moe_host_message *message = &traffic->messages[lane->message];
     char *data = (char *)message->data + lane->posted;
     size_t left = message->bytes - lane->posted;
-    const size_t most = traffic->direct_peers >> lane->rank & 1 ? DIRECT_PIECE_BYTES : PIECE_BYTES;
+    const size_t most = traffic->fast_peers >> lane->rank & 1 ? LARGE_PIECE_BYTES : PIECE_BYTES;
     int bytes = traffic->piece_bytes[request] = (int)(left < most ? left : most);
 
     lane->posted += bytes;
@@ -211,7 +211,7 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.messages = messages;
     traffic.count = count;
     traffic.topic = topic;
-    traffic.direct_peers = world->state->direct_peers;
+    traffic.fast_peers = world->state->fast_peers;
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);

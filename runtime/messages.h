@@ -9,7 +9,7 @@
 
 struct moe_world_state {
     bool uses_mpi;
-    uint64_t direct_peers;            /* a bit for each rank whose memory MPI may copy from in one step */
+    uint64_t host_peers, fast_peers;  /* a bit for each rank on this host; and that gets large pieces */
     char breakage[MOE_MESSAGE_BYTES]; /* why the world is broken, or empty */
 };
 

@@ -2,6 +2,7 @@
 #include "runtime/messages.h"
 #include "runtime/transport.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -20,6 +21,48 @@ typedef struct {
     size_t done_bytes;
 } message_cursor;
 
+/* Sends `bytes` from each rank, in shares to the ranks of other hosts. Gives all ranks the slowest's time. */
+static moe_status time_network(moe_world *world, char *scratch, size_t bytes, double *seconds)
+{
+    const size_t share = bytes / MAX(world->ranks - 1, 1);
+    moe_host_message messages[2 * MOE_MAX_RANKS] = {0};
+    int count = 0;
+    for (int rank = 0; rank < world->ranks; rank++)
+        for (int way = 0; way < 2 && !(world->state->host_peers >> rank & 1); way++, count++)
+            messages[count] = (moe_host_message){rank, way == 0, scratch + count * share, share};
+    MOE_TRY(moe_world_barrier(world));
+    const double start = moe_seconds();
+    MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, messages, count));
+    *seconds = moe_seconds() - start;
+    return moe_world_max(world, MOE_TEAM_ALL, seconds, 1);
+}
+
+/* On a fast network, races small pieces against large ones. Both ends of a message must cut it alike, so all
+ * ranks decide from the same times. A slow network is spared the race, which small pieces would win. */
+static moe_status choose_network_pieces(moe_world *world, char *scratch)
+{
+    enum { GLANCE_BYTES = 1 << 17, GLANCES = 3, RACE_BYTES = SEGMENT_VALUES * sizeof(float) / 2, RACES = 8 };
+    static const double SLOW_BYTES_PER_SECOND = 2e8, CLEAR_WIN = 0.9;
+    memset(scratch, 0, 2 * (size_t)RACE_BYTES);
+    double seconds = INFINITY, best[2] = {INFINITY, INFINITY};
+    for (int glance = 0; GLANCE_BYTES / seconds < SLOW_BYTES_PER_SECOND; glance++) {
+        if (glance == GLANCES)
+            return MOE_OK;
+        MOE_TRY(time_network(world, scratch, GLANCE_BYTES, &seconds));
+    }
+    struct moe_world_state *state = world->state;
+    const uint64_t fast_peers[2] = {state->fast_peers & state->host_peers,
+                                    state->fast_peers | ~state->host_peers};
+    for (int turn = 0; turn < 2 * RACES; turn++) {
+        state->fast_peers = fast_peers[turn % 2];
+        MOE_TRY(time_network(world, scratch, RACE_BYTES, &seconds));
+        if (turn >= 2) /* the first of each may use what a shaped link has saved up */
+            best[turn % 2] = MIN(best[turn % 2], seconds);
+    }
+    state->fast_peers = fast_peers[best[1] < CLEAR_WIN * best[0]];
+    return MOE_OK;
+}
+
 static moe_status open_direct(moe_transport *transport)
 {
     for (int rank = 0; rank < transport->world->ranks; rank++)
@@ -27,7 +70,10 @@ static moe_status open_direct(moe_transport *transport)
     mpi_buffers *buffers = transport->state = calloc(1, sizeof *buffers);
     if (buffers)
         buffers->shares = malloc((SEGMENT_VALUES + MOE_MAX_RANKS) * sizeof(float));
-    return buffers && buffers->shares ? MOE_OK : MOE_FAIL("out of host memory");
+    moe_world *world = transport->world;
+    if (!buffers || !buffers->shares)
+        return MOE_FAIL("out of host memory");
+    return world->host_ranks < world->ranks ? choose_network_pieces(world, (char *)buffers->shares) : MOE_OK;
 }
 
 static moe_status open_staged(moe_transport *transport)

@@ -41,6 +41,10 @@ def test_on_a_slowed_link(build: Path) -> None:
     assert_keeps_up(slowed_hosts("--rate 400mbit"), build, 2 * MB)
 
 
+def test_on_a_link_as_fast_as_the_cores(build: Path) -> None:
+    assert_keeps_up(slowed_hosts(""), build, 32 * MB)
+
+
 @pytest.mark.gpu
 def test_over_nccl(mpirun: Mpirun, build: Path, device: str) -> None:
     if device != "cuda":
