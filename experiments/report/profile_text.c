@@ -131,7 +131,24 @@ static bool is_slow(const moe_path_profile *path, int a, int b)
     return moe_pair_is_slow(path, a, b) || moe_pair_is_slow(path, b, a);
 }
 
-/* A rank that is slow to all the others is the cause, and is named in place of its pairs. */
+static double pair_rate(const moe_path_profile *path, int a, int b)
+{
+    return fmin(path->pair_gb_per_s[a][b], path->pair_gb_per_s[b][a]);
+}
+
+static bool has_even_links(const moe_path_profile *path, int rank, int ranks)
+{
+    double slowest = INFINITY, fastest = 0;
+    for (int peer = 0; peer < ranks; peer++) {
+        if (peer == rank)
+            continue;
+        slowest = fmin(slowest, pair_rate(path, rank, peer));
+        fastest = fmax(fastest, pair_rate(path, rank, peer));
+    }
+    return 3 * slowest >= fastest;
+}
+
+/* A rank that is about as slow to all the others is the cause, and is named in place of its pairs. */
 static void print_slow_links(FILE *stream, const moe_path_profile *path, int ranks)
 {
     int slow_peers[MOE_MAX_RANKS] = {0};
@@ -140,7 +157,7 @@ static void print_slow_links(FILE *stream, const moe_path_profile *path, int ran
             slow_peers[a] += is_slow(path, a, b);
     bool is_cause[MOE_MAX_RANKS];
     for (int a = 0; a < ranks; a++) {
-        is_cause[a] = ranks > 2 && slow_peers[a] == ranks - 1;
+        is_cause[a] = ranks > 2 && slow_peers[a] == ranks - 1 && has_even_links(path, a, ranks);
         if (is_cause[a])
             fprintf(stream, "%14sslow: every link of rank %d\n", "", a);
     }
@@ -148,7 +165,7 @@ static void print_slow_links(FILE *stream, const moe_path_profile *path, int ran
         for (int b = a + 1; b < ranks; b++)
             if (is_slow(path, a, b) && !is_cause[a] && !is_cause[b])
                 fprintf(stream, "%14sslow: the link between ranks %d and %d, at %s GB/s\n", "", a, b,
-                        figure(fmin(path->pair_gb_per_s[a][b], path->pair_gb_per_s[b][a])).text);
+                        figure(pair_rate(path, a, b)).text);
 }
 
 static void print_verdicts(FILE *stream, const moe_profile *profile)

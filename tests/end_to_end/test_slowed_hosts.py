@@ -52,6 +52,12 @@ def test_it_names_the_one_slow_host(moerig: Moerig) -> None:
     assert [line.strip() for line in lines if "slow" in line] == ["slow: every link of rank 1"]
 
 
+def test_a_far_slower_link_is_not_blamed_on_its_host(moerig: Moerig) -> None:
+    hosts = "--hosts 3 --rate 800mbit --pair-rate 0,1=300mbit --pair-rate 0,2=30mbit"
+    lines = profile(moerig, hosts, "512K").splitlines()
+    assert any("slow: the link between ranks 0 and 2" in line for line in lines), lines
+
+
 def test_training_across_hosts_gives_the_one_host_loss(build: Path, tmp_path: Path) -> None:
     runner = Runner(build, "cpu", tmp_path)
     hosts = slowed_hosts("--hosts 3 --rate 100mbit")
