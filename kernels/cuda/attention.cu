@@ -10,6 +10,7 @@ constexpr unsigned rotate_threads = 256;
 /* A thread turns 8 pairs. Bound by memory. */
 static __global__ void rotate_kernel(moe_attention_args args)
 {
+    follow_earlier_kernels();
     const int half = args.head_size / 2;
     const unsigned each_token = (args.heads + args.kv_heads) * half / 8;
     const int fresh = args.length - args.cached;
@@ -81,12 +82,14 @@ template <int M> struct running_softmax {
     }
 };
 
-template <int HEAD, int M, bool DROPS>
-static __global__ void __launch_bounds__(attention_threads, 2) attention_kernel(moe_attention_args args)
+template <int HEAD, bool DROPS, bool GROUPED, int M, int BLOCKS>
+static __global__ void __launch_bounds__(attention_threads, BLOCKS) attention_kernel(moe_attention_args args)
 {
+    follow_earlier_kernels();
     constexpr int block_queries = attention_warps * 16 * M;
-    const tile_stream<HEAD> stream = {{shared_address(attention_memory)}};
-    const shared_tile<HEAD> query_tile = stream.tile(1, 0); /* until the stream needs it */
+    const tile_stream<HEAD> stream = {attention_memory<HEAD, GROUPED>()};
+    constexpr bool rereads = rereads_own_rows<GROUPED>;
+    const shared_tile<HEAD> query_tile = rereads ? stream.memory.from(stream.lines) : stream.tile(1, 0);
     const attention_job job(args.sequences, args.heads);
     const int block_first = ((args.length - 1) / block_queries - job.order) * block_queries;
     const int warp_offset = static_cast<int>(threadIdx.x) / warp_size * 16 * M;
@@ -99,22 +102,26 @@ static __global__ void __launch_bounds__(attention_threads, 2) attention_kernel(
     start_tile<block_queries>(query_tile, qkv_head(args, reals(args.qkv), job.sequence, job.head),
                               block_first, args.length);
     stream.start(0, keys, values, 0, args.length);
-    finish_tiles();
+    finish_tiles<GROUPED>();
     left_rows<M, HEAD> queries;
-    queries.load(query_tile.from(warp_offset));
+    if constexpr (!rereads)
+        queries.load(query_tile.from(warp_offset));
 
     const float scale = score_scale(HEAD) * log2_e;
     running_softmax<M> softmax;
     row_sums<M, HEAD> out;
     for (int step = 0; step < steps; step++) {
         const int first_key = step * stream_lines;
-        finish_tiles();
+        finish_tiles<GROUPED>();
         if (step + 1 < steps)
             stream.start(step + 1, keys, values, first_key + stream_lines, args.length);
-        if (first_key >= first + 16 * M)
+        if (!GROUPED && first_key >= first + 16 * M)
             continue;
+        if constexpr (rereads)
+            queries.load(query_tile.from(warp_offset));
         row_sums<M, stream_lines> scores;
-        scores.template add_product<false>(queries, stream.tile(step, 0));
+        scores.template start_dots<GROUPED>(queries, stream.tile(step, 0));
+        scores.template finish<GROUPED>();
         if (first_key + stream_lines > first)
             scores.for_each([&](float &score, int own, int column, int) {
                 score = first_key + column > first + scores.row(own) ? -INFINITY : score;
@@ -125,7 +132,8 @@ static __global__ void __launch_bounds__(attention_threads, 2) attention_kernel(
                 score *= attention_dropout(args, job.sequence, job.head, first + scores.row(own),
                                            first_key + column);
             });
-        out.template add_product<true>(scores.as_left(), stream.tile(step, 1));
+        out.template start_mixing<GROUPED>(scores.as_left(), stream.tile(step, 1));
+        out.template finish<GROUPED>();
     }
 
 #pragma unroll
@@ -141,18 +149,30 @@ static __global__ void __launch_bounds__(attention_threads, 2) attention_kernel(
     out.store_to(out_head(args, reals(args.out), job.sequence, job.head), first, args.cached, args.length);
 }
 
+template <class Variant, int M, int BLOCKS>
+static moe_status run(moe_backend *backend, const moe_attention_args &args)
+{
+    constexpr int head = Variant::head;
+    constexpr int block_queries = attention_warps * 16 * M;
+    const int jobs_each = divide_up(args.length, block_queries) - args.cached / block_queries;
+    const unsigned blocks = args.sequences * args.heads * jobs_each;
+    return launch(backend, "attention", attention_kernel<head, Variant::drops, Variant::grouped, M, BLOCKS>,
+                  {blocks, attention_threads,
+                   attention_bytes<Variant>(tile_stream<head>::lines +
+                                            (rereads_own_rows<Variant::grouped> ? block_queries : 0))},
+                  args);
+}
+
 moe_status attention(moe_backend *backend, const moe_attention_args *args)
 {
     if (args->length <= args->cached)
         return MOE_OK;
-    return with_attention_variant(*args, [&](auto size, auto drops) {
-        constexpr int head = decltype(size)::value;
-        constexpr int m = head <= 64 ? 2 : 1;
-        constexpr int block_queries = attention_warps * 16 * m;
-        const int jobs_each = divide_up(args->length, block_queries) - args->cached / block_queries;
-        const unsigned blocks = args->sequences * args->heads * jobs_each;
-        return launch(backend, "attention", attention_kernel<head, m, decltype(drops)::value>,
-                      {blocks, attention_threads, sizeof(bf16) * head * tile_stream<head>::lines}, *args);
+    return with_attention_variant(backend, *args, [&](auto variant) {
+        using Variant = decltype(variant);
+        if constexpr (Variant::grouped)
+            return run<Variant, 1, 4>(backend, *args);
+        else
+            return run < Variant, Variant::head <= 64 ? 2 : 1, 2 > (backend, *args);
     });
 }
 

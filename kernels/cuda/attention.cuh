@@ -1,10 +1,10 @@
 /* What the attention kernels share. A block of 4 warps owns a run of positions of one head, in registers, and
- * streams the other side's positions through shared memory, 64 at a time and one tile ahead. */
+ * streams the other side's positions through shared memory, 64 at a time and one tile ahead.
+ * With GROUPED, for a head size of 64 on Hopper, the four warps multiply together by wgmma; the rest is the
+ * same. */
 #pragma once
 
-#include "kernels/cuda/mma.cuh"
-
-#include <type_traits>
+#include "kernels/cuda/hopper.cuh"
 
 namespace moe
 {
@@ -12,8 +12,6 @@ namespace moe
 constexpr int attention_warps = 4;
 constexpr int attention_threads = attention_warps * warp_size;
 constexpr int stream_lines = 64;
-
-extern __shared__ uint4 attention_memory[];
 
 __host__ __device__ inline int qkv_columns(const moe_attention_args &args)
 {
@@ -82,9 +80,14 @@ __device__ __forceinline__ void start_tile(shared_tile<HEAD> tile, head_view<Rea
     const Real *from = head.at(first + line) + 8 * chunk;
 #pragma unroll
     for (int skip = 0; skip < LINES; skip += together)
-        start_copy(tile.from(skip).address(line, chunk), row_of(from, skip, head.stride),
+        start_copy(tile.from(skip).address(line, chunk), global_row(from, skip, head.stride),
                    first + line + skip < length);
 }
+
+/* Whether a block reads its own rows from shared memory for every product, instead of keeping them in
+ * registers. wgmma needs that: the ptxas of CUDA 13.0 may reuse the registers of a left operand that a loop
+ * still needs. */
+template <bool GROUPED> constexpr bool rereads_own_rows = GROUPED;
 
 /* A warp's 16 * M rows of DEPTH reals, as left operands. */
 template <int M, int DEPTH> struct left_rows {
@@ -125,14 +128,30 @@ template <int M, int COLUMNS> struct row_sums {
         return at[own / 2][index / 2][2 * (own % 2) + index % 2];
     }
 
-    /* += left right, where the lines of `right` are the product's columns or, if DEEP_LINES, its depths. */
-    template <bool DEEP_LINES, int DEPTH, int HEAD>
-    __device__ __forceinline__ void add_product(const left_rows<M, DEPTH> &left, shared_tile<HEAD> right)
+    /* Starts adding left right to the sums or, unless it ADDS, to zero. The lines of `right` are the
+     * product's columns or, if DEEP_LINES, its depths. finish() must follow. */
+    template <bool GROUPED, bool DEEP_LINES, bool ADDS, int DEPTH, int HEAD>
+    __device__ __forceinline__ void start(const left_rows<M, DEPTH> &left, shared_tile<HEAD> right)
     {
+        if constexpr (GROUPED && is_sm90a) {
+            begin_products();
 #pragma unroll
-        for (int k = 0; k < DEPTH / 16; k++)
+            for (int m = 0; m < M; m++) {
+                start_product<DEEP_LINES, ADDS>(at[m], left.at[m][0],
+                                                describe_operand<DEEP_LINES>(right.base, 0));
 #pragma unroll
-            for (int n = 0; n < COLUMNS / 8; n += 2) {
+                for (int k = 1; k < DEPTH / 16; k++)
+                    start_product<DEEP_LINES, true>(at[m], left.at[m][k],
+                                                    describe_operand<DEEP_LINES>(right.base, k));
+            }
+            commit_products();
+        } else if constexpr (!GROUPED) {
+            if constexpr (!ADDS)
+                *this = {};
+#pragma unroll
+            for (int block = 0; block < DEPTH / 16 * (COLUMNS / 16); block++) {
+                const int k = block / (COLUMNS / 16);
+                const int n = block % (COLUMNS / 16) * 2;
                 uint32_t b[4];
                 right.template load_right<DEEP_LINES>(b, 8 * n, 16 * k);
 #pragma unroll
@@ -141,6 +160,35 @@ template <int M, int COLUMNS> struct row_sums {
                     multiply_add(at[m][n + 1], left.at[m][k], b[2], b[3]);
                 }
             }
+        } else {
+            __trap(); /* the host chooses GROUPED only where the build has wgmma */
+        }
+    }
+
+    /* The dot product of each row of `left` with each line of `right`. */
+    template <bool GROUPED, int HEAD>
+    __device__ __forceinline__ void start_dots(const left_rows<M, HEAD> &left, shared_tile<HEAD> right)
+    {
+        start<GROUPED, false, false>(left, right);
+    }
+
+    /* Adds the lines of `right`, each times its column of `weights`. */
+    template <bool GROUPED, int LINES>
+    __device__ __forceinline__ void start_mixing(const left_rows<M, LINES> &weights,
+                                                 shared_tile<COLUMNS> right)
+    {
+        start<GROUPED, true, true>(weights, right);
+    }
+
+    /* Makes the sums readable, given that LATER products were started after theirs. */
+    template <bool GROUPED, int LATER = 0> __device__ __forceinline__ void finish()
+    {
+        if constexpr (GROUPED && is_sm90a) {
+            wait_for_products<LATER>();
+#pragma unroll
+            for (int m = 0; m < M; m++)
+                pin(at[m]);
+        }
     }
 
     __device__ __forceinline__ left_rows<M, COLUMNS> as_left() const
@@ -201,29 +249,53 @@ template <int HEAD> struct tile_stream {
 };
 
 /* Waits for all copies started so far, and for every warp to be done with the tile before. */
-__device__ __forceinline__ void finish_tiles()
+template <bool GROUPED> __device__ __forceinline__ void finish_tiles()
 {
     commit_copies();
     wait_for_copies<0>();
+    if constexpr (GROUPED && is_sm90a)
+        fence_async_units();
     __syncthreads();
 }
 
-/* Calls run(head size, whether there is dropout) with both as compile-time constants. */
-template <class Run> moe_status with_attention_variant(const moe_attention_args &args, Run run)
+/* The block's shared memory, and the bytes to ask for so that it holds `lines`. */
+template <int HEAD, bool GROUPED> __device__ __forceinline__ shared_tile<HEAD> attention_memory()
 {
-    const auto with_size = [&](auto size) {
-        return args.dropout.rate > 0 ? run(size, std::true_type{}) : run(size, std::false_type{});
-    };
-    switch (args.head_size) {
+    extern __shared__ uint4 shared[];
+    return {GROUPED ? align_for_boxes(shared_address(shared)) : shared_address(shared)};
+}
+
+template <class Variant> constexpr size_t attention_bytes(int lines)
+{
+    return sizeof(bf16) * Variant::head * lines + (Variant::grouped ? box_alignment : 0);
+}
+
+template <int HEAD, bool DROPS, bool GROUPED> struct attention_variant {
+    static constexpr int head = HEAD;
+    static constexpr bool drops = DROPS, grouped = GROUPED;
+};
+
+template <bool DROPS, class Run> moe_status with_head_size(moe_backend *backend, int head_size, Run run)
+{
+    switch (head_size) {
     case 32:
-        return with_size(std::integral_constant<int, 32>{});
-    case 64:
-        return with_size(std::integral_constant<int, 64>{});
+        return run(attention_variant<32, DROPS, false>{});
+    case box_size:
+        return state_of(backend).uses_sm90 ? run(attention_variant<box_size, DROPS, true>{})
+                                           : run(attention_variant<box_size, DROPS, false>{});
     case 128:
-        return with_size(std::integral_constant<int, 128>{});
+        return run(attention_variant<128, DROPS, false>{});
     default:
-        return MOE_FAIL("attention has no kernel for a head size of %d", args.head_size);
+        return MOE_FAIL("attention has no kernel for a head size of %d", head_size);
     }
+}
+
+/* Calls run() with the attention_variant that suits the arguments. */
+template <class Run>
+moe_status with_attention_variant(moe_backend *backend, const moe_attention_args &args, Run run)
+{
+    return args.dropout.rate > 0 ? with_head_size<true>(backend, args.head_size, run)
+                                 : with_head_size<false>(backend, args.head_size, run);
 }
 
 } // namespace moe

@@ -8,6 +8,7 @@ constexpr unsigned threads = 256;
 
 template <class Word> static __global__ void pack_kernel(moe_pack_args args, int words)
 {
+    follow_earlier_kernels();
     const size_t index = grid_thread();
     const int token = static_cast<int>(index / words);
     if (token >= args.tokens)
@@ -82,6 +83,7 @@ static __device__ void combine_weight_gradient(const moe_combine_args &args, siz
 
 static __global__ void combine_kernel(moe_combine_args args, unsigned weight_blocks)
 {
+    follow_earlier_kernels();
     if (blockIdx.x < weight_blocks)
         combine_weight_gradient(args, grid_thread());
     else

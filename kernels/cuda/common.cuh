@@ -55,19 +55,34 @@ struct launch_shape {
     size_t shared_bytes = 0;
 };
 
+/* Every kernel calls this before it touches global memory. On Hopper a kernel's blocks are placed while the
+ * kernel before is still running, which hides the launch; this is where they wait for it to end. */
+__device__ __forceinline__ void follow_earlier_kernels()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /* Queues a kernel on the compute stream. With no blocks it does nothing. */
 template <class... Parameters, class... Arguments>
 moe_status launch(moe_backend *backend, const char *name, void (*kernel)(Parameters...), launch_shape shape,
                   const Arguments &...arguments)
 {
-    constexpr size_t default_shared_limit = 48 << 10;
+    constexpr size_t default_shared_limit = 44 << 10; /* 48 KB, less a kernel's static arrays */
     if (shape.blocks.x == 0 || shape.blocks.y == 0)
         return MOE_OK;
     if (shape.shared_bytes >= default_shared_limit)
         MOE_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                            static_cast<int>(shape.shared_bytes)),
                       name));
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {};
+    config.attrs = &early;
+    config.numAttrs = state_of(backend).uses_sm90 ? 1 : 0;
     config.gridDim = shape.blocks;
     config.blockDim = shape.threads;
     config.dynamicSmemBytes = shape.shared_bytes;
@@ -92,13 +107,23 @@ __device__ __forceinline__ size_t grid_thread()
 
 __device__ __forceinline__ int lane_index()
 {
-    return static_cast<int>(threadIdx.x) % warp_size;
+    return static_cast<int>(threadIdx.x & (warp_size - 1));
 }
 
 /* Row `index` of a matrix, at an offset that may pass 2^31. */
 template <class T> __host__ __device__ __forceinline__ T *row_of(T *matrix, int index, int columns)
 {
     return matrix + static_cast<ptrdiff_t>(index) * columns;
+}
+
+/* The same in global memory, as one instruction that the compiler will not split to keep its parts in
+ * registers. */
+template <class T> __device__ __forceinline__ T *global_row(T *matrix, int index, int columns)
+{
+    T *row = nullptr;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(row) : "r"(index), "r"(columns * int{sizeof(T)}), "l"(matrix));
+    __builtin_assume(__isGlobal(row));
+    return row;
 }
 
 __host__ __device__ __forceinline__ bf16 *reals(void *memory)
@@ -238,6 +263,12 @@ template <int LANES = warp_size> __device__ __forceinline__ float lanes_max(floa
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
     return value;
+}
+
+/* Of the lanes in a mask, those below this one. */
+__device__ __forceinline__ int count_below(unsigned lanes)
+{
+    return __popc(lanes & ((1U << lane_index()) - 1));
 }
 
 /* The sum over this lane and those below it. */

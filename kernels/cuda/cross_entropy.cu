@@ -1,5 +1,6 @@
 /* Softmax cross-entropy, a block to a token, bound by memory. The first pass keeps a running maximum and sum;
- * the second finds the row in the L2 cache and overwrites it with its gradient. */
+ * the second overwrites the row with its gradient. Between them the row waits in shared memory, as far as it
+ * fits. */
 #include "kernels/cuda/common.cuh"
 
 #include <algorithm>
@@ -8,12 +9,14 @@
 namespace moe
 {
 
-constexpr int most_threads = 1024;
+constexpr int most_threads = 512;
+constexpr int most_kept = 48 << 10; /* logits: 96 KB */
+constexpr int together = 4;         /* loads under way in each thread */
 
 /* 8 logits in units of ln 2, and -infinity past the vocabulary. */
-static __device__ floats<8> load_exponents(const bf16 *logits, int column, int vocab)
+static __device__ floats<8> as_exponents(packed_reals<8> logits, int column, int vocab)
 {
-    floats<8> values = load<8>(logits + column);
+    floats<8> values = widen(logits);
 #pragma unroll
     for (float &value : values.at)
         value *= log2_e;
@@ -25,40 +28,58 @@ static __device__ floats<8> load_exponents(const bf16 *logits, int column, int v
     return values;
 }
 
-static __global__ void __launch_bounds__(most_threads, 1) cross_entropy_kernel(moe_cross_entropy_args args)
+static __global__ void __launch_bounds__(most_threads, 2) cross_entropy_kernel(moe_cross_entropy_args args)
 {
+    follow_earlier_kernels();
+    extern __shared__ packed_reals<8> kept[];
     const int token = static_cast<int>(blockIdx.x);
     const int first = static_cast<int>(8 * threadIdx.x);
     const int step = static_cast<int>(8 * blockDim.x);
     const int target = args.targets[token];
     bf16 *logits = row_of(reals(args.logits), token, args.stride);
-    const float target_logit = target >= 0 && first == 0 ? static_cast<float>(logits[target]) : 0;
+    const bf16 target_logit = target >= 0 && first == 0 ? logits[target] : bf16{};
 
     float highest = -FLT_MAX;
     float sum = 0;
-#pragma unroll 4
-    for (int column = first; column < args.vocab; column += step) {
-        const floats<8> values = load_exponents(logits, column, args.vocab);
-        const float before = highest;
-        for (const float value : values.at)
-            highest = fmaxf(highest, value);
-        sum *= quick_exp2(before - highest);
-        for (const float value : values.at)
-            sum += quick_exp2(value - highest);
+    for (int batch = first; batch < args.vocab; batch += together * step) {
+        packed_reals<8> loaded[together] = {};
+#pragma unroll
+        for (int i = 0; i < together; i++)
+            if (batch + i * step < args.vocab)
+                loaded[i] = load_packed<8>(logits + batch + i * step);
+#pragma unroll
+        for (int i = 0; i < together; i++) {
+            const int column = batch + i * step;
+            if (column >= args.vocab)
+                break;
+            if (column < most_kept)
+                kept[column / 8] = loaded[i];
+            const floats<8> values = as_exponents(loaded[i], column, args.vocab);
+            const float before = highest;
+            for (const float value : values.at)
+                highest = fmaxf(highest, value);
+            sum *= quick_exp2(before - highest);
+            for (const float value : values.at)
+                sum += quick_exp2(value - highest);
+        }
     }
     const float row_highest = block_row_reduce<true>(highest);
     const float log2_sum = row_highest + log2f(block_row_reduce(sum * quick_exp2(highest - row_highest)));
     if (first == 0)
-        args.losses[token] = target >= 0 ? log2_sum / log2_e - target_logit : 0;
+        args.losses[token] = target >= 0 ? log2_sum / log2_e - static_cast<float>(target_logit) : 0;
     if (!args.wants_gradient)
         return;
-#pragma unroll 4
+    const float scale = target >= 0 ? args.gradient_scale : 0;
+#pragma unroll 2
     for (int column = first; column < args.vocab; column += step) {
-        floats<8> values = load_exponents(logits, column, args.vocab);
+        floats<8> values = widen(column < most_kept ? kept[column / 8] : load_packed<8>(logits + column));
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float error = quick_exp2(values.at[i] - log2_sum) - (target - column == i ? 1.0F : 0.0F);
-            values.at[i] = target >= 0 ? args.gradient_scale * error : 0;
+        for (float &value : values.at)
+            value = scale * quick_exp2(log2_e * value - log2_sum);
+        if (target >= column && target < column + 8) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                values.at[i] -= target - column == i ? scale : 0;
         }
         store(logits + column, values);
     }
@@ -66,9 +87,12 @@ static __global__ void __launch_bounds__(most_threads, 1) cross_entropy_kernel(m
 
 moe_status cross_entropy(moe_backend *backend, const moe_cross_entropy_args *args)
 {
-    const unsigned threads = std::min(most_threads / 2, divide_up(args->vocab, 32 * warp_size) * warp_size);
-    return launch(backend, "cross_entropy", cross_entropy_kernel,
-                  {static_cast<unsigned>(args->tokens), threads}, *args);
+    const unsigned threads =
+        std::min(most_threads, divide_up(args->vocab, 8 * together * warp_size) * warp_size);
+    return launch(
+        backend, "cross_entropy", cross_entropy_kernel,
+        {static_cast<unsigned>(args->tokens), threads, sizeof(bf16) * std::min(args->stride, most_kept)},
+        *args);
 }
 
 } // namespace moe

@@ -10,6 +10,7 @@ constexpr int slice_columns = 4 * warp_size;
 /* A thread copies 4 columns. */
 static __global__ void embed_kernel(moe_embed_args args)
 {
+    follow_earlier_kernels();
     const size_t first = 4 * grid_thread();
     const int token = static_cast<int>(first / args.width);
     const int column = static_cast<int>(first % args.width);
@@ -22,6 +23,7 @@ static __global__ void embed_kernel(moe_embed_args args)
  * be a sixth of a batch. */
 static __global__ void embed_backward_kernel(moe_embed_backward_args args)
 {
+    follow_earlier_kernels();
     extern __shared__ floats<4> by_warp[];
     const int id = static_cast<int>(blockIdx.x);
     const int warp = static_cast<int>(threadIdx.y);

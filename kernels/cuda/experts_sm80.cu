@@ -1,8 +1,7 @@
-/* The grouped products' main loop for the RTX 3090 and its kind, bound by mma.sync.
- * A block takes one tile of 128 x 128 and a warp 64 x 64 of it. Operands come by cp.async, 32 deep, through
- * three stages of 16 KB, so that two blocks share a processor and one's epilogue hides behind the other's
- * products. */
-#include "kernels/cuda/experts.cuh"
+/* The grouped products' main loop for the RTX 3090 and its kind, bound by mma.sync. A block takes one tile of
+ * 128 x 256, and each of its 8 warps 64 x 64 of that. Operands come by cp.async, 32 deep, through four stages
+ * of 24 KB. */
+#include "kernels/cuda/experts_kinds.cuh"
 
 namespace moe
 {
@@ -169,6 +168,7 @@ template <class Kind, class Shape>
 static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
     sm80_kernel(const __grid_constant__ product p)
 {
+    follow_earlier_kernels();
     extern __shared__ uint4 shared[];
     const tile at = find_tile<Kind, Shape::strips>(p, static_cast<int>(blockIdx.x));
     if (at.expert < 0)
@@ -214,14 +214,19 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
         }
     }
     wait_for_copies<0>();
+    __syncthreads();
 
-    typename Kind::fetched fetched[2] = {Kind::fetch(p, place_in(at, row, strip))};
+    /* The stages are idle now, and hold each warp's two patches in turn. */
+    static_assert(Shape::threads / warp_size * Kind::patch_bytes <= Shape::stages * Shape::stage_bytes);
+    const uint32_t patch = first_stage + warp * Kind::patch_bytes;
+    finisher<Kind, Kind::units / 2> epilogue(p, place_in(at, row, strip));
 #pragma unroll
-    for (int piece = 0; piece < 8; piece++) {
-        if (piece < 7)
-            fetched[(piece + 1) % 2] = Kind::fetch(p, place_in(at, row + 8 * (piece + 1), strip));
-        Kind::finish(p, place_in(at, row + 8 * piece, strip), Kind::hold(sums[piece / 2], piece % 2),
-                     fetched[piece % 2]);
+    for (int index = 0; index < 2; index++) {
+        Kind::stage(patch, 0, Kind::hold(sums[2 * index]));
+        Kind::stage(patch, 16, Kind::hold(sums[2 * index + 1]));
+        __syncwarp();
+        epilogue.finish(patch, index == 0 ? place_in(at, row + patch_rows, strip) : patch_place{},
+                        [] { __syncwarp(); });
     }
 }
 
@@ -234,7 +239,7 @@ template <class Kind, class Shape> static moe_status run(moe_backend *backend, c
 
 template <class Kind> moe_status multiply_sm80(moe_backend *backend, const product &p)
 {
-    return run<Kind, sm80_shape<2, 32, 3>>(backend, p);
+    return run<Kind, sm80_shape<4, 32, 4>>(backend, p);
 }
 
 #define MOE_INSTANTIATE(Kind) template moe_status multiply_sm80<Kind>(moe_backend *, const product &);

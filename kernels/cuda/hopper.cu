@@ -8,11 +8,8 @@ namespace moe
 
 static __global__ void probe_kernel(int *has_sm90)
 {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    *has_sm90 = 1;
-#else
-    *has_sm90 = 0;
-#endif
+    follow_earlier_kernels();
+    *has_sm90 = is_sm90a;
 }
 
 /* A build for other cards reaches a Hopper only as PTX, without these units. */

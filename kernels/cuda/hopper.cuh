@@ -13,6 +13,12 @@ constexpr int warpgroup_threads = 4 * warp_size;
 /* The unit in which operands lie in shared memory: 64 lines of 64 reals, permuted as shared_tile<64> is. */
 constexpr int box_size = 64;
 constexpr int box_bytes = box_size * box_size * 2;
+constexpr int box_alignment = 1024;
+
+__device__ __forceinline__ uint32_t align_for_boxes(uint32_t address)
+{
+    return divide_up<uint32_t>(address, box_alignment) * box_alignment;
+}
 
 /* Whether this card runs code that was built for sm_90a. */
 moe_status find_sm90_kernels(moe_backend *backend, bool *found);
@@ -25,7 +31,12 @@ struct tensor_shape {
 };
 moe_status describe_tensor(const void *memory, tensor_shape shape, CUtensorMap *map);
 
+/* Whether the code being compiled may use what follows. */
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool is_sm90a = true;
+#else
+constexpr bool is_sm90a = false;
+#endif
 
 struct barrier {
     uint64_t word;
@@ -65,12 +76,42 @@ struct barrier {
                      "r"(round % 2)
                      : "memory");
     }
+
+    /* The same question, without the wait. A whole warp asks it. */
+    __device__ __forceinline__ bool is_over(unsigned round)
+    {
+        int over = 0;
+        asm volatile("{\n.reg .pred over;\nmbarrier.test_wait.parity.shared::cta.b64 over, [%1], %2;\n"
+                     "selp.b32 %0, 1, 0, over;\n}"
+                     : "=r"(over)
+                     : "r"(shared_address(this)), "r"(round % 2)
+                     : "memory");
+        return __all_sync(whole_warp, over);
+    }
+
+    /* One arrival for a whole warp, after all its lanes' accesses. */
+    __device__ __forceinline__ void arrive_as_warp()
+    {
+        __syncwarp();
+        if (lane_index() == 0)
+            arrive();
+    }
 };
 
 /* Orders ordinary accesses to shared memory before those of the copy engine and of wgmma. */
 __device__ __forceinline__ void fence_async_units()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* True in one lane of a warp. Unlike a test of the lane's number, this lets the compiler keep what that lane
+ * hands to the copy engine in uniform registers. */
+__device__ __forceinline__ bool is_elected()
+{
+    int elected = 0;
+    asm volatile("{\n.reg .pred is;\nelect.sync _|is, 0xffffffff;\nselp.b32 %0, 1, 0, is;\n}"
+                 : "=r"(elected));
+    return elected != 0;
 }
 
 __device__ __forceinline__ void start_box(uint32_t to, const CUtensorMap &map, int plane, int line,
@@ -82,14 +123,13 @@ __device__ __forceinline__ void start_box(uint32_t to, const CUtensorMap &map, i
                  : "memory");
 }
 
-template <int REGISTERS> __device__ __forceinline__ void lower_registers()
+/* Changes a warpgroup's registers a thread, from its share of a processor that one block of THREADS fills. */
+template <int REGISTERS, int THREADS> __device__ __forceinline__ void set_registers()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-template <int REGISTERS> __device__ __forceinline__ void raise_registers()
-{
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    if constexpr (REGISTERS * THREADS > 64 << 10)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    else
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 /* Names 16 of the depth of a run of boxes to wgmma. */
@@ -125,34 +165,63 @@ template <int TILES> __device__ __forceinline__ void pin(float (&sums)[TILES][4]
         asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-#define MOE_SUMS_8(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
-#define MOE_SUMS_32(n) MOE_SUMS_8(n), MOE_SUMS_8((n) + 1), MOE_SUMS_8((n) + 2), MOE_SUMS_8((n) + 3)
-#define MOE_SUMS_64(n) MOE_SUMS_32(n), MOE_SUMS_32((n) + 4)
+/* wgmma names each of its sums: as an operand, by the columns that they cover, and in its text, by number. */
+#define MOE_USE_8(use, n) use(sums[n][0]), use(sums[n][1]), use(sums[n][2]), use(sums[n][3])
+#define MOE_USE_32(use, n) \
+    MOE_USE_8(use, n), MOE_USE_8(use, (n) + 1), MOE_USE_8(use, (n) + 2), MOE_USE_8(use, (n) + 3)
+#define MOE_SUMS_64(n) MOE_USE_32("+f", n), MOE_USE_32("+f", (n) + 4)
 #define MOE_TEN(t) \
     "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
-#define MOE_FIRST_90 \
-    MOE_TEN() MOE_TEN(1) MOE_TEN(2) MOE_TEN(3) MOE_TEN(4) MOE_TEN(5) MOE_TEN(6) MOE_TEN(7) MOE_TEN(8)
+#define MOE_FIRST_30 MOE_TEN() MOE_TEN(1) MOE_TEN(2)
+#define MOE_FIRST_60 MOE_FIRST_30 MOE_TEN(3) MOE_TEN(4) MOE_TEN(5)
+#define MOE_FIRST_90 MOE_FIRST_60 MOE_TEN(6) MOE_TEN(7) MOE_TEN(8)
+#define MOE_WGMMA(columns, adds)                              \
+    "{\n.reg .pred adds;\nsetp.ne.b32 adds, %" #adds ", 0;\n" \
+    "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 "
 
 /* Starts sums[64, 8 * TILES] (+)= a[64, 16] b[16, 8 * TILES], over a warpgroup: 16 rows to a warp. */
 template <bool DEEP_A, bool DEEP_B, int TILES>
-__device__ __forceinline__ void start_product(float (&sums)[TILES][4], uint64_t a, uint64_t b, bool adds)
+__device__ __forceinline__ void start_product(float (*sums)[4], uint64_t a, uint64_t b, bool adds)
 {
-    static_assert(TILES == 32 || TILES == 24, "no instruction is written out for this width");
+#define MOE_INPUTS "l"(a), "l"(b), "r"(int{adds}), "n"(int{DEEP_A}), "n"(int{DEEP_B})
+    static_assert(TILES == 32 || TILES == 24 || TILES == 16, "no instruction is written out for this width");
     if constexpr (TILES == 32)
         asm volatile(
-            "{\n.reg .pred adds;\nsetp.ne.b32 adds, %130, 0;\n"
-            "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MOE_FIRST_90 MOE_TEN(9) MOE_TEN(10)
+            MOE_WGMMA(256, 130) "{" MOE_FIRST_90 MOE_TEN(9) MOE_TEN(10)
                 MOE_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, adds, 1, 1, %131, %132;\n}"
             : MOE_SUMS_64(0), MOE_SUMS_64(8), MOE_SUMS_64(16), MOE_SUMS_64(24)
-            : "l"(a), "l"(b), "r"(int{adds}), "n"(int{DEEP_A}), "n"(int{DEEP_B}));
-    else
-        asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %98, 0;\n"
-                     "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {" MOE_FIRST_90
-                     "%90,%91,%92,%93,%94,%95}, %96, %97, adds, 1, 1, %99, %100;\n}"
+            : MOE_INPUTS);
+    else if constexpr (TILES == 24)
+        asm volatile(MOE_WGMMA(192, 98) "{" MOE_FIRST_90
+                                        "%90,%91,%92,%93,%94,%95}, %96, %97, adds, 1, 1, %99, %100;\n}"
                      : MOE_SUMS_64(0), MOE_SUMS_64(8), MOE_SUMS_64(16)
-                     : "l"(a), "l"(b), "r"(int{adds}), "n"(int{DEEP_A}), "n"(int{DEEP_B}));
+                     : MOE_INPUTS);
+    else
+        asm volatile(MOE_WGMMA(128, 66) "{" MOE_FIRST_60
+                                        "%60,%61,%62,%63}, %64, %65, adds, 1, 1, %67, %68;\n}"
+                     : MOE_SUMS_64(0), MOE_SUMS_64(8)
+                     : MOE_INPUTS);
+#undef MOE_INPUTS
 }
 
-#endif
+/* The same for 32 or 64 columns, with a in registers as mma.sync has it. Unless it ADDS, the sums are only
+ * written. */
+template <bool DEEP_B, bool ADDS, int TILES>
+__device__ __forceinline__ void start_product(float (&sums)[TILES][4], const uint32_t (&a)[4], uint64_t b)
+{
+#define MOE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{ADDS}), "n"(int{DEEP_B})
+#define MOE_TEXT_64 MOE_WGMMA(64, 37) "{" MOE_FIRST_30 "%30,%31}, {%32,%33,%34,%35}, %36, adds, 1, 1, %38;\n}"
+#define MOE_TEXT_32 \
+    MOE_WGMMA(32, 21) "{" MOE_TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, adds, 1, 1, %22;\n}"
+    if constexpr (TILES == 8 && ADDS)
+        asm volatile(MOE_TEXT_64 : MOE_SUMS_64(0) : MOE_INPUTS);
+    else if constexpr (TILES == 8)
+        asm volatile(MOE_TEXT_64 : MOE_USE_32("=f", 0), MOE_USE_32("=f", 4) : MOE_INPUTS);
+    else if constexpr (ADDS)
+        asm volatile(MOE_TEXT_32 : MOE_USE_32("+f", 0) : MOE_INPUTS);
+    else
+        asm volatile(MOE_TEXT_32 : MOE_USE_32("=f", 0) : MOE_INPUTS);
+#undef MOE_INPUTS
+}
 
 } // namespace moe

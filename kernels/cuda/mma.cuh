@@ -44,6 +44,29 @@ template <int PENDING> __device__ __forceinline__ void wait_for_copies()
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* 16 bytes of shared memory. */
+template <class T> __device__ __forceinline__ T load_shared(uint32_t address)
+{
+    static_assert(sizeof(T) == sizeof(uint4));
+    T value;
+    auto &words = reinterpret_cast<uint32_t(&)[4]>(value);
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+    return value;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint32_t word)
+{
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float first, float second)
+{
+    asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+}
+
 /* sums[16, 8] += a[16, 16] b[16, 8] */
 __device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
                                              uint32_t b1)
@@ -88,6 +111,22 @@ template <int COLUMNS> struct shared_tile {
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                          : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                          : "r"(at));
+    }
+
+    /* Writes such a block from two accumulators' pairs: down first. */
+    __device__ __forceinline__ void store_block(const uint32_t (&pairs)[4], int line, int column) const
+    {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                         from(line).address(lane_index() % 16, column / 8 + lane_index() / 16)),
+                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                     : "memory");
+#else
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_shared(from(line + 8 * (i % 2)).address(quad_index(), column / 8 + i / 2) + 4 * quad_lane(),
+                         pairs[i]);
+#endif
     }
 
     /* A left operand of 16 rows, and two right operands of 8 columns each, all 16 deep. The tile's lines are

@@ -17,6 +17,7 @@ static __device__ int run_column(int run)
 
 static __global__ void __launch_bounds__(most_threads) norm_kernel(moe_norm_args args)
 {
+    follow_earlier_kernels();
     const int token = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
     const size_t row = static_cast<size_t>(token) * args.width;
     floats<4> values[runs] = {};
@@ -112,6 +113,7 @@ static __device__ void token_backward(const moe_norm_backward_args &args, int to
 static __global__ void __launch_bounds__(most_threads)
     norm_backward_kernel(moe_norm_backward_args args, float *partials)
 {
+    follow_earlier_kernels();
     extern __shared__ floats<4> by_row[];
     floats<4> gain_sums[runs] = {};
     for (unsigned first = blockIdx.x * blockDim.y; first < args.tokens; first += gridDim.x * blockDim.y)

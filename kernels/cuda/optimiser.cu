@@ -12,6 +12,7 @@ constexpr unsigned threads = 256;
 static __global__ void add_partials_kernel(const float *partials, int count, int columns, float *out,
                                            bool accumulate)
 {
+    follow_earlier_kernels();
     __shared__ float by_warp[warp_size][warp_size + 1];
     const int lane = lane_index();
     const int warp = static_cast<int>(threadIdx.y);
@@ -39,6 +40,7 @@ moe_status add_partials(moe_backend *backend, const float *partials, int count, 
 
 static __global__ void sum_kernel(moe_sum_args args, float *partials)
 {
+    follow_earlier_kernels();
     const auto term = [&](float value) { return args.squares ? value * value : value; };
     const size_t stride = static_cast<size_t>(gridDim.x) * threads;
     const size_t quads =
@@ -68,6 +70,7 @@ moe_status sum(moe_backend *backend, const moe_sum_args *args)
 
 static __global__ void adamw_kernel(moe_adamw_args args)
 {
+    follow_earlier_kernels();
     const size_t first = 4 * grid_thread();
     const moe_step_totals totals = *args.totals;
     if (!isfinite(totals.loss_sum) || !isfinite(totals.gradient_squares)) {

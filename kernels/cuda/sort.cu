@@ -26,14 +26,9 @@ static __device__ bool repeats(const int32_t *table, const moe_choice *choices, 
     return found;
 }
 
-/* Of the lanes in `peers`, those below this one. */
-static __device__ int peers_below(unsigned peers)
-{
-    return __popc(peers & ((1U << lane_index()) - 1));
-}
-
 static __global__ void count_traffic_kernel(moe_count_traffic_args args)
 {
+    follow_earlier_kernels();
     const int piece = static_cast<int>(blockIdx.y);
     const int within = static_cast<int>(grid_thread() / args.top_k);
     const int index = static_cast<int>(grid_thread() % args.top_k);
@@ -44,7 +39,7 @@ static __global__ void count_traffic_kernel(moe_count_traffic_args args)
     const unsigned peers = __match_any_sync(whole_warp, bucket);
     const unsigned firsts =
         __ballot_sync(whole_warp, bucket >= 0 && !repeats(args.bucket_of, choices, index, bucket));
-    if (bucket < 0 || peers_below(peers) > 0)
+    if (bucket < 0 || count_below(peers) > 0)
         return;
     moe_traffic *traffic = row_of(args.traffic, piece, args.buckets) + bucket;
     atomicAdd(&traffic->tokens, __popc(peers & firsts));
@@ -77,9 +72,9 @@ template <bool PLACES> static __device__ void walk_run(const moe_sort_choices_ar
             bucket = -1;
 
         const unsigned peers = __match_any_sync(whole_warp, bucket);
-        const int slot = bucket >= 0 ? counters[bucket] + peers_below(peers) : -1;
+        const int slot = bucket >= 0 ? counters[bucket] + count_below(peers) : -1;
         __syncwarp();
-        if (bucket >= 0 && peers_below(peers) == 0)
+        if (bucket >= 0 && count_below(peers) == 0)
             counters[bucket] += __popc(peers);
         __syncwarp();
         if (PLACES && item < count)
@@ -107,6 +102,7 @@ extern __shared__ int32_t block_counters[];
 
 static __global__ void count_blocks_kernel(moe_sort_choices_args args, int32_t *by_block)
 {
+    follow_earlier_kernels();
     int32_t *counters = block_counters;
     count_runs(args, counters);
     for (int bucket = static_cast<int>(threadIdx.x); bucket < args.buckets; bucket += threads) {
@@ -119,6 +115,7 @@ static __global__ void count_blocks_kernel(moe_sort_choices_args args, int32_t *
 
 static __global__ void place_kernel(moe_sort_choices_args args, const int32_t *by_block)
 {
+    follow_earlier_kernels();
     int32_t *counters = block_counters;
     const int thread = static_cast<int>(threadIdx.x);
     int32_t *totals = row_of(counters, warps, args.buckets);

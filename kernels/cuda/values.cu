@@ -8,6 +8,7 @@ constexpr unsigned threads = 256;
 
 static __global__ void draw_kernel(moe_draw_args args)
 {
+    follow_earlier_kernels();
     const size_t i = grid_thread();
     if (i < args.count)
         args.values[i] = args.mean + args.deviation * moe_random_normal(args.key, args.first_index + i);
@@ -15,6 +16,7 @@ static __global__ void draw_kernel(moe_draw_args args)
 
 template <class To, class From> static __global__ void convert_kernel(To *to, const From *from, size_t count)
 {
+    follow_earlier_kernels();
     const size_t i = grid_thread();
     if (i < count)
         to[i] = static_cast<To>(from[i]);
