@@ -1,15 +1,18 @@
-/* Transfers over NCCL. The communicators are non-blocking, so that no call into NCCL can outlast the timeout.
- * All of them use the exchange stream, which gives their kernels the one order that NCCL demands. */
+/* Transfers over NCCL. The communicators are blocking, as a non-blocking one starts a thread for every call.
+ * To keep the timeout, they are made and closed in a thread that can be left behind, and a watchdog aborts
+ * them under a transfer that stays in NCCL, as one may that needs a new connection to a stuck peer.
+ * All use the exchange stream, which gives their kernels the one order that NCCL demands. */
 #include "runtime/cuda/cuda.h"
 #include "runtime/pause.h"
 #include "runtime/route_log.h"
+#include "runtime/watchdog.h"
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 _Static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 0), "NCCL 2.18 or later is needed");
@@ -20,7 +23,16 @@ enum { ABORT_PATIENCE_SECONDS = 10, DRAIN_EVERY_SECONDS = 10 };
 typedef struct {
     ncclComm_t of_team[MOE_TEAMS];
     double drained_seconds; /* when NCCL's log last was */
+    moe_watchdog watchdog;
 } communicators;
+
+/* The making or closing of a communicator. It holds all that its thread needs, which may outlive the rest. */
+typedef struct {
+    int gpu, members, index;
+    ncclUniqueId id;
+    ncclComm_t communicator;
+    ncclResult_t result;
+} errand;
 
 /* NCCL refuses two ranks on one GPU unless it takes them for two hosts. These keep it to plain sockets. */
 static const char *const SHARED_GPU_SETTINGS[][2] = {
@@ -42,7 +54,7 @@ static void allow_shared_gpu(const moe_world *world)
 
 static moe_status check_result(ncclResult_t result)
 {
-    if (result == ncclSuccess || result == ncclInProgress)
+    if (result == ncclSuccess)
         return MOE_OK;
     const char *detail = ncclGetLastError(NULL);
     return MOE_FAIL("NCCL failed: %s%s%s; NCCL_DEBUG=WARN says more, a container needs a large /dev/shm, and "
@@ -50,22 +62,59 @@ static moe_status check_result(ncclResult_t result)
                     ncclGetErrorString(result), detail && *detail ? ": " : "", detail ? detail : "");
 }
 
-/* Waits for the call that gave `result` to do its work on the host. Only then is its kernel in the stream. */
-static moe_status complete(const moe_world *world, ncclComm_t communicator, ncclResult_t result)
+static moe_status report_timeout(const moe_world *world)
 {
-    MOE_TRY(check_result(result));
-    for (double idle_seconds = 0, polled = moe_seconds();; moe_pause(idle_seconds)) {
-        MOE_TRY(check_result(ncclCommGetAsyncError(communicator, &result)));
-        if (result != ncclInProgress)
-            return check_result(result);
-        sched_yield(); /* NCCL starts a thread for the call, which may be waiting for this very core */
-        moe_count_idle_time(&idle_seconds, &polled);
-        if (idle_seconds > world->timeout_seconds)
-            return MOE_FAIL("rank %d " MOE_TIMED_OUT
-                            " after %g s in NCCL; if a rank is only slow, raise --timeout, "
-                            "and if NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
-                            world->rank, world->timeout_seconds);
+    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s in NCCL; if a rank is only slow, raise --timeout, "
+                    "and if NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
+                    world->rank, world->timeout_seconds);
+}
+
+static void *make_communicator(void *argument)
+{
+    errand *task = argument;
+    task->result = cudaSetDevice(task->gpu) == cudaSuccess
+                       ? ncclCommInitRank(&task->communicator, task->members, task->id, task->index)
+                       : ncclUnhandledCudaError;
+    return NULL;
+}
+
+static void *close_communicator(void *argument)
+{
+    errand *task = argument;
+    cudaSetDevice(task->gpu);
+    task->result = ncclCommFinalize(task->communicator);
+    if (task->result == ncclSuccess)
+        ncclCommDestroy(task->communicator);
+    else
+        ncclCommAbort(task->communicator);
+    return NULL;
+}
+
+/* Runs `work` in a thread, on a copy of `task`. At the timeout the thread is left behind, and keeps the copy
+ * and the communicator: an abort would free that while NCCL is still building it or taking it apart. */
+static moe_status run_errand(const moe_world *world, void *(*work)(void *), errand *task)
+{
+    errand *copy = malloc(sizeof *copy);
+    if (!copy)
+        return MOE_FAIL("out of host memory");
+    *copy = *task;
+    pthread_t thread;
+    const int error = pthread_create(&thread, NULL, work, copy);
+    if (error) {
+        free(copy);
+        return MOE_FAIL("cannot start a thread for NCCL: %s", strerror(error));
     }
+    for (double idle_seconds = 0, polled = moe_seconds(); pthread_tryjoin_np(thread, NULL) != 0;
+         moe_pause(idle_seconds)) {
+        moe_count_idle_time(&idle_seconds, &polled);
+        if (idle_seconds > world->timeout_seconds) {
+            pthread_detach(thread);
+            return report_timeout(world);
+        }
+    }
+    *task = *copy;
+    free(copy);
+    return check_result(task->result);
 }
 
 /* NCCL connects a pair when a communicator is made, or at their first message. */
@@ -83,37 +132,21 @@ static moe_status note_routes(moe_transport *transport, moe_team team, moe_statu
     return status;
 }
 
-static moe_status connect_team(moe_world *world, moe_team team, ncclComm_t *communicator)
-{
-    const int index = moe_team_index(world, team);
-    ncclUniqueId id = {0};
-    MOE_TRY(moe_world_agree(world, index == 0 ? check_result(ncclGetUniqueId(&id)) : MOE_OK));
-    MOE_TRY(moe_world_broadcast(world, team, 0, &id, sizeof id));
-
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    const int output = moe_route_log_mute_output();
-    ncclResult_t result =
-        ncclCommInitRankConfig(communicator, moe_team_size(world, team), id, index, &config);
-    moe_route_log_restore_output(output);
-    return moe_world_agree(world, complete(world, *communicator, result));
-}
-
-static moe_status open_nccl(moe_transport *transport)
+static moe_status connect_team(moe_transport *transport, moe_team team, ncclComm_t *communicator)
 {
     moe_world *world = transport->world;
-    communicators *all = transport->state = calloc(1, sizeof *all);
-    if (!all)
-        return MOE_FAIL("out of host memory");
-    if (transport->shares_gpu)
-        allow_shared_gpu(world);
-    moe_route_log_capture();
-    for (moe_team team = 0; team < MOE_TEAMS; team++) {
-        const int members = moe_team_size(world, team);
-        if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
-            MOE_TRY(note_routes(transport, team, connect_team(world, team, &all->of_team[team])));
-    }
-    return MOE_OK;
+    errand task = {.gpu = transport->device->index,
+                   .members = moe_team_size(world, team),
+                   .index = moe_team_index(world, team)};
+    MOE_TRY(moe_world_agree(world, task.index == 0 ? check_result(ncclGetUniqueId(&task.id)) : MOE_OK));
+    MOE_TRY(moe_world_broadcast(world, team, 0, &task.id, sizeof task.id));
+
+    const int output = moe_route_log_mute_output();
+    const moe_status status = run_errand(world, make_communicator, &task);
+    moe_route_log_restore_output(output);
+    if (status == MOE_OK)
+        *communicator = task.communicator;
+    return moe_world_agree(world, status);
 }
 
 static void *abort_communicator(void *communicator)
@@ -147,20 +180,43 @@ static void abort_nccl(moe_transport *transport)
             pthread_detach(threads[i]);
 }
 
+/* The rank's thread is in NCCL meanwhile, and waits for this to end before it looks at the state again. */
+static void interrupt_nccl(void *transport)
+{
+    abort_nccl(transport);
+}
+
+static moe_status open_nccl(moe_transport *transport)
+{
+    moe_world *world = transport->world;
+    communicators *all = transport->state = calloc(1, sizeof *all);
+    if (!all)
+        return MOE_FAIL("out of host memory");
+    if (transport->shares_gpu)
+        allow_shared_gpu(world);
+    unsetenv("NCCL_COMM_BLOCKING"); /* it could make the communicators non-blocking */
+    moe_route_log_capture();
+    for (moe_team team = 0; team < MOE_TEAMS; team++) {
+        const int members = moe_team_size(world, team);
+        if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
+            MOE_TRY(note_routes(transport, team, connect_team(transport, team, &all->of_team[team])));
+    }
+    return moe_watchdog_start(&all->watchdog, interrupt_nccl, transport);
+}
+
 static void close_nccl(moe_transport *transport)
 {
     communicators *all = transport->state;
     for (int team = 0; all && team < MOE_TEAMS; team++) {
-        ncclComm_t communicator = all->of_team[team];
-        if (!communicator)
-            continue;
-        if (complete(transport->world, communicator, ncclCommFinalize(communicator)) != MOE_OK)
-            break;
-        ncclCommDestroy(communicator);
+        errand task = {.gpu = transport->device->index, .communicator = all->of_team[team]};
         all->of_team[team] = NULL;
+        if (task.communicator && run_errand(transport->world, close_communicator, &task) != MOE_OK)
+            break;
     }
+    if (all)
+        moe_watchdog_stop(&all->watchdog);
     moe_route_log_drain(false);
-    abort_nccl(transport); /* whichever did not close in good order */
+    abort_nccl(transport); /* those after one that did not close in good order */
     free(all);
 }
 
@@ -183,39 +239,58 @@ static ncclComm_t communicator_of(const moe_transport *transport, moe_team team)
         ->of_team[moe_team_size(transport->world, team) == transport->world->ranks ? MOE_TEAM_ALL : team];
 }
 
-static moe_status add_messages(const moe_all_to_all *transfer, ncclComm_t communicator, cudaStream_t stream)
+static moe_watchdog *enter_nccl(moe_transport *transport)
 {
-    for (int i = 0; i < transfer->receive_count; i++) {
+    communicators *all = transport->state;
+    moe_watchdog_enter(&all->watchdog, transport->world->timeout_seconds);
+    return &all->watchdog;
+}
+
+static moe_status leave_nccl(moe_transport *transport, moe_team team, ncclResult_t result)
+{
+    communicators *all = transport->state;
+    if (!moe_watchdog_leave(&all->watchdog))
+        return report_timeout(transport->world);
+    return note_routes(transport, team, check_result(result));
+}
+
+/* Once the watchdog has fired the communicator is gone, and even the end of the group would touch it. */
+static ncclResult_t send_and_receive(const moe_all_to_all *transfer, ncclComm_t communicator,
+                                     cudaStream_t stream, const moe_watchdog *watchdog)
+{
+    ncclResult_t result = ncclGroupStart();
+    if (result != ncclSuccess)
+        return result;
+    for (int i = 0; result == ncclSuccess && i < transfer->receive_count; i++) {
         const moe_message *in = &transfer->receives[i];
-        if (in->bytes > 0)
-            MOE_TRY(check_result(ncclRecv(in->data, in->bytes, ncclUint8, in->place, communicator, stream)));
+        if (in->bytes > 0 && !moe_watchdog_has_fired(watchdog))
+            result = ncclRecv(in->data, in->bytes, ncclUint8, in->place, communicator, stream);
     }
-    for (int i = 0; i < transfer->send_count; i++) {
+    for (int i = 0; result == ncclSuccess && i < transfer->send_count; i++) {
         const moe_message *out = &transfer->sends[i];
-        if (out->bytes > 0)
-            MOE_TRY(
-                check_result(ncclSend(out->data, out->bytes, ncclUint8, out->place, communicator, stream)));
+        if (out->bytes > 0 && !moe_watchdog_has_fired(watchdog))
+            result = ncclSend(out->data, out->bytes, ncclUint8, out->place, communicator, stream);
     }
-    return MOE_OK;
+    const ncclResult_t ended = moe_watchdog_has_fired(watchdog) ? ncclInternalError : ncclGroupEnd();
+    return result != ncclSuccess ? result : ended;
 }
 
 static moe_status all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
 {
     ncclComm_t communicator = communicator_of(transport, MOE_TEAM_GROUP);
-    MOE_TRY(check_result(ncclGroupStart()));
-    moe_status added = add_messages(transfer, communicator, transport->device->streams[MOE_STREAM_EXCHANGE]);
-    ncclResult_t result = ncclGroupEnd();
-    MOE_TRY(added);
-    return note_routes(transport, MOE_TEAM_GROUP, complete(transport->world, communicator, result));
+    cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
+    const moe_watchdog *watchdog = enter_nccl(transport);
+    return leave_nccl(transport, MOE_TEAM_GROUP, send_and_receive(transfer, communicator, stream, watchdog));
 }
 
 static moe_status sum(moe_transport *transport, moe_team team, float *values, size_t count)
 {
     ncclComm_t communicator = communicator_of(transport, team);
     cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
+    enter_nccl(transport);
     const ncclResult_t result =
         ncclAllReduce(values, values, count, ncclFloat, ncclSum, communicator, stream);
-    return note_routes(transport, team, complete(transport->world, communicator, result));
+    return leave_nccl(transport, team, result);
 }
 
 const moe_transport_ops moe_nccl_transport = {
