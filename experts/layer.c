@@ -1,5 +1,6 @@
 /* The layer, forward and backward. stack.h has its buffers, wire.h its exchanges, router/plan.h its rounds.
  */
+#include "experts/shared.h"
 #include "experts/wire.h"
 
 static void *skip(const void *items, size_t count, size_t item_bytes)
@@ -17,7 +18,7 @@ static moe_round_view view_round(moe_stack *stack, int layer_index, int round_in
     const moe_layer *layer = &stack->layers[layer_index];
     const moe_round *round = &layer->rounds[round_index];
     const size_t vector_bytes = stack->shape.width * stack->shape.real_bytes;
-    const size_t first_choice = (size_t)round->first_token * stack->shape.top_k;
+    const size_t first_choice = (size_t)round->first_token * stack->choices_each;
     moe_round_view view = {
         .stack = stack,
         .backend = stack->rank->backend,
@@ -27,7 +28,7 @@ static moe_round_view view_round(moe_stack *stack, int layer_index, int round_in
         .tokens = round->tokens,
         .guests = round->loads[stack->place].guests,
         .io = *io,
-        .choices = layer->router.choices + first_choice,
+        .choices = moe_router_assignments(&layer->router, stack->is_saving) + first_choice,
         .send_slots = sends_tokens(stack) ? layer->send_slots + first_choice : NULL,
         .weight_gradients = skip(stack->scratch.weight_gradients, first_choice, sizeof(float)),
     };
@@ -46,6 +47,13 @@ static moe_router_io router_io(const moe_stack *stack, const moe_layer_io *io)
         .x = io->x,
         .gate = io->gate,
         .forced = io->forced,
+        .is_training = stack->is_saving,
+        .bias = io->bias,
+        .ids = io->ids,
+        .gate_scratch = stack->scratch.gate_scratch,
+        .expert_ids = stack->expert_ids,
+        .slots = stack->scratch.capacity_slots,
+        .starts = stack->scratch.capacity_starts,
         .weight_gradients = stack->scratch.weight_gradients,
         .logit_gradients = stack->scratch.logit_gradients,
         .x_gradient = io->x_gradient,
@@ -88,11 +96,13 @@ static moe_status plan(moe_stack *stack, int layer_index, int tokens)
     moe_layer *layer = &stack->layers[layer_index];
     const int places = stack->shape.places;
     if (!sends_tokens(stack)) {
-        stack->group_traffic[0] = (moe_traffic){.tokens = tokens, .rows = tokens * stack->shape.top_k};
+        const int rows = moe_router_most_rows(&layer->router, tokens, stack->is_saving);
+        stack->group_traffic[0] = (moe_traffic){.tokens = tokens, .rows = rows};
     } else {
-        MOE_TRY(MOE_RUN(stack->rank->backend, count_traffic, .choices = layer->router.choices,
+        MOE_TRY(MOE_RUN(stack->rank->backend, count_traffic,
+                        .choices = moe_router_assignments(&layer->router, stack->is_saving),
                         .bucket_of = stack->owner_of, .traffic = stack->scratch.traffic, .tokens = tokens,
-                        .top_k = stack->shape.top_k, .buckets = places, .pieces = places,
+                        .top_k = stack->choices_each, .buckets = places, .pieces = places,
                         .piece_tokens = moe_plan_piece_tokens(stack->plan_shape)));
         MOE_TRY(moe_exchange_swap_counts(
             stack->rank->exchange, moe_transfer_label(MOE_PHASE_PLAN, layer_index), stack->scratch.traffic,
@@ -109,6 +119,18 @@ static moe_status plan(moe_stack *stack, int layer_index, int tokens)
     return MOE_OK;
 }
 
+/* A rank that swaps no counts does not learn how many rows were dropped, so it gives the experts all that
+ * there could be. Their tiles may read past the last real row, and must find numbers there. */
+static moe_status clear_spare_rows(const moe_round_view *view, const moe_experts_args *experts)
+{
+    const moe_stack *stack = view->stack;
+    if (sends_tokens(stack) || !moe_router_drops(&stack->layers[view->layer].router, stack->is_saving))
+        return MOE_OK;
+    const size_t hidden_bytes = stack->shape.real_bytes * experts->rows * experts->expert_width;
+    MOE_TRY(moe_device_fill(stack->rank->device, experts->hidden, 0, hidden_bytes));
+    return moe_device_fill(stack->rank->device, experts->gate_up, 0, 2 * hidden_bytes);
+}
+
 /* Brings the guests, sorts all choices by expert and runs the up projection: this makes a round's rows. */
 static moe_status make_rows(const moe_round_view *view)
 {
@@ -116,13 +138,14 @@ static moe_status make_rows(const moe_round_view *view)
     const moe_rows *rows = view->rows;
     const moe_experts_args experts = experts_args(view);
     const moe_choice *own_choices = stack->shape.loopback ? stack->no_choices : view->choices;
+    MOE_TRY(clear_spare_rows(view, &experts));
     MOE_TRY(moe_wire_start_dispatch(view));
     MOE_TRY(moe_wire_finish(view));
     MOE_TRY(MOE_RUN(
         view->backend, sort_choices, .choices = {own_choices, stack->scratch.guest_choices, view->tokens},
         .bucket_of = stack->held_index_of, .slots = rows->slots, .starts = rows->starts,
         .row_token = rows->row_token, .row_weight = rows->row_weight, .tokens = view->tokens + view->guests,
-        .top_k = stack->shape.top_k, .buckets = stack->held_experts));
+        .top_k = stack->choices_each, .buckets = stack->held_experts));
     return view->backend->kernels->experts_up(view->backend, &experts);
 }
 
@@ -134,13 +157,13 @@ static moe_status combine(const moe_round_view *view, bool is_backward)
     const moe_stack_scratch *scratch = &view->stack->scratch;
     const moe_kernels *kernels = view->backend->kernels;
     const moe_combine_args common = {.rows = scratch->out,
-                                     .top_k = shape->top_k,
+                                     .top_k = view->stack->choices_each,
                                      .width = shape->width,
                                      .parts = scratch->parts,
                                      .part_count = moe_part_count(shape->expert_width)};
     moe_combine_args guests = common;
     guests.tokens = view->guests;
-    guests.slots = view->rows->slots + (size_t)view->tokens * shape->top_k;
+    guests.slots = view->rows->slots + (size_t)view->tokens * view->stack->choices_each;
     guests.out = scratch->guest_vectors;
     guests.weight_gradients = is_backward ? scratch->guest_weight_gradients : NULL;
 
@@ -175,7 +198,7 @@ moe_status moe_layer_forward(moe_stack *stack, int layer, const moe_layer_io *io
         MOE_TRY(backend->kernels->experts_down(backend, &experts));
         MOE_TRY(combine(&view, false));
     }
-    return MOE_OK;
+    return moe_shared_forward(stack, layer, io);
 }
 
 static moe_status start_round_backward(const moe_round_view *view)
@@ -207,6 +230,7 @@ moe_status moe_layer_finish_backward(moe_stack *stack, int layer, const moe_laye
         MOE_TRY(backend->kernels->experts_up_backward(backend, &experts));
         MOE_TRY(combine(&view, true));
     }
+    MOE_TRY(moe_shared_backward(stack, layer, io));
     const moe_router_io routed = router_io(stack, io);
     MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
     return moe_router_backward(&stack->layers[layer].router, backend, &routed);

@@ -13,7 +13,7 @@ static moe_rows lay_out_rows(const moe_stack *stack, moe_arena *arena, moe_load 
     const int most_held = moe_placement_count(stack->plan_shape.placement, 0);
     moe_rows rows = {0};
     rows.guest_x = moe_arena_take(arena, load.guests, shape->width * shape->real_bytes);
-    rows.slots = moe_arena_take(arena, load.tokens + load.guests, shape->top_k * sizeof(int32_t));
+    rows.slots = moe_arena_take(arena, load.tokens + load.guests, stack->most_choices_each * sizeof(int32_t));
     rows.starts = moe_arena_take(arena, most_held + 1, sizeof(int32_t));
     rows.row_token = moe_arena_take(arena, load.rows, sizeof(int32_t));
     rows.row_weight = moe_arena_take(arena, load.rows, sizeof(float));
@@ -42,7 +42,10 @@ static moe_status create_layers(moe_stack *stack)
         layer->router = (moe_router){.width = shape->width,
                                      .experts = shape->experts,
                                      .top_k = shape->top_k,
-                                     .renormalise = shape->renormalise};
+                                     .length = shape->length,
+                                     .layer = index,
+                                     .renormalise = shape->renormalise,
+                                     .policy = shape->routing};
         layer->rounds = calloc(shape->places, sizeof *layer->rounds);
         layer->rows = calloc(shape->places, sizeof *layer->rows);
         if (!layer->rounds || !layer->rows)
@@ -53,7 +56,9 @@ static moe_status create_layers(moe_stack *stack)
 
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
 {
-    const int64_t most_rows = (int64_t)shape->places * shape->tokens * shape->top_k;
+    const int choices_each =
+        moe_routing_choices_each(shape->routing, shape->experts, shape->top_k, shape->training);
+    const int64_t most_rows = (int64_t)shape->places * shape->tokens * choices_each;
     if (most_rows > INT32_MAX / 2)
         return MOE_REFUSE(
             "one pass could bring %lld rows to a rank, past the limit of %d; lower --micro-batch",
@@ -64,9 +69,14 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
     if (!made)
         return MOE_FAIL("out of host memory for the layers");
     made->shape = *shape;
+    made->choices_each = made->most_choices_each = choices_each;
+    made->statistics_layout = moe_statistics_lay_out(shape->layers, shape->experts, shape->routing);
+    const int quota =
+        moe_routing_quota(shape->routing, shape->tokens, shape->length, shape->experts, shape->top_k);
     made->plan_shape = (moe_plan_shape){.placement = {.experts = shape->experts, .places = shape->places},
                                         .tokens = shape->tokens,
                                         .top_k = shape->top_k,
+                                        .quota = shape->training ? quota : 0,
                                         .loopback = shape->loopback};
     const double margin = pool_margin + (double)shape->spare_bytes / (double)pool_bytes(made, 1);
     made->pool_bytes = shape->training ? pool_bytes(made, margin) : 0;
@@ -98,7 +108,8 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
 {
     const moe_stack_shape *shape = &stack->shape;
     const moe_load limit = stack->round_limit;
-    const size_t packed = (size_t)shape->tokens * MIN(shape->top_k, moe_plan_destinations(stack->plan_shape));
+    const size_t packed =
+        (size_t)shape->tokens * MIN(stack->most_choices_each, moe_plan_destinations(stack->plan_shape));
     const size_t vector_bytes = shape->width * shape->real_bytes;
     moe_stack_scratch *scratch = &stack->scratch;
 
@@ -109,17 +120,69 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
     scratch->guest_vectors = moe_arena_take(arena, limit.guests, vector_bytes);
-    scratch->packed_choices = moe_arena_take(arena, packed, shape->top_k * sizeof(moe_choice));
-    scratch->guest_choices = moe_arena_take(arena, limit.guests, shape->top_k * sizeof(moe_choice));
+    scratch->packed_choices = moe_arena_take(arena, packed, stack->most_choices_each * sizeof(moe_choice));
+    scratch->guest_choices =
+        moe_arena_take(arena, limit.guests, stack->most_choices_each * sizeof(moe_choice));
     scratch->traffic = moe_arena_take(arena, shape->places, shape->places * sizeof(moe_traffic));
     if (!shape->training)
         return;
     scratch->parts = moe_arena_take(arena, limit.rows, moe_part_count(shape->expert_width) * sizeof(float));
-    scratch->packed_weight_gradients = moe_arena_take(arena, packed, shape->top_k * sizeof(float));
-    scratch->guest_weight_gradients = moe_arena_take(arena, limit.guests, shape->top_k * sizeof(float));
-    scratch->weight_gradients = moe_arena_take(arena, shape->tokens, shape->top_k * sizeof(float));
+    scratch->packed_weight_gradients =
+        moe_arena_take(arena, packed, stack->most_choices_each * sizeof(float));
+    scratch->guest_weight_gradients =
+        moe_arena_take(arena, limit.guests, stack->most_choices_each * sizeof(float));
+    scratch->weight_gradients =
+        moe_arena_take(arena, shape->tokens, stack->most_choices_each * sizeof(float));
     scratch->logit_gradients =
         moe_arena_take(arena, shape->tokens, moe_router_stride(shape->experts) * shape->real_bytes);
+}
+
+static float *floats_from(float *base, size_t offset)
+{
+    return base ? base + offset : NULL;
+}
+
+static void lay_out_routers(moe_stack *stack, moe_arena *tables, moe_arena *arena)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    const size_t choices = (size_t)shape->tokens * stack->most_choices_each;
+    const size_t logits = (size_t)shape->tokens * shape->experts;
+    const moe_selection selection = moe_routing_selection(shape->routing, shape->experts, shape->training);
+    const bool drops = moe_router_drops(&stack->layers[0].router, shape->training);
+    stack->statistics = moe_arena_take(arena, stack->statistics_layout.count, sizeof(float));
+    if (selection != MOE_BY_HASH)
+        stack->logits = moe_arena_take(arena, shape->layers, logits * sizeof(float));
+    if (selection == MOE_BY_SINKHORN || selection == MOE_BY_EXPERTS)
+        stack->scratch.gate_scratch = moe_arena_take(arena, logits + shape->tokens, sizeof(float));
+    if (drops) {
+        stack->expert_ids = moe_arena_take(tables, shape->experts, sizeof(int32_t));
+        stack->scratch.capacity_slots = moe_arena_take(arena, choices, sizeof(int32_t));
+        stack->scratch.capacity_starts = moe_arena_take(arena, shape->experts + 1, sizeof(int32_t));
+    }
+    for (size_t index = 0; index < (size_t)shape->layers; index++) {
+        moe_router *router = &stack->layers[index].router;
+        router->statistics =
+            floats_from(stack->statistics, index * moe_router_statistics_count(shape->experts));
+        router->logits = floats_from(stack->logits, index * logits);
+        router->choices = moe_arena_take(arena, choices, sizeof(moe_choice));
+        if (drops) {
+            router->kept = moe_arena_take(arena, choices, sizeof(moe_choice));
+            router->dropped =
+                floats_from(stack->statistics, stack->statistics_layout.dropped + index * shape->experts);
+        }
+    }
+}
+
+/* Only training needs each layer's own. */
+static void lay_out_shared_experts(moe_stack *stack, moe_arena *arena)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    const size_t hidden_bytes = shape->real_bytes * shape->shared_experts * shape->expert_width;
+    stack->scratch.shared_hidden = moe_arena_take(arena, shape->tokens, hidden_bytes);
+    for (int index = 0; index < shape->layers; index++)
+        stack->layers[index].shared_gate_up = index == 0 || shape->training
+                                                  ? moe_arena_take(arena, shape->tokens, 2 * hidden_bytes)
+                                                  : stack->layers[0].shared_gate_up;
 }
 
 void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch)
@@ -129,17 +192,14 @@ void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch)
     stack->remote_owner_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
     stack->held_index_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
     if (shape->loopback)
-        stack->no_choices = moe_arena_take(tables, shape->tokens, shape->top_k * sizeof(moe_choice));
+        stack->no_choices =
+            moe_arena_take(tables, shape->tokens, stack->most_choices_each * sizeof(moe_choice));
 
-    const size_t statistics_count = moe_router_statistics_count(shape->experts);
-    stack->statistics = moe_arena_take(scratch, shape->layers, statistics_count * sizeof(float));
-    for (int index = 0; index < shape->layers; index++) {
-        moe_layer *layer = &stack->layers[index];
-        layer->router.statistics = stack->statistics ? stack->statistics + index * statistics_count : NULL;
-        layer->router.logits = moe_arena_take(scratch, shape->tokens, shape->experts * sizeof(float));
-        layer->router.choices = moe_arena_take(scratch, shape->tokens, shape->top_k * sizeof(moe_choice));
-        layer->send_slots = moe_arena_take(scratch, shape->tokens, shape->top_k * sizeof(int32_t));
-    }
+    lay_out_routers(stack, tables, scratch);
+    lay_out_shared_experts(stack, scratch);
+    for (int index = 0; index < shape->layers; index++)
+        stack->layers[index].send_slots =
+            moe_arena_take(scratch, shape->tokens, stack->most_choices_each * sizeof(int32_t));
     stack->pool = moe_arena_take(scratch, stack->pool_bytes, 1);
     lay_out_scratch(stack, scratch);
 }
@@ -156,7 +216,9 @@ moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank)
     int32_t owner[MOE_MAX_EXPERTS];
     int32_t remote_owner[MOE_MAX_EXPERTS];
     int32_t held_index[MOE_MAX_EXPERTS];
+    int32_t ids[MOE_MAX_EXPERTS];
     for (int expert = 0; expert < placement.experts; expert++) {
+        ids[expert] = expert;
         owner[expert] = moe_placement_owner(placement, expert);
         const bool is_held = owner[expert] == stack->place;
         remote_owner[expert] = is_held && !stack->shape.loopback ? -1 : owner[expert];
@@ -166,15 +228,20 @@ moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank)
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->owner_of, owner, bytes));
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->remote_owner_of, remote_owner, bytes));
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->held_index_of, held_index, bytes));
+    if (stack->expert_ids)
+        MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, stack->expert_ids, ids, bytes));
     if (stack->shape.loopback) /* every expert becomes -1 */
         MOE_TRY(moe_device_fill(rank->device, stack->no_choices, 0xff,
-                                sizeof(moe_choice) * stack->shape.tokens * stack->shape.top_k));
+                                sizeof(moe_choice) * stack->shape.tokens * stack->most_choices_each));
     return moe_device_finish(rank->device);
 }
 
 void moe_stack_begin_pass(moe_stack *stack, bool for_backward)
 {
+    const moe_stack_shape *shape = &stack->shape;
     stack->is_saving = for_backward;
+    stack->choices_each =
+        moe_routing_choices_each(shape->routing, shape->experts, shape->top_k, for_backward);
     for (int place = 0; place < stack->shape.places; place++)
         stack->pool_used_bytes[place] = 0;
 }
@@ -196,9 +263,22 @@ moe_rows moe_stack_take_rows(moe_stack *stack, const moe_round *round)
     return rows;
 }
 
+moe_status moe_stack_measure_entropy(moe_stack *stack, int tokens)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    if (!stack->logits)
+        return MOE_OK;
+    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
+    return MOE_RUN(stack->rank->backend, gate_entropy, .logits = stack->logits,
+                   .layer_stride = (size_t)shape->tokens * shape->experts,
+                   .entropies = stack->statistics + stack->statistics_layout.entropies,
+                   .layers = shape->layers, .tokens = tokens, .experts = shape->experts,
+                   .gate = shape->routing.gate);
+}
+
 moe_status moe_stack_share_statistics(moe_stack *stack)
 {
-    const size_t count = (size_t)stack->shape.layers * moe_router_statistics_count(stack->shape.experts);
+    const size_t count = stack->statistics_layout.count;
     moe_ticket ticket = 0;
     MOE_TRY(moe_exchange_start_sum(stack->rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
                                    MOE_TEAM_ALL, stack->statistics, count, &ticket));
@@ -213,6 +293,11 @@ const float *moe_stack_statistics(const moe_stack *stack)
 const moe_choice *moe_stack_choices(const moe_stack *stack, int layer)
 {
     return stack->layers[layer].router.choices;
+}
+
+int moe_stack_choices_each(const moe_stack *stack)
+{
+    return stack->choices_each;
 }
 
 void moe_stack_count_rounds(const moe_stack *stack, int layer, int *rounds, int *unsaved)

@@ -1,4 +1,5 @@
-/* The inside of a stack of layers: its memory. Private to experts/. */
+/* The inside of a stack of layers: its memory. Private to experts/.
+ * In the shapes, top_k stands for the entries in a token's row of choices: see `choices_each`. */
 #pragma once
 
 #include "experts/layer.h"
@@ -22,8 +23,9 @@ typedef struct {
     int32_t
         *send_slots; /* [tokens, top_k]: where in its round's `packed` a token goes, once for each place */
     int round_count;
-    moe_round *rounds; /* [places] */
-    moe_rows *rows;    /* [places] */
+    moe_round *rounds;    /* [places] */
+    moe_rows *rows;       /* [places] */
+    void *shared_gate_up; /* [tokens, 2 * shared_experts * expert_width] */
 } moe_layer;
 
 /* Shared by all layers. A pair is what this rank sends or gets back for its own tokens (`packed`), and what
@@ -38,6 +40,9 @@ typedef struct {
     float *weight_gradients;                                 /* [tokens, top_k] */
     void *logit_gradients;
     moe_traffic *traffic; /* [pieces, places] */
+    float *gate_scratch;  /* these three as in moe_router_io */
+    int32_t *capacity_slots, *capacity_starts;
+    void *shared_hidden;
 } moe_stack_scratch;
 
 struct moe_stack {
@@ -47,6 +52,10 @@ struct moe_stack {
     moe_layer *layers;
     moe_stack_scratch scratch;
     float *statistics;
+    moe_statistics_layout statistics_layout;
+    float *logits;                       /* [layers, tokens, experts] */
+    int choices_each, most_choices_each; /* in this pass, and in any */
+    int32_t *expert_ids;                 /* as in moe_router_io */
 
     /* By expert: its owner's place; the same, but -1 for this rank's; its index here, or -1. */
     int32_t *owner_of, *remote_owner_of, *held_index_of;

@@ -61,7 +61,7 @@ static moe_status pack(const moe_round_view *view, const void *items, cargo into
     if (!view->send_slots)
         return MOE_OK;
     return MOE_RUN(view->backend, pack, .items = items, .slots = view->send_slots, .packed = into.packed,
-                   .tokens = view->tokens, .top_k = view->stack->shape.top_k, .item_bytes = into.item_bytes);
+                   .tokens = view->tokens, .top_k = view->stack->choices_each, .item_bytes = into.item_bytes);
 }
 
 static cargo vectors(const moe_stack *stack, void *guests)
@@ -75,13 +75,13 @@ moe_status moe_wire_start_dispatch(const moe_round_view *view)
     const cargo cargoes[] = {
         vectors(stack, view->rows->guest_x),
         {stack->scratch.packed_choices, stack->scratch.guest_choices,
-         stack->shape.top_k * sizeof(moe_choice)},
+         stack->choices_each * sizeof(moe_choice)},
     };
     if (view->send_slots)
         MOE_TRY(
             MOE_RUN(view->backend, sort_choices, .choices = {.own = view->choices, .own_count = view->tokens},
                     .bucket_of = stack->remote_owner_of, .slots = view->send_slots, .tokens = view->tokens,
-                    .top_k = stack->shape.top_k, .buckets = stack->shape.places, .once_per_token = true));
+                    .top_k = stack->choices_each, .buckets = stack->shape.places, .once_per_token = true));
     MOE_TRY(pack(view, view->io.x, cargoes[0]));
     MOE_TRY(pack(view, view->choices, cargoes[1]));
     return start(view, MOE_PHASE_DISPATCH, cargoes, 2);
@@ -106,7 +106,7 @@ moe_status moe_wire_start_dispatch_backward(const moe_round_view *view)
     const cargo cargoes[] = {
         vectors(stack, stack->scratch.guest_vectors),
         {stack->scratch.packed_weight_gradients, stack->scratch.guest_weight_gradients,
-         stack->shape.top_k * sizeof(float)},
+         stack->choices_each * sizeof(float)},
     };
     return start(view, MOE_PHASE_DISPATCH_BACKWARD, cargoes, 2);
 }

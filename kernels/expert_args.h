@@ -119,7 +119,7 @@ typedef struct {
  * experts_up_gradient    up_gradient[e] = the sum over its rows of gate_up[r] x[t]^T */
 typedef struct {
     int experts, width, expert_width;
-    int rows; /* starts[experts] */
+    int rows; /* starts[experts]; or more, if gate_up and hidden are finite in the rows to spare */
     const int32_t *starts, *row_token;
     const float *row_weight;
     const void *up;   /* [experts, 2 * expert_width, width]: the gate's rows, then the up projection's */

@@ -8,6 +8,7 @@
 
 #include "kernels/dense_args.h"
 #include "kernels/expert_args.h"
+#include "kernels/gate_args.h"
 #include "runtime/device.h"
 
 typedef struct moe_backend moe_backend;
@@ -30,6 +31,14 @@ typedef struct {
     X(cross_entropy, moe_cross_entropy_args)   \
     X(route, moe_route_args)                   \
     X(route_backward, moe_route_backward_args) \
+    X(gate, moe_gate_args)                     \
+    X(gate_backward, moe_gate_backward_args)   \
+    X(gate_entropy, moe_gate_entropy_args)     \
+    X(drop_excess, moe_drop_excess_args)       \
+    X(count_load, moe_count_load_args)         \
+    X(update_bias, moe_update_bias_args)       \
+    X(swiglu, moe_swiglu_args)                 \
+    X(swiglu_backward, moe_swiglu_args)        \
     X(count_traffic, moe_count_traffic_args)   \
     X(sort_choices, moe_sort_choices_args)     \
     X(pack, moe_pack_args)                     \

@@ -28,10 +28,13 @@ moe_load moe_plan_even_load(moe_plan_shape shape, double margin)
     const moe_load worst = worst_load(shape, shape.tokens);
     const double rows_each =
         margin * shape.top_k * moe_placement_count(shape.placement, 0) / shape.placement.experts;
+    const int taken = shape.quota * moe_placement_count(shape.placement, 0); /* from each rank */
+    const double guests = fmax(ceil(rows_each * worst.guests), taken * moe_plan_destinations(shape));
+    const int rows = (int)fmin(worst.rows, ceil(rows_each * shape.placement.places * shape.tokens));
     return (moe_load){
         .tokens = shape.tokens,
-        .guests = (int)fmin(worst.guests, ceil(rows_each * worst.guests)),
-        .rows = (int)fmin(worst.rows, ceil(rows_each * shape.placement.places * shape.tokens)),
+        .guests = (int)fmin(worst.guests, guests),
+        .rows = MAX(rows, taken * shape.placement.places),
     };
 }
 

@@ -21,6 +21,7 @@ typedef struct {
     moe_placement placement;
     int tokens; /* the most on one rank */
     int top_k;
+    int quota;     /* if experts choose in training: the tokens that each takes from one rank, at most */
     bool loopback; /* a rank's tokens for its own experts travel too, and arrive as guests */
 } moe_plan_shape;
 
@@ -36,7 +37,8 @@ int moe_plan_destinations(moe_plan_shape shape);
 
 int moe_plan_piece_tokens(moe_plan_shape shape);
 
-/* The fullest place's load under even routing, times `margin`, but no more than any routing can give. */
+/* The fullest place's load under even routing, times `margin`, but no more than any routing can give.
+ * It is never less than the experts' quotas bring, so a pass in which they choose is always one round. */
 moe_load moe_plan_even_load(moe_plan_shape shape, double margin);
 
 /* What one round may bring to a place: that load, and no less than one piece from every rank can bring. */

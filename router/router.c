@@ -1,5 +1,7 @@
 #include "router/router.h"
 
+#include "kernels/gates/table.h"
+
 int moe_router_statistics_count(int experts)
 {
     return 2 * experts + 1;
@@ -10,12 +12,72 @@ int moe_router_stride(int experts)
     return (experts + 7) / 8 * 8;
 }
 
+/* The default gate has kernels of its own, which fuse its steps. */
+static bool is_fused(const moe_router *router, const moe_router_io *io)
+{
+    return router->policy.gate == MOE_GATE_SOFTMAX && !io->bias && router->experts > 1;
+}
+
+/* Where experts choose, a token may have one of them or none, so its weights stay as they are. */
+static bool renormalises(const moe_router *router)
+{
+    return router->renormalise && moe_gate_selection(router->policy.gate) != MOE_BY_EXPERTS;
+}
+
+static moe_status choose(const moe_router *router, moe_backend *backend, const moe_router_io *io)
+{
+    if (is_fused(router, io))
+        return MOE_RUN(backend, route, .x = io->x, .gate = io->gate, .forced = io->forced,
+                       .logits = router->logits, .choices = router->choices, .statistics = router->statistics,
+                       .tokens = io->tokens, .width = router->width, .experts = router->experts,
+                       .top_k = router->top_k, .renormalise = router->renormalise);
+    if (moe_routing_is_learnt(router->policy, router->experts))
+        MOE_TRY(MOE_RUN(backend, matmul, .a = io->x, .b = io->gate, .b_transposed = true, .c = router->logits,
+                        .c_is_float = true, .rows = io->tokens, .columns = router->experts,
+                        .depth = router->width));
+    return MOE_RUN(backend, gate, .logits = router->logits, .bias = io->bias, .ids = io->ids,
+                   .forced = io->forced, .scratch = io->gate_scratch, .choices = router->choices,
+                   .statistics = router->statistics, .tokens = io->tokens, .experts = router->experts,
+                   .top_k = router->top_k, .length = router->length, .layer = router->layer,
+                   .gate = router->policy.gate,
+                   .selection = moe_routing_selection(router->policy, router->experts, io->is_training),
+                   .renormalise = renormalises(router));
+}
+
+/* Earlier tokens have the first claim, so that no token's fate depends on a later one. */
+static moe_status limit(const moe_router *router, moe_backend *backend, const moe_router_io *io)
+{
+    MOE_TRY(MOE_RUN(backend, sort_choices, .choices = {.own = router->choices, .own_count = io->tokens},
+                    .bucket_of = io->expert_ids, .slots = io->slots, .starts = io->starts,
+                    .tokens = io->tokens, .top_k = router->top_k, .buckets = router->experts));
+    return MOE_RUN(backend, drop_excess, .choices = router->choices, .slots = io->slots, .starts = io->starts,
+                   .kept = router->kept, .dropped = router->dropped, .count = io->tokens * router->top_k,
+                   .experts = router->experts,
+                   .capacity =
+                       moe_routing_capacity(router->policy, io->tokens, router->experts, router->top_k));
+}
+
 moe_status moe_router_forward(const moe_router *router, moe_backend *backend, const moe_router_io *io)
 {
-    return MOE_RUN(backend, route, .x = io->x, .gate = io->gate, .forced = io->forced,
-                   .logits = router->logits, .choices = router->choices, .statistics = router->statistics,
-                   .tokens = io->tokens, .width = router->width, .experts = router->experts,
-                   .top_k = router->top_k, .renormalise = router->renormalise);
+    MOE_TRY(choose(router, backend, io));
+    return moe_router_drops(router, io->is_training) ? limit(router, backend, io) : MOE_OK;
+}
+
+bool moe_router_drops(const moe_router *router, bool is_training)
+{
+    return is_training && router->policy.capacity_factor > 0;
+}
+
+const moe_choice *moe_router_assignments(const moe_router *router, bool is_training)
+{
+    return moe_router_drops(router, is_training) ? router->kept : router->choices;
+}
+
+int moe_router_most_rows(const moe_router *router, int tokens, bool is_training)
+{
+    const int quota =
+        moe_routing_quota(router->policy, tokens, router->length, router->experts, router->top_k);
+    return is_training && quota > 0 ? quota * router->experts : tokens * router->top_k;
 }
 
 /* The balance loss is this factor times the sum over experts of count * mean probability. */
@@ -26,14 +88,27 @@ static double balance_factor(int experts, int top_k, int64_t tokens)
 
 moe_status moe_router_backward(const moe_router *router, moe_backend *backend, const moe_router_io *io)
 {
+    if (!moe_routing_is_learnt(router->policy, router->experts))
+        return MOE_OK;
     const int stride = moe_router_stride(router->experts);
     const double factor = balance_factor(router->experts, router->top_k, io->counted_tokens);
-    MOE_TRY(MOE_RUN(backend, route_backward, .logits = router->logits, .choices = router->choices,
-                    .weight_gradients = io->weight_gradients, .counts = router->statistics,
-                    .logit_gradients = io->logit_gradients, .tokens = io->tokens, .experts = router->experts,
-                    .top_k = router->top_k, .stride = stride,
-                    .balance_scale = (float)(io->balance_scale * factor), .z_scale = io->z_scale,
-                    .renormalise = router->renormalise));
+    const moe_route_backward_args route = {
+        .logits = router->logits,
+        .choices = router->choices,
+        .weight_gradients = io->weight_gradients,
+        .counts = router->statistics,
+        .logit_gradients = io->logit_gradients,
+        .tokens = io->tokens,
+        .experts = router->experts,
+        .top_k = moe_routing_choices_each(router->policy, router->experts, router->top_k, true),
+        .stride = stride,
+        .balance_scale = (float)(io->balance_scale * factor),
+        .z_scale = io->z_scale,
+        .renormalise = renormalises(router),
+    };
+    MOE_TRY(is_fused(router, io)
+                ? backend->kernels->route_backward(backend, &route)
+                : MOE_RUN(backend, gate_backward, .route = route, .gate = router->policy.gate));
     MOE_TRY(MOE_RUN(backend, matmul, .a = io->logit_gradients, .a_transposed = true, .a_stride = stride,
                     .b = io->x, .c = io->gate_gradient, .c_is_float = true, .rows = router->experts,
                     .columns = router->width, .depth = io->tokens, .accumulate = io->accumulate));

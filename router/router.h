@@ -1,25 +1,37 @@
-/* The softmax top-k router of one layer, with its balance loss and z-loss. */
+/* The router of one layer: its gate, its capacity limit, and its balance loss and z-loss. */
 #pragma once
 
 #include "kernels/kernels.h"
-#include "runtime/arena.h"
+#include "router/policy.h"
 
 typedef struct {
     int width, experts, top_k;
+    int length; /* of a sequence in training */
+    int layer;
     bool renormalise;
+    moe_routing_policy policy;
 
-    /* What forward leaves for backward. */
-    float *logits;       /* [tokens, experts] */
-    moe_choice *choices; /* [tokens, top_k] */
-    float *statistics;   /* as in moe_route_args */
+    /* What forward leaves for backward. A row of choices has moe_routing_choices_each entries. */
+    float *logits;       /* [tokens, experts]; only if the routing is learnt */
+    moe_choice *choices; /* the gate's */
+    float *statistics;   /* as in moe_route_args, of the gate's choices */
+    moe_choice *kept;    /* these two only under a capacity limit */
+    float *dropped;      /* [experts] */
 } moe_router;
 
 typedef struct {
     int tokens;
+    bool is_training; /* otherwise a token's routing depends on that token alone */
     const void *x, *gate;
+    const float *bias;  /* [experts]; NULL for none */
+    const int32_t *ids; /* [tokens], for a hash */
     const int32_t *forced;
 
-    const float *weight_gradients; /* [tokens, top_k] */
+    float *gate_scratch;       /* as in moe_gate_args */
+    const int32_t *expert_ids; /* 0, 1, 2...; these three only under a capacity limit */
+    int32_t *slots, *starts;   /* scratch: [tokens, top_k] and [experts + 1] */
+
+    const float *weight_gradients; /* by choice; 0 for one that was dropped */
     void *logit_gradients;         /* scratch: [tokens, moe_router_stride(experts)] */
     void *x_gradient;              /* added to */
     float *gate_gradient;
@@ -37,6 +49,13 @@ int moe_router_stride(int experts);
 
 moe_status moe_router_forward(const moe_router *router, moe_backend *backend, const moe_router_io *io);
 moe_status moe_router_backward(const moe_router *router, moe_backend *backend, const moe_router_io *io);
+
+/* Whether a pass can drop choices, and the choices that its experts are to compute. */
+bool moe_router_drops(const moe_router *router, bool is_training);
+const moe_choice *moe_router_assignments(const moe_router *router, bool is_training);
+
+/* How many of those there are, known without the device. If the pass drops, there may be fewer. */
+int moe_router_most_rows(const moe_router *router, int tokens, bool is_training);
 
 /* The two losses, without coefficients, from a host copy of statistics summed over `tokens` tokens. */
 double moe_router_balance_loss(const float *statistics, int experts, int top_k, int64_t tokens);

@@ -29,6 +29,11 @@ moe_status moe_model_config_from_options(const moe_options *options, moe_model_c
                                  .experts = options->experts,
                                  .expert_width = options->expert_width,
                                  .top_k = options->top_k};
+    config->shared_experts = options->shared_experts;
+    if (options->experts > 1) /* one expert is the dense baseline of any routing */
+        config->routing = (moe_routing_policy){.gate = options->router,
+                                               .bias_rate = options->bias_rate,
+                                               .capacity_factor = options->capacity_factor};
     return moe_model_config_complete(config);
 }
 
@@ -120,6 +125,11 @@ moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)
     moe_say_skipped(session, dataset->training.corpus);
     if (dataset->held_out.corpus != dataset->training.corpus)
         moe_say_skipped(session, dataset->held_out.corpus);
+    const moe_options *options = &session->options;
+    if (options->experts == 1 &&
+        (options->router != 0 || options->bias_rate > 0 || options->capacity_factor > 0))
+        moe_say(session, "Note: one expert is a dense model, on which --router, --bias-rate and "
+                         "--capacity-factor have no effect");
     if (vocab_is_auto && !facts->is_text)
         moe_say(session, "Note: using a vocabulary of %d, from the largest id in %sthe data; --vocab sets it",
                 dataset->vocab, facts->was_sampled ? "samples of " : "");

@@ -163,6 +163,7 @@ static json_t *summary_as_json(const moe_summary *summary)
         {"best_val_loss", moe_json_number(tally->state.best_val_loss)},
         {"tokens_per_s", moe_json_number(moe_tally_tokens_per_second(tally))},
         {"max_vio", moe_json_number(moe_tally_imbalance(tally))},
+        {"dropped_share", moe_json_number(moe_tally_dropped_share(tally))},
         {"comm_share", moe_json_number(moe_tally_communication_share(tally))},
         {"peak_bytes", json_integer((json_int_t)summary->outcome->peak_bytes)},
         {"device", json_string(summary->device)},

@@ -1,5 +1,6 @@
 #include "experiments/formats/option_table.h"
 
+#include "kernels/gates/table.h"
 #include "kernels/kernels.h"
 #include "runtime/exchange.h"
 
@@ -83,10 +84,16 @@ const moe_option moe_option_table[] = {
      .help = "an expert's hidden size; auto is twice --width"},
     {"top-k", INT(top_k, 1, MOE_MAX_TOP_K), USE("auto", TRAIN, FIXED),
      .help = "experts for each token; auto is 2, or 1 with one expert"},
-    {"router", CHOICE(router, "softmax"), USE("softmax", TRAIN, FIXED), .help = "the gate"},
+    {"shared-experts", INT(shared_experts, 0, MOE_MAX_EXPERTS), USE("0", TRAIN, FIXED),
+     .help = "further experts that every token uses, held by every rank"},
+    {"router", CHOICE(router, MOE_GATE_WORDS), USE("softmax", TRAIN, FIXED), .help = "the gate"},
     {"balance-loss", REAL(balance_loss, 0, 1e3), USE("0.01", TRAIN, FIXED),
      .help = "the weight of the load-balancing loss"},
     {"z-loss", REAL(z_loss, 0, 1e3), USE("0.001", TRAIN, FIXED), .help = "the weight of the router's z-loss"},
+    {"bias-rate", REAL(bias_rate, 0, 1), USE("0", TRAIN, FIXED),
+     .help = "the step of loss-free balancing's bias, such as 0.001; 0 is none"},
+    {"capacity-factor", REAL(capacity_factor, 0, MOE_MAX_EXPERTS), USE("0", TRAIN, FIXED),
+     .help = "in training, drop what an expert gets beyond this many even shares; 0 is dropless"},
 
     {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
      .help = "ranks in a group that holds each expert once; 1 is data parallelism, auto the largest group",

@@ -63,7 +63,9 @@ typedef struct {
     double dropout;
 
     int experts, expert_width, top_k; /* auto, planned */
-    int router;                       /* 0 is softmax */
+    int router;                       /* a row of kernels/gates/table.h */
+    int shared_experts;
+    double bias_rate, capacity_factor;
     double balance_loss, z_loss;
     int expert_ranks; /* auto; stays so, to suit any number of ranks: see moe_training_plan */
 

@@ -186,6 +186,15 @@ static void add_rank_totals(moe_trace *trace, const moe_rank_cost *costs)
     }
 }
 
+static void add_routers(moe_trace *trace, const moe_trace_step *step)
+{
+    copy_row(trace, MOE_SERIES_ROUTER_STEP, &step->step);
+    copy_row(trace, MOE_SERIES_ENTROPY, step->entropies);
+    copy_row(trace, MOE_SERIES_LAYER_Z_LOSS, step->layer_z_losses);
+    moe_count_dead_experts(step->load, trace->shape.layers, trace->shape.experts,
+                           add_row(trace, MOE_SERIES_DEAD_EXPERTS));
+}
+
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step)
 {
     if (trace->is_full) /* after a failed flush */
@@ -202,7 +211,8 @@ moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step)
         copy_row(trace, MOE_SERIES_COMM_STEP, &step->step);
         copy_row(trace, MOE_SERIES_COMPUTE_STEP, &step->step);
         copy_row(trace, MOE_SERIES_TOKENS, step->load);
-        add_row(trace, MOE_SERIES_DROPPED); /* routing is dropless */
+        copy_row(trace, MOE_SERIES_DROPPED, step->dropped);
+        add_routers(trace, step);
         copy_row(trace, MOE_SERIES_RANKS, &trace->ranks);
         copy_row(trace, MOE_SERIES_EXPERT_RANKS, &trace->shape.expert_ranks);
         add_exchanges(trace, step->costs);

@@ -29,8 +29,9 @@ typedef struct {
 typedef struct {
     int64_t step;
     double loss, balance_loss, z_loss, gradient_norm, learning_rate, seconds;
-    const moe_rank_cost *costs; /* of all ranks; NULL for a step that is not traced in detail */
-    const int64_t *load;        /* [layers, experts] */
+    const moe_rank_cost *costs;               /* of all ranks; NULL for a step that is not traced in detail */
+    const int64_t *load, *dropped;            /* [layers, experts] */
+    const double *entropies, *layer_z_losses; /* [layers] */
 } moe_trace_step;
 
 typedef struct moe_trace moe_trace;

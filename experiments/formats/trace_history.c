@@ -1,30 +1,44 @@
 #include "experiments/formats/trace_history.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { COPY_BYTES = 1 << 20 };
 
+static bool is_routers(moe_series series)
+{
+    return series >= MOE_SERIES_ROUTER_STEP && series <= MOE_SERIES_DEAD_EXPERTS;
+}
+
+static bool is_lacking(const moe_trace_history *history, moe_series series)
+{
+    return is_routers(series) ? history->lacks_routers
+                              : history->lacks_health && moe_series_cadence(series) == MOE_EACH_READING;
+}
+
 static moe_status open_series(moe_trace_history *history, const char *path, moe_trace_shape shape)
 {
-    moe_series present = MOE_SERIES_COUNT;
-    for (moe_series series = 0; series < present; series++) {
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+        if (is_lacking(history, series))
+            continue;
         const moe_hdf5_layout layout = moe_series_layout(series, shape);
         const moe_status status =
             moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]);
-        if (status != MOE_OK && series == MOE_SERIES_HEALTH_STEP) { /* the last group, and optional */
+        if (status != MOE_OK && (series == MOE_SERIES_ROUTER_STEP || series == MOE_SERIES_HEALTH_STEP)) {
             moe_hdf5_close_dataset(&history->series[series], status);
-            present = series;
+            *(is_routers(series) ? &history->lacks_routers : &history->lacks_health) = true;
         } else {
             MOE_TRY(status);
         }
     }
     int64_t ranks = history->series[MOE_SERIES_EXPOSED_SECONDS].shape[1];
     history->ranks = shape.ranks = ranks >= 1 && ranks <= MOE_MAX_RANKS ? (int)ranks : 1;
-    for (moe_series series = 0; series < present; series++) {
+    for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
         moe_hdf5_layout layout = moe_series_layout(series, shape);
         layout.shape[0] = history->series[series].shape[0];
-        if (memcmp(layout.shape, history->series[series].shape, sizeof layout.shape) != 0)
+        if (!is_lacking(history, series) &&
+            memcmp(layout.shape, history->series[series].shape, sizeof layout.shape) != 0)
             return MOE_REFUSE("%s in %s has the shape of another run", layout.name, path);
     }
     return MOE_OK;
@@ -56,6 +70,8 @@ moe_status moe_trace_history_open(moe_trace_history *history, const char *path, 
     for (moe_cadence cadence = 0; cadence < MOE_CADENCES; cadence++)
         history->rows[cadence] = INT64_MAX;
     for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
+        if (is_routers(series) && history->lacks_routers)
+            continue;
         int64_t *rows = &history->rows[moe_series_cadence(series)];
         if (history->series[series].shape[0] < *rows)
             *rows = history->series[series].shape[0];
@@ -91,9 +107,39 @@ static moe_status copy_rows(moe_hdf5_dataset *from, moe_hdf5_dataset *to, int64_
     return status;
 }
 
+/* The dead experts follow from the load, and the rest of /router is unknown. */
+static moe_status derive_routers(moe_trace_history *history, moe_hdf5_dataset series[MOE_SERIES_COUNT])
+{
+    moe_hdf5_dataset *tokens = &history->series[MOE_SERIES_TOKENS];
+    const int layers = (int)tokens->shape[1], experts = (int)tokens->shape[2];
+    const int64_t rows = history->rows[MOE_EACH_TRACED_STEP];
+    const int64_t batch = COPY_BYTES / ((int64_t)sizeof(int64_t) * layers * experts) + 1;
+    int64_t *load = calloc(batch * layers * experts, sizeof *load);
+    int32_t *dead = calloc(batch * layers, sizeof *dead);
+    double *unknown = calloc(batch * layers, sizeof *unknown);
+    moe_status status = load && dead && unknown ? MOE_OK : MOE_FAIL("out of host memory for the trace");
+    for (int64_t i = 0; unknown && i < batch * layers; i++)
+        unknown[i] = NAN;
+    for (int64_t first = 0; first < rows && status == MOE_OK; first += batch) {
+        const int64_t count = rows - first < batch ? rows - first : batch;
+        status = moe_hdf5_read(tokens, moe_hdf5_rows(tokens, first, count), load);
+        moe_count_dead_experts(load, (int)count * layers, experts, dead);
+        for (moe_series to = MOE_SERIES_ENTROPY; to <= MOE_SERIES_DEAD_EXPERTS && status == MOE_OK; to++)
+            status = moe_hdf5_write(&series[to], moe_hdf5_rows(&series[to], first, count),
+                                    to == MOE_SERIES_DEAD_EXPERTS ? (void *)dead : unknown);
+    }
+    free(load);
+    free(dead);
+    free(unknown);
+    MOE_TRY(status);
+    return copy_rows(&history->series[MOE_SERIES_LOAD_STEP], &series[MOE_SERIES_ROUTER_STEP], rows);
+}
+
 moe_status moe_trace_history_copy(moe_trace_history *history, moe_hdf5_dataset series[MOE_SERIES_COUNT])
 {
     for (moe_series index = 0; index < MOE_SERIES_COUNT && history->file; index++)
-        MOE_TRY(copy_rows(&history->series[index], &series[index], history->rows[moe_series_cadence(index)]));
-    return MOE_OK;
+        if (!is_lacking(history, index))
+            MOE_TRY(
+                copy_rows(&history->series[index], &series[index], history->rows[moe_series_cadence(index)]));
+    return history->lacks_routers ? derive_routers(history, series) : MOE_OK;
 }

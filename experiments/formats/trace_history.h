@@ -11,6 +11,7 @@ typedef struct {
     int64_t rows[MOE_CADENCES]; /* to keep */
     int ranks;                  /* the size of its rank dimensions */
     int32_t shared_gpu;
+    bool lacks_routers, lacks_health; /* groups that a trace need not have */
 } moe_trace_history;
 
 /* Finds the rows up to `last_step` in a trace of this shape, on any number of ranks. Closing follows it, even

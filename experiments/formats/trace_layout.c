@@ -29,6 +29,7 @@ static const struct {
 #define LOAD MOE_SERIES_LOAD_STEP
 #define COMM MOE_SERIES_COMM_STEP
 #define COMPUTE MOE_SERIES_COMPUTE_STEP
+#define ROUTER MOE_SERIES_ROUTER_STEP
 #define HEALTH MOE_SERIES_HEALTH_STEP
 
 static const struct {
@@ -62,6 +63,10 @@ static const struct {
     [MOE_SERIES_ALLREDUCE_SECONDS] = {"/comm/allreduce_seconds", "s", FLOAT64, COMM, {RANK}},
     [MOE_SERIES_COMPUTE_STEP] = {"/compute/step", "1", INT64, COMPUTE, {0}},
     [MOE_SERIES_PART_SECONDS] = {"/compute/seconds", "s", FLOAT64, COMPUTE, {PART, RANK}},
+    [MOE_SERIES_ROUTER_STEP] = {"/router/step", "1", INT64, ROUTER, {0}},
+    [MOE_SERIES_ENTROPY] = {"/router/entropy", "nats", FLOAT64, ROUTER, {LAYER}},
+    [MOE_SERIES_LAYER_Z_LOSS] = {"/router/z_loss", "1", FLOAT64, ROUTER, {LAYER}},
+    [MOE_SERIES_DEAD_EXPERTS] = {"/router/dead_experts", "experts", INT32, ROUTER, {LAYER}},
     [MOE_SERIES_HEALTH_STEP] = {"/health/step", "1", INT64, HEALTH, {0}},
     [MOE_SERIES_HEALTH_TIME] = {"/health/unix_time", "s", FLOAT64, HEALTH, {0}},
     [MOE_SERIES_TEMPERATURE] = {"/health/temperature", "degC", FLOAT64, HEALTH, {RANK}},
@@ -127,7 +132,7 @@ moe_hdf5_layout moe_series_layout(moe_series series, moe_trace_shape shape)
         layout.shape[index + 1] = layout.chunk[index + 1] = axis_size(table[series].axes[index], shape);
         layout.dimensions++;
     }
-    if (layout.dimensions > 1 && table[series].scale != HEALTH) {
+    if (layout.dimensions > 1 && table[series].scale != HEALTH && table[series].scale != ROUTER) {
         int64_t rows = (int64_t)(COMPRESSED_CHUNK_BYTES / moe_series_row_bytes(series, shape));
         layout.chunk[0] = rows < 1 ? 1 : rows > COMPRESSED_CHUNK_ROWS ? COMPRESSED_CHUNK_ROWS : rows;
         layout.is_compressed = true;
@@ -157,6 +162,15 @@ int64_t moe_trace_default_every(moe_trace_shape shape, int64_t steps, int64_t ev
                         bytes[MOE_EACH_EVALUATION] * (double)evaluations;
     double every = ceil(bytes[MOE_EACH_TRACED_STEP] * (double)steps / fmax(left_bytes, least_detail_bytes));
     return (int64_t)fmax(every, 1);
+}
+
+void moe_count_dead_experts(const int64_t *load, int layers, int experts, int32_t *dead)
+{
+    for (int layer = 0; layer < layers; layer++) {
+        dead[layer] = 0;
+        for (int expert = 0; expert < experts; expert++)
+            dead[layer] += load[layer * experts + expert] == 0;
+    }
 }
 
 /* Creates a dataset that never changes, and frees its values. */

@@ -31,6 +31,10 @@ typedef enum {
     MOE_SERIES_ALLREDUCE_SECONDS,
     MOE_SERIES_COMPUTE_STEP,
     MOE_SERIES_PART_SECONDS,
+    MOE_SERIES_ROUTER_STEP,
+    MOE_SERIES_ENTROPY,
+    MOE_SERIES_LAYER_Z_LOSS,
+    MOE_SERIES_DEAD_EXPERTS,
     MOE_SERIES_HEALTH_STEP,
     MOE_SERIES_HEALTH_TIME,
     MOE_SERIES_TEMPERATURE,
@@ -63,6 +67,9 @@ bool moe_series_holds_steps(moe_series series);
 /* With no rows. The rank dimensions have `shape.ranks` entries. */
 moe_hdf5_layout moe_series_layout(moe_series series, moe_trace_shape shape);
 size_t moe_series_row_bytes(moe_series series, moe_trace_shape shape);
+
+/* dead[layer] = the experts with no assignment in a row of /load/tokens. */
+void moe_count_dead_experts(const int64_t *load, int layers, int experts, int32_t *dead);
 
 /* Creates every dataset, with its named dimensions, and leaves the series open. `links` may be NULL. */
 moe_status moe_trace_lay_out(moe_hdf5_file *file, moe_trace_shape shape, const moe_rank_links *links,

@@ -45,6 +45,13 @@ static void compute_tokens(player *play, double seconds_each)
         compute(play, rank, play->tokens[rank] * seconds_each);
 }
 
+/* What a token costs in a layer at its own rank. */
+static double home_seconds(const player *play)
+{
+    const moe_costs *costs = &play->input->costs;
+    return costs->attention + costs->router + play->input->work->config.shared_experts * costs->row;
+}
+
 static double group_tokens(const player *play, int rank)
 {
     double tokens = 0;
@@ -108,7 +115,8 @@ static void start_exchange(player *play, int layer, moe_transfer_kind phase, dou
     const double choice_bytes = phase == MOE_PHASE_DISPATCH            ? sizeof(moe_choice)
                                 : phase == MOE_PHASE_DISPATCH_BACKWARD ? sizeof(float)
                                                                        : 0;
-    const double journey_bytes = config->width * input->work->real_bytes + config->top_k * choice_bytes;
+    const double journey_bytes =
+        config->width * input->work->real_bytes + play->stack->choices_each * choice_bytes;
     const bool is_outward = phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
     moe_traffic_matrix bytes;
     for (int home = 0; home < play->ranks; home++)
@@ -201,8 +209,7 @@ static layer_plan plan_layer(player *play, int layer)
 
 static void play_forward(player *play, int layer)
 {
-    const moe_costs *costs = &play->input->costs;
-    compute_tokens(play, forward_share * (costs->attention + costs->router));
+    compute_tokens(play, forward_share * home_seconds(play));
     const int rounds = (play->plans[layer] = plan_layer(play, layer)).rounds;
     exchange(play, layer, MOE_PHASE_DISPATCH, 1, rounds);
     compute_experts(play, layer, forward_share, 0.5);
@@ -212,7 +219,6 @@ static void play_forward(player *play, int layer)
 /* The later layer's sums queue behind this layer's first exchange, and its second queues behind them. */
 static void play_backward(player *play, int layer, bool sums_later_layer)
 {
-    const moe_costs *costs = &play->input->costs;
     const layer_plan plan = play->plans[layer];
     if (plan.unsaved_share > 0) {
         exchange(play, layer, MOE_PHASE_DISPATCH, plan.unsaved_share,
@@ -224,7 +230,7 @@ static void play_backward(player *play, int layer, bool sums_later_layer)
         start_gradient_sums(play, layer + 1);
     compute_experts(play, layer, backward_share, 0.5);
     exchange(play, layer, MOE_PHASE_DISPATCH_BACKWARD, 1, plan.rounds);
-    compute_tokens(play, backward_share * (costs->attention + costs->router));
+    compute_tokens(play, backward_share * home_seconds(play));
 }
 
 static void play_pass(player *play, int sequences, bool is_last)
@@ -237,7 +243,7 @@ static void play_pass(player *play, int sequences, bool is_last)
     moe_stack_begin_pass(play->stack, true);
     for (int layer = 0; layer < config->layers; layer++)
         play_forward(play, layer);
-    sum_statistics(play, (double)config->layers * (double)moe_router_statistics_count(config->experts));
+    sum_statistics(play, (double)play->stack->statistics_layout.count);
     compute_tokens(play, play->input->costs.head);
     for (int layer = config->layers - 1; layer >= 0; layer--)
         play_backward(play, layer, is_last && layer + 1 < config->layers);
@@ -304,6 +310,8 @@ moe_status moe_model_step(const moe_step_input *input, moe_step_estimate *estima
                                    .expert_width = config->expert_width,
                                    .experts = config->experts,
                                    .top_k = config->top_k,
+                                   .length = config->context,
+                                   .routing = config->routing,
                                    .training = true,
                                    .places = input->setting.expert_ranks,
                                    .real_bytes = (size_t)input->work->real_bytes,

@@ -62,8 +62,11 @@ static moe_status count_parameters(moe_workload *work)
     MOE_TRY(moe_parameters_create(&table, &work->config, 1, 0));
     const moe_block_tensors *block = table.blocks;
     work->dense_parameters = (double)table.dense_end;
+    work->shared_parameters =
+        (double)(moe_tensor_count(block->shared_up) + moe_tensor_count(block->shared_down));
     work->block_parameters = (double)(moe_tensor_count(block->qkv) + moe_tensor_count(block->attention_out) +
-                                      moe_tensor_count(block->router));
+                                      moe_tensor_count(block->router)) +
+                             work->shared_parameters;
     work->head_parameters = work->config.tied_embeddings ? 0 : (double)moe_tensor_count(table.head);
     work->expert_parameters =
         (double)(table.count - table.dense_end) / work->config.layers / work->config.experts;
@@ -86,6 +89,16 @@ static double traced_journeys(const moe_workload *work, double tokens)
     return visits / work->trace->steps * tokens * (places - 1) / places;
 }
 
+static double traced_rows(const moe_workload *work, double tokens)
+{
+    const moe_trace_digest *trace = work->trace;
+    const size_t layers = (size_t)trace->steps * trace->shape.layers;
+    double rows = 0;
+    for (size_t index = 0; index < layers * trace->shape.experts; index++)
+        rows += (double)trace->loads[index];
+    return rows / (double)layers / tokens;
+}
+
 static double memory_rate(const moe_workload *work)
 {
     return (optimiser_bytes + (work->trace->is_on_gpus ? work->real_bytes : 0)) / work->measured.parameter;
@@ -99,6 +112,7 @@ static void measure_costs(moe_workload *work)
     const double tokens = (double)trace->options.batch * config->context, *parts = trace->part_seconds;
     moe_costs *costs = &work->measured;
 
+    work->token_rows = traced_rows(work, tokens) + config->shared_experts;
     double parameters = 0;
     for (int rank = 0; rank < ranks; rank++)
         parameters += moe_workload_parameters(work, places, rank % places);
@@ -117,7 +131,7 @@ static void measure_costs(moe_workload *work)
     const double kept = sending > parts[MOE_PART_EXPERTS] / 2 ? parts[MOE_PART_EXPERTS] / 2 / sending : 1;
     costs->journey *= kept;
     costs->layer *= kept;
-    costs->row = (parts[MOE_PART_EXPERTS] - kept * sending) / tokens / config->layers / config->top_k;
+    costs->row = (parts[MOE_PART_EXPERTS] - kept * sending) / tokens / config->layers / work->token_rows;
 }
 
 typedef struct {
@@ -149,7 +163,8 @@ static moe_costs scale_costs(const moe_workload *work, scaling by)
     const moe_model_config *config = &work->config;
     const moe_costs *costs = &work->measured;
     const double width = config->width, vector_bytes = width * work->real_bytes;
-    const double attention_flops = 6 * work->block_parameters + 6.0 * config->context * width;
+    const double attention_flops =
+        6 * (work->block_parameters - work->shared_parameters) + 6.0 * config->context * width;
     const double combine_bytes = 2 * vector_bytes * (1 + 1.0 / config->top_k);
     return (moe_costs){
         .attention = scale_part(by, costs->attention, attention_flops, norm_bytes * width),

@@ -23,6 +23,8 @@ typedef struct {
     const moe_card *card; /* that is predicted for; NULL for the CPU, or a GPU that is not in the table */
     bool is_scaled;       /* to a card other than the trace's */
     double real_bytes;
+    double token_rows;        /* a token's mean in a layer, with the shared experts; drops lower it */
+    double shared_parameters; /* of a block's */
     double dense_parameters, block_parameters, head_parameters, expert_parameters; /* the last of one */
     moe_costs measured, costs[MOE_OUTLOOKS];
 } moe_workload;

@@ -42,9 +42,21 @@ static moe_status check_ranges(const moe_model_config *config)
     return MOE_OK;
 }
 
+static moe_status check_routing(const moe_model_config *config)
+{
+    const int most_shared = MOST_WIDTH / config->expert_width;
+    if (config->shared_experts < 0 || config->shared_experts > most_shared)
+        return MOE_REFUSE(
+            "shared-experts is %d, but together they may be at most %d wide; set --shared-experts to "
+            "a value from 0 to %d",
+            config->shared_experts, MOST_WIDTH, most_shared);
+    return moe_routing_check(config->routing);
+}
+
 moe_status moe_model_config_check(const moe_model_config *config)
 {
     MOE_TRY(check_ranges(config));
+    MOE_TRY(check_routing(config));
     if (config->top_k > config->experts)
         return MOE_REFUSE("top-k is %d, but there are only %d experts; lower --top-k or raise --experts",
                           config->top_k, config->experts);
@@ -63,6 +75,11 @@ moe_status moe_model_config_check(const moe_model_config *config)
     return MOE_OK;
 }
 
+int moe_model_choices_each(const moe_model_config *config, bool is_training)
+{
+    return moe_routing_choices_each(config->routing, config->experts, config->top_k, is_training);
+}
+
 /* A matrix costs 2 operations an element forward and 4 backward. */
 double moe_expert_flops(int width, int expert_width, int top_k)
 {
@@ -75,6 +92,7 @@ double moe_model_flops(const moe_model_config *config)
     const double key_width = (double)config->kv_heads * config->head_size;
     const double projections = 6 * (2 * query_width + 2 * key_width) * config->width;
     const double causal_attention = 6 * query_width * config->context;
-    const double experts = moe_expert_flops(config->width, config->expert_width, config->top_k);
+    const double experts =
+        moe_expert_flops(config->width, config->expert_width, config->top_k + config->shared_experts);
     return config->layers * (projections + causal_attention + experts) + 6.0 * config->width * config->vocab;
 }

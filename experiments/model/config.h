@@ -1,6 +1,7 @@
 /* The shape of a Mixtral-style language model. */
 #pragma once
 
+#include "router/policy.h"
 #include "runtime/status.h"
 
 #include <stdbool.h>
@@ -9,6 +10,8 @@ typedef struct {
     int layers, width, context, vocab;
     int heads, kv_heads, head_size;
     int experts, expert_width, top_k;
+    int shared_experts;
+    moe_routing_policy routing;
     bool renormalise; /* a token's chosen weights are scaled to sum to 1 */
     bool tied_embeddings;
     float rotary_base, norm_epsilon;
@@ -21,6 +24,9 @@ moe_status moe_model_config_complete(moe_model_config *config);
 
 /* Refuses an impossible shape, naming the option to change. */
 moe_status moe_model_config_check(const moe_model_config *config);
+
+/* The entries in a token's row of choices, in a training pass or another. */
+int moe_model_choices_each(const moe_model_config *config, bool is_training);
 
 /* Floating-point operations a token, forward and backward: of one layer's experts, and of the whole model. */
 double moe_expert_flops(int width, int expert_width, int top_k);

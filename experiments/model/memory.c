@@ -47,7 +47,9 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
     model->branch = moe_arena_take(arena, tokens, config->width * model->real_bytes);
     model->logits = moe_arena_take(arena, model->logit_tokens, model->logit_stride * model->real_bytes);
     model->losses = moe_arena_take(arena, MAX(tokens, (size_t)config->vocab), sizeof(float));
-    model->forced = moe_arena_take(arena, tokens, sizeof(int32_t) * config->layers * config->top_k);
+    model->forced = moe_arena_take(arena, tokens,
+                                   sizeof(int32_t) * config->layers *
+                                       moe_model_choices_each(config, use == MOE_USE_TRAINING));
     if (use == MOE_USE_TRAINING) {
         model->norm_gradient = moe_arena_take(arena, tokens, config->width * model->real_bytes);
         model->mixed_gradient = moe_arena_take(arena, tokens, mixed_bytes);
@@ -103,6 +105,9 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
         .expert_width = config->expert_width,
         .experts = config->experts,
         .top_k = config->top_k,
+        .shared_experts = config->shared_experts,
+        .length = config->context,
+        .routing = config->routing,
         .renormalise = config->renormalise,
         .training = options->use == MOE_USE_TRAINING,
         .places = places,

@@ -44,7 +44,8 @@ typedef struct {
     const int32_t *inputs;  /* [sequences, context], each below the vocabulary */
     const int32_t *targets; /* [sequences, context]; -1 where no loss is taken */
     int sequences;
-    /* Replays a routing: [layers, sequences * context, top_k] experts. NULL lets the routers choose. */
+    /* Replays a routing: [layers, sequences * context, top_k] experts. NULL lets the routers choose.
+     * In training under expert choice, it is one that moe_model_read_routing gave. */
     const int32_t *forced_routing;
 } moe_batch;
 
@@ -56,6 +57,7 @@ moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits);
 
 /* experts[layers, tokens, top_k] = the choices of this rank's first `tokens` tokens in the latest pass.
+ * After a training pass of expert choice, a token has an entry for each expert, and the spare ones are -1.
  * Waits for the device; not collective. */
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts);
 
@@ -67,9 +69,12 @@ typedef struct {
     moe_dropout dropout;              /* keyed by the step */
     bool is_first, is_last;           /* the first pass sets the gradients; the last sums them over ranks */
     float *loss_sum;                  /* device memory, to which this rank's losses are added */
-    /* From moe_device_allocate_host. Once the pass has run, it holds [layers, 2 * experts + 1] statistics,
-     * as moe_route_args has them, summed over all ranks. */
+    /* From moe_device_allocate_host. Once the pass has run, it holds the statistics of
+     * experts/statistics.h, summed over all ranks. */
     float *statistics;
+    bool wants_entropy; /* among them */
+    int32_t *
+        load; /* device memory, or NULL: [layers, experts] choices of all ranks in the step's passes so far */
 } moe_training_pass;
 
 /* Queues forward and backward. The gradients are those of the step's mean loss. */

@@ -40,11 +40,31 @@ static moe_tensor for_each_expert(moe_tensor tensor, moe_placement placement, in
     return tensor;
 }
 
+/* The router and the shared experts, which not every model has. */
+enum { SHARED_TENSORS = 2 };
+
+static void add_beside_experts(moe_parameters *parameters, const moe_model_config *config, int layer,
+                               float branch_deviation)
+{
+    static const moe_tensor absent = {0};
+    moe_block_tensors *block = &parameters->blocks[layer];
+    const int width = config->width;
+    const int hidden = config->shared_experts * config->expert_width;
+    block->router = block->shared_up = block->shared_down = &absent;
+    if (moe_routing_is_learnt(config->routing, config->experts))
+        block->router = add(parameters, layer, "router", matrix(config->experts, width, initial_deviation));
+    if (hidden == 0)
+        return;
+    block->shared_up = add(parameters, layer, "shared_up", matrix(2 * hidden, width, initial_deviation));
+    block->shared_down = add(parameters, layer, "shared_down", matrix(width, hidden, branch_deviation));
+}
+
 moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
                                  int place)
 {
     *parameters = (moe_parameters){0};
-    parameters->tensors = calloc((size_t)config->layers * BLOCK_TENSORS + OTHER_TENSORS, sizeof(moe_tensor));
+    parameters->tensors =
+        calloc((size_t)config->layers * (BLOCK_TENSORS + SHARED_TENSORS) + OTHER_TENSORS, sizeof(moe_tensor));
     parameters->blocks = calloc(config->layers, sizeof(moe_block_tensors));
     if (!parameters->tensors || !parameters->blocks) {
         moe_parameters_destroy(parameters);
@@ -70,8 +90,7 @@ moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_con
         blocks[layer].qkv = add(parameters, layer, "qkv", matrix(qkv_width, width, initial_deviation));
         blocks[layer].attention_out = add(parameters, layer, "attention_out",
                                           matrix(width, config->heads * config->head_size, branch_deviation));
-        blocks[layer].router =
-            add(parameters, layer, "router", matrix(config->experts, width, initial_deviation));
+        add_beside_experts(parameters, config, layer, branch_deviation);
     }
     parameters->head = config->tied_embeddings ? parameters->embedding : add(parameters, -1, "head", by_word);
     parameters->dense_end = parameters->count;
@@ -83,6 +102,9 @@ moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_con
         blocks[layer].up = add(parameters, layer, "up", for_each_expert(up, placement, place));
         blocks[layer].down = add(parameters, layer, "down", for_each_expert(down, placement, place));
     }
+    if (config->routing.bias_rate > 0)
+        parameters->bias_tensor = (moe_tensor){
+            .name = "router_bias", .rows = config->layers, .columns = config->experts, .held = 1};
     return MOE_OK;
 }
 
@@ -99,6 +121,9 @@ void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t
     parameters->weights = moe_arena_take(arena, count, sizeof(float));
     parameters->operands =
         real_bytes == sizeof(float) ? parameters->weights : moe_arena_take(arena, count, real_bytes);
+    if (parameters->bias_tensor.held)
+        parameters->router_bias =
+            moe_arena_take(arena, moe_tensor_count(&parameters->bias_tensor), sizeof(float));
     if (!training)
         return;
     parameters->gradients = moe_arena_take(arena, count, sizeof(float));

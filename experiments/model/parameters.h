@@ -6,7 +6,8 @@
 #include "runtime/arena.h"
 
 /* Named "embedding", "final_norm", "head" (absent when tied), and under "layers.N.": "attention_norm",
- * "qkv", "attention_out", "experts_norm", "router", "up" and "down". A matrix is [outputs, inputs]. */
+ * "qkv", "attention_out", "experts_norm", "router", "up" and "down". A matrix is [outputs, inputs].
+ * Shared experts add "shared_up" and "shared_down"; routing that is not learnt has no "router". */
 typedef struct {
     char name[48];
     int rows, columns;      /* of one expert, for "up" and "down"; a norm's gain is one row */
@@ -18,6 +19,7 @@ typedef struct {
 
 typedef struct {
     const moe_tensor *attention_norm, *qkv, *attention_out, *experts_norm, *router, *up, *down;
+    const moe_tensor *shared_up, *shared_down; /* these and the router are empty if the model has none */
 } moe_block_tensors;
 
 /* The buffers hold the gains, then the dense matrices in the order of the forward pass, then the experts.
@@ -32,6 +34,11 @@ typedef struct {
     float *weights;
     void *operands; /* the weights as reals; on the CPU, `weights` itself */
     float *gradients, *first_moments, *second_moments; /* NULL unless training */
+
+    /* Loss-free balancing's state, "router_bias". It is not trained, so it is in neither the table nor the
+     * flat buffers. */
+    moe_tensor bias_tensor;
+    float *router_bias; /* [layers, experts]; NULL without a bias rate */
 } moe_parameters;
 
 /* Builds the table for the rank at `place` in a group of `places`. It needs no device. */

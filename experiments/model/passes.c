@@ -32,10 +32,16 @@ moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *train
     const moe_model_config *config = &model->options.config;
     const moe_pass pass = whole_sequences(model, &training->batch, training);
     const size_t statistics_bytes =
-        sizeof(float) * config->layers * moe_router_statistics_count(config->experts);
+        sizeof(float) * moe_statistics_lay_out(config->layers, config->experts, config->routing).count;
     MOE_TRY(moe_inputs_upload(&pass, &training->batch));
     MOE_TRY(moe_transformer_forward(&pass));
+    if (training->wants_entropy)
+        MOE_TRY(moe_stack_measure_entropy(model->stack, pass.tokens));
     MOE_TRY(moe_stack_share_statistics(model->stack));
+    if (training->load)
+        MOE_TRY(MOE_RUN(pass.backend, count_load, .statistics = moe_stack_statistics(model->stack),
+                        .load = training->load, .layers = config->layers, .experts = config->experts,
+                        .accumulate = !training->is_first));
     MOE_TRY(moe_head_classify(&pass));
     MOE_TRY(MOE_RUN(pass.backend, sum, .values = model->losses, .count = pass.tokens,
                     .total = training->loss_sum));
@@ -87,7 +93,7 @@ moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached,
 
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts)
 {
-    const size_t count = (size_t)tokens * model->options.config.top_k;
+    const size_t count = (size_t)tokens * moe_stack_choices_each(model->stack);
     moe_choice *choices = calloc(count + 1, sizeof *choices);
     if (!choices)
         return MOE_FAIL("out of host memory for the routing of %d tokens", tokens);

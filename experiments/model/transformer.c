@@ -140,6 +140,8 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     const moe_model *model = pass->model;
     const moe_model_config *config = &model->options.config;
     const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const size_t choices = (size_t)pass->tokens * moe_stack_choices_each(model->stack);
+    const float *bias = model->parameters.router_bias;
     moe_layer_io io = {
         .tokens = pass->tokens,
         .gate = moe_operand(model, tensors->router),
@@ -147,7 +149,11 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
         .down = moe_operand(model, tensors->down),
         .x = model->blocks[layer].experts_norm.out,
         .y = model->branch,
-        .forced = pass->is_forced ? model->forced + (size_t)layer * pass->tokens * config->top_k : NULL,
+        .forced = pass->is_forced ? model->forced + layer * choices : NULL,
+        .ids = model->inputs.ids,
+        .bias = bias ? bias + (size_t)layer * config->experts : NULL,
+        .shared_up = moe_operand(model, tensors->shared_up),
+        .shared_down = moe_operand(model, tensors->shared_down),
     };
     if (!pass->training)
         return io;
@@ -156,6 +162,8 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     io.gate_gradient = moe_gradient(model, tensors->router);
     io.up_gradient = moe_gradient(model, tensors->up);
     io.down_gradient = moe_gradient(model, tensors->down);
+    io.shared_up_gradient = moe_gradient(model, tensors->shared_up);
+    io.shared_down_gradient = moe_gradient(model, tensors->shared_down);
     io.accumulate = !pass->training->is_first;
     io.balance_loss = pass->training->balance_loss;
     io.z_loss = pass->training->z_loss;

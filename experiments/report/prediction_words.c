@@ -59,7 +59,7 @@ void moe_write_measured(FILE *stream, const moe_answer *answer)
 static double token_seconds(const moe_workload *work, const moe_costs *costs)
 {
     const moe_model_config *config = &work->config;
-    return config->layers * (costs->attention + costs->router + config->top_k * costs->row) + costs->head;
+    return config->layers * (costs->attention + costs->router + work->token_rows * costs->row) + costs->head;
 }
 
 static void write_assumed_compute(FILE *stream, const moe_workload *work)

@@ -104,6 +104,9 @@ static void print_load(FILE *stream, const moe_summary *summary)
         print_load_table(stream, tally, summary->expert_ranks);
     else
         print_load_strips(stream, tally);
+    if (moe_tally_dropped_share(tally) > 0)
+        fprintf(stream, "  The capacity limit dropped %s of the assignments; the load is of the rest.\n",
+                moe_percent_words(moe_tally_dropped_share(tally)).text);
 }
 
 static void print_part(FILE *stream, const moe_summary *summary, const char *name, double seconds)

@@ -2,6 +2,7 @@
 
 #include "experiments/training/run_folder.h"
 #include "experiments/training/tensor_stream.h"
+#include "kernels/gates/table.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,38 @@ static double value_of(const moe_model_config *config, int field)
     if (fields[field].kind == REAL)
         return *(const float *)place;
     return fields[field].kind == FLAG ? *(const bool *)place : *(const int *)place;
+}
+
+/* The gate goes by name, as its row may move. */
+static moe_status write_routing(moe_hdf5_file *file, const moe_model_config *config)
+{
+    const moe_routing_policy *routing = &config->routing;
+    MOE_TRY(moe_hdf5_set_text(file, "/model", "router", moe_gate_name(routing->gate)));
+    MOE_TRY(moe_hdf5_set_number(file, "/model", "bias_rate", MOE_HDF5_FLOAT64, &routing->bias_rate));
+    MOE_TRY(
+        moe_hdf5_set_number(file, "/model", "capacity_factor", MOE_HDF5_FLOAT64, &routing->capacity_factor));
+    return moe_hdf5_set_number(file, "/model", "shared_experts", MOE_HDF5_INT32, &config->shared_experts);
+}
+
+/* A checkpoint that names no router is of a dropless softmax model with no shared experts. */
+static moe_status read_routing(moe_hdf5_file *file, moe_model_config *config)
+{
+    moe_routing_policy *routing = &config->routing;
+    char *name = NULL;
+    if (moe_hdf5_get_text(file, "/model", "router", &name) != MOE_OK)
+        return MOE_OK;
+    routing->gate = moe_routing_find_gate(name);
+    const moe_status status = routing->gate >= 0
+                                  ? MOE_OK
+                                  : MOE_REFUSE("the checkpoint's router is '%s', but this build has only %s; "
+                                               "use the build that trained it",
+                                               name, MOE_GATE_WORDS);
+    free(name);
+    MOE_TRY(status);
+    MOE_TRY(moe_hdf5_get_number(file, "/model", "bias_rate", MOE_HDF5_FLOAT64, &routing->bias_rate));
+    MOE_TRY(
+        moe_hdf5_get_number(file, "/model", "capacity_factor", MOE_HDF5_FLOAT64, &routing->capacity_factor));
+    return moe_hdf5_get_number(file, "/model", "shared_experts", MOE_HDF5_INT32, &config->shared_experts);
 }
 
 static moe_status write_config(moe_hdf5_file *file, const moe_model_config *config)
@@ -86,6 +119,7 @@ static moe_status begin_file(const char *path, moe_model *model, const moe_run_s
                              moe_hdf5_file **file)
 {
     MOE_TRY(moe_checkpoint_file_create(path, state, file));
+    MOE_TRY(write_routing(*file, &moe_model_options_of(model)->config));
     return write_config(*file, &moe_model_options_of(model)->config);
 }
 
@@ -118,6 +152,7 @@ static moe_status read_header(moe_checkpoint *checkpoint, const char *run)
     MOE_TRY(
         moe_checkpoint_file_open(path, &checkpoint->header.state, &checkpoint->options, &checkpoint->file));
     checkpoint->header.options_bytes = strlen(checkpoint->options) + 1;
+    MOE_TRY(read_routing(checkpoint->file, &checkpoint->header.config));
     return read_config(checkpoint->file, &checkpoint->header.config);
 }
 

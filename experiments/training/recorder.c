@@ -116,6 +116,7 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
     tally->state.step = result->step;
     tally->state.loss = result->loss;
     moe_tally_add_load(tally, result->load);
+    moe_tally_add_drops(tally, result->dropped);
     if (is_traced) {
         moe_rank_cost_fill(recorder->own_cost, shape.layers, shape.ranks, &result->times);
         MOE_TRY(moe_world_gather(recorder->rank->world, MOE_TEAM_ALL, recorder->own_cost,
@@ -133,7 +134,10 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
                                 .learning_rate = result->learning_rate,
                                 .seconds = result->times.end - result->times.start,
                                 .costs = is_traced ? recorder->costs : NULL,
-                                .load = result->load};
+                                .load = result->load,
+                                .dropped = result->dropped,
+                                .entropies = result->entropies,
+                                .layer_z_losses = result->layer_z_losses};
     recorder->status = moe_trace_add_step(recorder->trace, &row);
     return MOE_OK;
 }

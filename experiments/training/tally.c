@@ -33,6 +33,14 @@ void moe_tally_add_load(moe_tally *tally, const int64_t *load)
     }
 }
 
+void moe_tally_add_drops(moe_tally *tally, const int64_t *dropped)
+{
+    int64_t *sum = &tally->dropped[tally->state.step % MOE_RECENT_STEPS];
+    *sum = 0;
+    for (int index = 0; index < tally->layers * tally->experts; index++)
+        *sum += dropped[index];
+}
+
 static void add_phase(moe_tally *tally, const moe_phase_cost *phase, int ranks)
 {
     tally->traced.exchange_seconds += phase->seconds;
@@ -82,6 +90,16 @@ double moe_tally_load_share(const moe_tally *tally, int layer, int expert)
     for (int other = 0; other < tally->experts; other++)
         total += load[other];
     return ratio((double)load[expert], (double)total);
+}
+
+double moe_tally_dropped_share(const moe_tally *tally)
+{
+    int64_t dropped = 0, computed = 0;
+    for (int step = 0; step < MOE_RECENT_STEPS; step++)
+        dropped += tally->dropped[step];
+    for (int index = 0; index < tally->layers * tally->experts; index++)
+        computed += tally->load[index];
+    return ratio((double)dropped, (double)(dropped + computed));
 }
 
 int moe_tally_busiest_expert(const moe_tally *tally, int layer)

@@ -17,8 +17,9 @@ typedef struct {
     int kept_checkpoints;
     double training_seconds, evaluation_seconds, checkpoint_seconds;
 
-    int64_t *load;    /* [layers, experts] assignments in the recent steps */
-    int64_t *history; /* [MOE_RECENT_STEPS, layers, experts], a ring */
+    int64_t *load;                     /* [layers, experts] assignments in the recent steps */
+    int64_t *history;                  /* [MOE_RECENT_STEPS, layers, experts], a ring */
+    int64_t dropped[MOE_RECENT_STEPS]; /* assignments, over all layers; a ring too */
 
     /* Summed over the traced steps and all ranks. On rank 0 only. */
     struct {
@@ -34,6 +35,7 @@ void moe_tally_destroy(moe_tally *tally);
 
 /* Adds step `state.step`. */
 void moe_tally_add_load(moe_tally *tally, const int64_t *load);
+void moe_tally_add_drops(moe_tally *tally, const int64_t *dropped);
 void moe_tally_add_costs(moe_tally *tally, const moe_rank_cost *costs);
 
 /* Over the training steps alone. */
@@ -48,5 +50,8 @@ double moe_tally_communication_share(const moe_tally *tally);
 double moe_tally_load_share(const moe_tally *tally, int layer, int expert);
 double moe_tally_layer_imbalance(const moe_tally *tally, int layer);
 double moe_tally_imbalance(const moe_tally *tally);
+
+/* The part of the recent steps' assignments that a capacity limit dropped. */
+double moe_tally_dropped_share(const moe_tally *tally);
 
 int moe_tally_busiest_expert(const moe_tally *tally, int layer);

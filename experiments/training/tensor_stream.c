@@ -103,7 +103,7 @@ static moe_status move_tensor(stream *flow, moe_stored_kind kind)
 
 static moe_status allocate_staging(stream *flow, const moe_parameters *parameters)
 {
-    size_t count = 0;
+    size_t count = moe_tensor_count(&parameters->bias_tensor);
     for (int index = 0; index < parameters->tensor_count; index++) {
         const moe_tensor *tensor = &parameters->tensors[index];
         count = MAX(count, (size_t)moe_piece_rows(tensor->rows, tensor->columns) * tensor->columns);
@@ -127,6 +127,10 @@ static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_sa
             flow.values = buffers[kind] + flow.tensor->offset;
             status = move_tensor(&flow, kind);
         }
+    flow.tensor = &parameters->bias_tensor;
+    flow.values = parameters->router_bias;
+    if (status == MOE_OK && flow.values)
+        status = move_tensor(&flow, MOE_STORED_WEIGHTS);
     if (flow.staging)
         moe_device_free_host(flow.device, flow.staging);
     return status;

@@ -1,6 +1,6 @@
 #include "experiments/training/trainer.h"
 
-#include "router/router.h"
+#include "experts/statistics.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,8 +18,9 @@ static const float epsilon = 1e-8F;
 typedef struct {
     int64_t step;
     float learning_rate;
+    bool is_traced;
     moe_step_totals totals;
-    float statistics[]; /* [passes, layers, statistics of a router] */
+    float statistics[]; /* those of each pass */
 } step_report;
 
 typedef struct {
@@ -35,19 +36,34 @@ struct moe_trainer {
     int pass_sequences; /* over all ranks; the last pass may have fewer */
     int passes;
 
+    moe_statistics_layout layout;
+
     device_state *state;
+    int32_t *device_load; /* for the bias, if there is one */
     step_report *reports[UNREAD_STEPS];
     int64_t queued, read;
     bool is_finite;
 
     int32_t *sequence, *inputs, *targets, *forced;
-    int64_t *load;
+    int64_t *load, *dropped;
+    double *layer_z_losses, *entropies;
 };
 
-static size_t statistics_offset(const moe_trainer *trainer, int pass, int layer)
+static moe_status allocate_loads(moe_trainer *trainer)
 {
-    return ((size_t)pass * trainer->config.layers + layer) *
-           moe_router_statistics_count(trainer->config.experts);
+    const moe_model_config *config = &trainer->config;
+    const size_t count = (size_t)config->layers * config->experts;
+    trainer->layout = moe_statistics_lay_out(config->layers, config->experts, config->routing);
+    trainer->load = calloc(count, sizeof(int64_t));
+    trainer->dropped = calloc(count, sizeof(int64_t));
+    trainer->layer_z_losses = calloc(config->layers, sizeof(double));
+    trainer->entropies = calloc(config->layers, sizeof(double));
+    if (!trainer->load || !trainer->dropped || !trainer->layer_z_losses || !trainer->entropies)
+        return MOE_FAIL("out of host memory for the experts' load");
+    if (config->routing.bias_rate == 0)
+        return MOE_OK;
+    return moe_device_allocate(trainer->rank->device, count * sizeof(int32_t),
+                               (void **)&trainer->device_load);
 }
 
 static moe_status allocate(moe_trainer *trainer, int micro_batch)
@@ -55,17 +71,17 @@ static moe_status allocate(moe_trainer *trainer, int micro_batch)
     const moe_model_config *config = &trainer->config;
     moe_device *device = trainer->rank->device;
     const size_t tokens = (size_t)micro_batch * config->context;
-    const size_t forced = trainer->options.forced_routing ? tokens * config->layers * config->top_k : 1;
+    const size_t forced =
+        trainer->options.forced_routing ? tokens * config->layers * moe_model_choices_each(config, true) : 1;
     trainer->sequence = calloc(config->context + 1, sizeof(int32_t));
     trainer->inputs = calloc(tokens, sizeof(int32_t));
     trainer->targets = calloc(tokens, sizeof(int32_t));
     trainer->forced = calloc(forced, sizeof(int32_t));
-    trainer->load = calloc((size_t)config->layers * config->experts, sizeof(int64_t));
-    if (!trainer->sequence || !trainer->inputs || !trainer->targets || !trainer->forced || !trainer->load)
+    if (!trainer->sequence || !trainer->inputs || !trainer->targets || !trainer->forced)
         return MOE_FAIL("out of host memory for a batch of %zu tokens", tokens);
 
-    const size_t report_bytes =
-        sizeof(step_report) + statistics_offset(trainer, trainer->passes, 0) * sizeof(float);
+    MOE_TRY(allocate_loads(trainer));
+    const size_t report_bytes = sizeof(step_report) + trainer->passes * trainer->layout.count * sizeof(float);
     for (int index = 0; index < UNREAD_STEPS; index++)
         MOE_TRY(moe_device_allocate_host(device, report_bytes, (void **)&trainer->reports[index]));
     MOE_TRY(moe_device_allocate(device, sizeof *trainer->state, (void **)&trainer->state));
@@ -118,6 +134,7 @@ void moe_trainer_destroy(moe_trainer *trainer)
     if (!trainer)
         return;
     moe_device_free(trainer->rank->device, trainer->state);
+    moe_device_free(trainer->rank->device, trainer->device_load);
     for (int index = 0; index < UNREAD_STEPS; index++)
         if (trainer->reports[index])
             moe_device_free_host(trainer->rank->device, trainer->reports[index]);
@@ -126,6 +143,9 @@ void moe_trainer_destroy(moe_trainer *trainer)
     free(trainer->targets);
     free(trainer->forced);
     free(trainer->load);
+    free(trainer->dropped);
+    free(trainer->layer_z_losses);
+    free(trainer->entropies);
     free(trainer);
 }
 
@@ -153,7 +173,7 @@ static moe_status read_batch(moe_trainer *trainer, int64_t step, int first, int 
     *batch = (moe_batch){.inputs = trainer->inputs, .targets = trainer->targets, .sequences = sequences};
     if (!options->forced_routing)
         return MOE_OK;
-    const size_t choices = context * trainer->config.top_k;
+    const size_t choices = context * moe_model_choices_each(&trainer->config, true);
     for (size_t layer = 0; layer < (size_t)trainer->config.layers; layer++)
         memcpy(trainer->forced + layer * sequences * choices,
                options->forced_routing + (layer * options->batch + first) * choices,
@@ -182,7 +202,9 @@ static moe_status queue_pass(moe_trainer *trainer, step_report *report, int inde
         .is_first = index == 0,
         .is_last = index == trainer->passes - 1,
         .loss_sum = &trainer->state->totals.loss_sum,
-        .statistics = report->statistics + statistics_offset(trainer, index, 0),
+        .statistics = report->statistics + index * trainer->layout.count,
+        .wants_entropy = report->is_traced,
+        .load = trainer->device_load,
     };
     MOE_TRY(read_batch(trainer, report->step, first, end - begin, &pass.batch));
     return moe_model_train_pass(trainer->model, &pass);
@@ -224,6 +246,18 @@ static moe_status queue_update(moe_trainer *trainer, const step_report *report)
                    .correction2 = (float)(1 - pow(options->beta2, (double)report->step)));
 }
 
+/* It follows the optimiser, which halts on a step that is not finite. */
+static moe_status queue_bias_update(const moe_trainer *trainer)
+{
+    const moe_model_config *config = &trainer->config;
+    if (!trainer->device_load)
+        return MOE_OK;
+    return MOE_RUN(trainer->rank->backend, update_bias, .load = trainer->device_load,
+                   .bias = moe_model_parameters(trainer->model)->router_bias,
+                   .halted = &trainer->state->halted, .layers = config->layers, .experts = config->experts,
+                   .rate = (float)config->routing.bias_rate);
+}
+
 moe_status moe_trainer_queue_step(moe_trainer *trainer, int64_t step, float learning_rate, bool traced)
 {
     const moe_rank *rank = trainer->rank;
@@ -233,33 +267,56 @@ moe_status moe_trainer_queue_step(moe_trainer *trainer, int64_t step, float lear
     step_report *report = trainer->reports[trainer->queued++ % UNREAD_STEPS];
     report->step = step;
     report->learning_rate = learning_rate;
+    report->is_traced = traced;
 
     MOE_TRY(moe_timeline_open_page(rank->timeline, traced));
     MOE_TRY(moe_device_fill(rank->device, totals, 0, sizeof *totals));
     for (int pass = 0; pass < trainer->passes; pass++)
         MOE_TRY(queue_pass(trainer, report, pass));
     MOE_TRY(queue_update(trainer, report));
+    MOE_TRY(queue_bias_update(trainer));
     MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, &report->totals, totals, sizeof *totals));
     return moe_timeline_close_page(rank->timeline);
+}
+
+static void add_up_router(moe_trainer *trainer, const step_report *report, int layer, moe_step_result *result)
+{
+    const moe_model_config *config = &trainer->config;
+    const size_t first = (size_t)layer * config->experts;
+    const bool is_learnt = moe_routing_is_learnt(config->routing, config->experts);
+    double z_loss = 0, entropy = 0;
+    for (int pass = 0; pass < trainer->passes; pass++) {
+        const int sequences = sequences_in_pass(trainer, pass);
+        const int64_t tokens = (int64_t)sequences * config->context;
+        const double weight = (double)sequences / trainer->options.batch;
+        const float *all = report->statistics + pass * trainer->layout.count;
+        const float *statistics = all + (size_t)layer * moe_router_statistics_count(config->experts);
+        result->balance_loss += weight / config->layers *
+                                moe_router_balance_loss(statistics, config->experts, config->top_k, tokens);
+        z_loss += weight * moe_router_z_loss(statistics, config->experts, tokens);
+        if (report->is_traced) /* a hash shares a token evenly among its experts */
+            entropy += weight * (is_learnt ? all[trainer->layout.entropies + layer] / (double)tokens
+                                           : log(config->top_k));
+        for (int expert = 0; expert < config->experts; expert++) {
+            const int64_t dropped = config->routing.capacity_factor > 0
+                                        ? (int64_t)all[trainer->layout.dropped + first + expert]
+                                        : 0;
+            trainer->load[first + expert] += (int64_t)statistics[expert] - dropped;
+            trainer->dropped[first + expert] += dropped;
+        }
+    }
+    result->z_loss += z_loss / config->layers;
+    trainer->layer_z_losses[layer] = z_loss;
+    trainer->entropies[layer] = report->is_traced ? entropy : NAN;
 }
 
 static void add_up_routers(moe_trainer *trainer, const step_report *report, moe_step_result *result)
 {
     const moe_model_config *config = &trainer->config;
     memset(trainer->load, 0, sizeof(int64_t) * config->layers * config->experts);
-    for (int pass = 0; pass < trainer->passes; pass++) {
-        const int sequences = sequences_in_pass(trainer, pass);
-        const int64_t tokens = (int64_t)sequences * config->context;
-        const double weight = (double)sequences / trainer->options.batch / config->layers;
-        for (int layer = 0; layer < config->layers; layer++) {
-            const float *statistics = report->statistics + statistics_offset(trainer, pass, layer);
-            result->balance_loss +=
-                weight * moe_router_balance_loss(statistics, config->experts, config->top_k, tokens);
-            result->z_loss += weight * moe_router_z_loss(statistics, config->experts, tokens);
-            for (int expert = 0; expert < config->experts; expert++)
-                trainer->load[layer * config->experts + expert] += (int64_t)statistics[expert];
-        }
-    }
+    memset(trainer->dropped, 0, sizeof(int64_t) * config->layers * config->experts);
+    for (int layer = 0; layer < config->layers; layer++)
+        add_up_router(trainer, report, layer, result);
 }
 
 moe_status moe_trainer_read_step(moe_trainer *trainer, moe_step_result *result)
@@ -267,8 +324,12 @@ moe_status moe_trainer_read_step(moe_trainer *trainer, moe_step_result *result)
     if (trainer->read == trainer->queued)
         return MOE_FAIL("a step was read before it was queued");
     const step_report *report = trainer->reports[trainer->read++ % UNREAD_STEPS];
-    *result = (moe_step_result){
-        .step = report->step, .learning_rate = report->learning_rate, .load = trainer->load};
+    *result = (moe_step_result){.step = report->step,
+                                .learning_rate = report->learning_rate,
+                                .load = trainer->load,
+                                .dropped = trainer->dropped,
+                                .layer_z_losses = trainer->layer_z_losses,
+                                .entropies = trainer->entropies};
     MOE_TRY(moe_timeline_read_page(trainer->rank->timeline, &result->times));
     result->loss = report->totals.loss_sum / ((double)trainer->options.batch * trainer->config.context);
     result->gradient_norm = sqrt((double)report->totals.gradient_squares);

@@ -24,9 +24,12 @@ typedef struct {
     double balance_loss, z_loss; /* without their coefficients, averaged over layers */
     double gradient_norm;        /* before clipping */
     double learning_rate;
-    bool is_finite;      /* if not, neither this step nor any later one changes the weights */
-    const int64_t *load; /* [layers, experts] assignments over all ranks; valid until the next result */
-    moe_page times;      /* this rank's; parts and transfers only if the step was traced */
+    bool is_finite; /* if not, neither this step nor any later one changes the weights */
+    /* These four are valid until the next result. */
+    const int64_t *load, *dropped; /* [layers, experts] assignments computed and dropped, over all ranks */
+    const double *layer_z_losses;  /* [layers] */
+    const double *entropies;       /* [layers], in nats a token; NaN unless the step was traced */
+    moe_page times;                /* this rank's; parts and transfers only if the step was traced */
 } moe_step_result;
 
 typedef struct moe_trainer moe_trainer;

@@ -27,6 +27,16 @@
     X(route_gives_distinct_experts_for_nan_or_equal_logits) \
     X(route_backward_matches_reference)                     \
     X(route_reference_has_the_right_slope)                  \
+    X(gate_matches_reference)                               \
+    X(gate_gives_valid_choices_for_nan_or_equal_logits)     \
+    X(gate_slopes_match_finite_differences)                 \
+    X(gate_backward_matches_finite_differences)             \
+    X(gate_entropy_matches_reference)                       \
+    X(drop_excess_keeps_each_experts_first_choices)         \
+    X(count_load_adds_up_passes)                            \
+    X(update_bias_steps_against_the_load_unless_halted)     \
+    X(swiglu_matches_reference)                             \
+    X(swiglu_backward_matches_finite_differences)           \
     X(count_traffic_matches_reference)                      \
     X(sort_choices_is_stable)                               \
     X(pack_matches_reference)                               \

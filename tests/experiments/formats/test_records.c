@@ -60,6 +60,7 @@ static void write_trace(const char *path, int ranks, int first_step, int last_st
                                        .resumed_step = first_step - 1};
     const size_t cost_bytes = moe_rank_cost_bytes(LAYERS, ranks);
     const int64_t load[LAYERS * EXPERTS] = {0};
+    const double by_layer[LAYERS] = {0};
     char *costs = calloc(ranks, cost_bytes);
     moe_trace *trace = NULL;
     EXPECT_OK(moe_trace_create(path, &options, &trace));
@@ -75,8 +76,12 @@ static void write_trace(const char *path, int ranks, int first_step, int last_st
                                    .transfer_count = 3};
             moe_rank_cost_fill((void *)(costs + rank * cost_bytes), LAYERS, ranks, &page);
         }
-        EXPECT_OK(
-            moe_trace_add_step(trace, &(moe_trace_step){.step = step, .costs = (void *)costs, .load = load}));
+        EXPECT_OK(moe_trace_add_step(trace, &(moe_trace_step){.step = step,
+                                                              .costs = (void *)costs,
+                                                              .load = load,
+                                                              .dropped = load,
+                                                              .entropies = by_layer,
+                                                              .layer_z_losses = by_layer}));
     }
     EXPECT_OK(moe_trace_close(trace, MOE_OK));
     free(costs);

@@ -47,6 +47,27 @@ TO_FIRST_RANK = Case(experts=16, force=lambda case: np.array([1, 0]))
 TO_LAST_RANK = Case(experts=16, batch=11, dropout=0.1, force=lambda case: np.array([14, 15]))
 ACCUMULATION = Case(batch=11, pass_sequences=4, balance_loss=0, dropout=0.1)
 
+# tests/peers holds each of these to PyTorch too.
+ROUTERS = {
+    "sigmoid": Case(router="sigmoid"),
+    "sigmoid_top_1": Case(router="sigmoid", top_k=1, balance_loss=0, z_loss=0),
+    "softmax_with_bias": Case(bias_rate=0.01),
+    "sigmoid_with_bias_and_accumulation": Case(
+        router="sigmoid", bias_rate=0.01, batch=11, pass_sequences=4, balance_loss=0
+    ),
+    "sinkhorn": Case(router="sinkhorn"),
+    "sinkhorn_top_1_on_one_sequence": Case(router="sinkhorn", top_k=1, batch=1, context=70),
+    "expert_choice": Case(router="expert-choice"),
+    "expert_choice_of_40": Case(router="expert-choice", experts=40, top_k=30, expert_width=8, batch=2),
+    "expert_choice_with_accumulation": Case(
+        router="expert-choice", experts=19, top_k=1, batch=11, pass_sequences=4, balance_loss=0
+    ),
+    "hash": Case(router="hash", top_k=3),
+    "shared_experts": Case(shared_experts=2, batch=2),
+    "shared_experts_with_accumulation": Case(shared_experts=1, batch=11, pass_sequences=4, balance_loss=0),
+    "dense": Case(experts=1, top_k=1),
+}
+
 # Their loss and gradients must be those of one CPU rank.
 AGREEING = {
     "plain": Case(),
@@ -65,13 +86,27 @@ AGREEING = {
     "groups_of_two_with_accumulation": replace(ACCUMULATION, expert_ranks=2),
     "groups_of_two_to_last_rank": replace(TO_LAST_RANK, expert_ranks=2),
     "groups_of_one": Case(expert_ranks=1),
+    **ROUTERS,
 }
 
 # With every expert chosen, bf16's rounding cannot change the routing.
 SCORED = Case(top_k=8, kv_heads=1, batch=1, scored=(4, 5, 6, 23))
 ADAMW = Case(steps=3, learning_rate=0.01, weight_decay=0.5, clip=0.25)
 
+# A limit applies to each rank's own tokens, so these depend on the ranks. The first is 10 tokens on one rank,
+# all of which want the same two of four experts.
+LIMITED = {
+    "capacity_of_five": Case(
+        experts=4, batch=1, context=10, capacity_factor=1, force=lambda case: np.array([0, 3])
+    ),
+    "capacity": Case(capacity_factor=0.9),
+    "capacity_with_bias": Case(router="sigmoid", bias_rate=0.01, capacity_factor=0.5, expert_ranks=1),
+}
+
 OTHERS = {
+    **LIMITED,
+    "zeroed_capacity": replace(LIMITED["capacity"], is_poisoned=False),
+    "bias_not_finite": Case(steps=3, queued_ahead=3, bias_rate=0.01, edit=nan_token_in_step_two),
     "free_routing": Case(),
     "zeroed": Case(is_poisoned=False),
     "zeroed_to_first_rank": replace(TO_FIRST_RANK, is_poisoned=False),

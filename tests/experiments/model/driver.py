@@ -28,6 +28,10 @@ class Case:
     experts: int = 8
     expert_width: int = 72
     top_k: int = 2
+    router: str = "softmax"
+    shared_experts: int = 0
+    bias_rate: float = 0  # with one, the bias starts as `bias` gives it
+    capacity_factor: float = 0
     tied_embeddings: bool = False
 
     use: int = TRAINING
@@ -53,11 +57,19 @@ class Case:
 
     # Changes the weights and the tokens in place.
     edit: Callable[[Tensors, Array], None] | None = None
-    # Gives experts that broadcast to [steps, layers, batch * context, top_k].
+    # Gives experts that broadcast to [steps, layers, batch * context, choices_each].
     force: Callable[["Case"], Array] | None = None
 
     def micro_batch(self, ranks: int) -> int:
         return -(-(self.pass_sequences or self.batch) // ranks)
+
+    def choices_each(self) -> int:
+        """In training."""
+        return self.experts if self.router == "expert-choice" else self.top_k
+
+    def bias(self) -> Array:
+        """[layers, experts], large enough to change many choices."""
+        return np.random.default_rng(2).normal(0, 0.05, (self.layers, self.experts)).astype(np.float32)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         width, head_size = self.width, self.width // self.heads
@@ -74,6 +86,10 @@ class Case:
                 "up": (self.experts, 2 * self.expert_width, width),
                 "down": (self.experts, width, self.expert_width),
             }
+            if self.router == "hash" or self.experts == 1:
+                del block["router"]
+            if hidden := self.shared_experts * self.expert_width:
+                block |= {"shared_up": (2 * hidden, width), "shared_down": (width, hidden)}
             shapes |= {f"layers.{layer}.{name}": shape for name, shape in block.items()}
         return shapes
 
@@ -101,10 +117,10 @@ class Case:
     def write(self, folder: Path, ranks: int) -> None:
         folder.mkdir(parents=True)
         weights, tokens = self.inputs()
-        for name, values in (weights | {"tokens": tokens}).items():
+        for name, values in (weights | {"tokens": tokens, "router_bias": self.bias()}).items():
             values.tofile(folder / name)
         if self.force:
-            shape = (self.steps, self.layers, self.batch * self.context, self.top_k)
+            shape = (self.steps, self.layers, self.batch * self.context, self.choices_each())
             np.broadcast_to(self.force(self), shape).astype(np.int32).tofile(folder / "forced")
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("edit", "force")}
         settings |= {"micro_batch": self.micro_batch(ranks), "is_forced": self.force is not None}
@@ -136,6 +152,18 @@ class Result:
         """[steps, layers, experts]"""
         return self._shared("load", np.int64).reshape(-1, self.case.layers, self.case.experts)
 
+    def dropped(self) -> Array:
+        """[steps, layers, experts]"""
+        return self._shared("dropped", np.int64).reshape(-1, self.case.layers, self.case.experts)
+
+    def bias(self) -> Array:
+        """[dumps, layers, experts]"""
+        return self._shared("bias", np.float32).reshape(-1, self.case.layers, self.case.experts)
+
+    def by_layer(self, name: str) -> Array:
+        """The first step's "entropies" or "z_losses"."""
+        return self._shared(name, np.float64)[: self.case.layers]
+
     def tensors(self, buffer: str, dump: int = 0) -> Tensors:
         """There is a dump after each step, and for the weights one before them all."""
         shapes = self.case.shapes()
@@ -151,7 +179,7 @@ class Result:
     def _by_token(self, name: str, dtype: type, dump: int) -> Array:
         case = self.case
         assert not case.pass_sequences, "only the latest pass is dumped"
-        columns = case.experts if name == "logits" else case.top_k
+        columns = case.experts if name == "logits" else case.choices_each()
         shape = (-1, case.layers, case.micro_batch(self.ranks) * case.context, columns)
         shares = np.array_split(np.arange(case.batch), self.ranks)
         parts = [
@@ -161,7 +189,7 @@ class Result:
         return np.concatenate(parts, axis=1)
 
     def routing(self, dump: int = 0) -> Array:
-        """[layers, batch * context, top_k]"""
+        """[layers, batch * context, choices_each]"""
         return self._by_token("routing", np.int32, dump)
 
     def logits(self, dump: int = 0) -> Array:

@@ -35,6 +35,11 @@ static int integer(const job *j, const char *name)
     return (int)number(j, name);
 }
 
+static int choices_each(const job *j)
+{
+    return moe_model_choices_each(&j->config, integer(j, "use") == MOE_USE_TRAINING);
+}
+
 static moe_status read_input(const job *j, const char *name, size_t first_byte, void *data, size_t bytes)
 {
     char path[PATH_MAX];
@@ -76,7 +81,7 @@ static moe_status dump(const job *j, const char *name, const float *values, size
     return status;
 }
 
-static moe_status load_tensor(const job *j, const moe_tensor *tensor)
+static moe_status load_tensor(const job *j, const moe_tensor *tensor, float *buffer)
 {
     const size_t bytes = moe_tensor_count(tensor) * sizeof(float);
     float *values = malloc(bytes);
@@ -84,7 +89,7 @@ static moe_status load_tensor(const job *j, const moe_tensor *tensor)
         values ? read_input(j, tensor->name, bytes / tensor->held * tensor->first_expert, values, bytes)
                : MOE_FAIL("out of memory");
     if (status == MOE_OK)
-        status = copy_now(j, j->model->parameters.weights + tensor->offset, values, bytes);
+        status = copy_now(j, buffer + tensor->offset, values, bytes);
     free(values);
     return status;
 }
@@ -99,8 +104,10 @@ static moe_status set_weights(const job *j)
         json_array_append_new(table,
                               json_pack("[siiI]", t->name, t->first_expert, t->held, (json_int_t)t->offset));
         if (!integer(j, "draws_weights"))
-            MOE_TRY(load_tensor(j, t));
+            MOE_TRY(load_tensor(j, t, parameters->weights));
     }
+    if (parameters->router_bias)
+        MOE_TRY(load_tensor(j, &parameters->bias_tensor, parameters->router_bias));
     MOE_TRY(integer(j, "draws_weights") ? moe_parameters_initialise(parameters, j->rank->backend, 7)
                                         : moe_parameters_refresh(parameters, j->rank->backend));
     return dump(j, "weights", parameters->weights, parameters->count);
@@ -134,10 +141,12 @@ static moe_status dump_routers(const job *j)
         int unsaved = 0;
         moe_stack_count_rounds(j->model->stack, layer, &count, &unsaved);
         json_array_append_new(rounds, json_pack("[ii]", count, unsaved));
-        MOE_TRY(dump(j, "logits", j->model->stack->layers[layer].router.logits, tokens * j->config.experts));
+        if (j->model->stack->logits)
+            MOE_TRY(
+                dump(j, "logits", j->model->stack->layers[layer].router.logits, tokens * j->config.experts));
     }
     MOE_TRY(moe_model_read_routing(j->model, (int)tokens, j->routing));
-    return dump_host(j, "routing", j->routing, sizeof(int32_t) * j->config.layers * tokens * j->config.top_k);
+    return dump_host(j, "routing", j->routing, sizeof(int32_t) * j->config.layers * tokens * choices_each(j));
 }
 
 /* What the latest pass left on its way to the experts: the choices that the last layer packed, and for each
@@ -153,7 +162,7 @@ static moe_status dump_wire(const job *j)
     if (!stack->shape.loopback)
         return MOE_OK;
     const size_t words =
-        (size_t)stack->layers[0].rounds[0].tokens * j->config.top_k * sizeof(moe_choice) / sizeof(float);
+        (size_t)stack->layers[0].rounds[0].tokens * choices_each(j) * sizeof(moe_choice) / sizeof(float);
     return dump(j, "packed_choices", (const float *)stack->scratch.packed_choices, words);
 }
 
@@ -164,6 +173,8 @@ static moe_status dump_state(const job *j)
     MOE_TRY(dump(j, "gradients", parameters->gradients, parameters->count));
     MOE_TRY(dump(j, "first_moments", parameters->first_moments, parameters->count));
     MOE_TRY(dump(j, "second_moments", parameters->second_moments, parameters->count));
+    if (parameters->router_bias)
+        MOE_TRY(dump(j, "bias", parameters->router_bias, moe_tensor_count(&parameters->bias_tensor)));
     MOE_TRY(dump_wire(j));
     return dump_routers(j);
 }
@@ -174,6 +185,9 @@ static moe_status read_step(const job *j, moe_trainer *trainer)
     MOE_TRY(moe_trainer_read_step(trainer, &r));
     const double scalars[] = {r.loss, r.balance_loss, r.z_loss, r.gradient_norm, r.is_finite};
     MOE_TRY(dump_host(j, "scalars", scalars, sizeof scalars));
+    MOE_TRY(dump_host(j, "entropies", r.entropies, sizeof *r.entropies * j->config.layers));
+    MOE_TRY(dump_host(j, "z_losses", r.layer_z_losses, sizeof *r.layer_z_losses * j->config.layers));
+    MOE_TRY(dump_host(j, "dropped", r.dropped, sizeof *r.dropped * j->config.layers * j->config.experts));
     return dump_host(j, "load", r.load, sizeof *r.load * j->config.layers * j->config.experts);
 }
 
@@ -181,7 +195,7 @@ static moe_status read_step(const job *j, moe_trainer *trainer)
 static moe_status run_steps(const job *j, moe_trainer *trainer)
 {
     const size_t forced_bytes =
-        sizeof(int32_t) * j->config.layers * integer(j, "batch") * j->config.context * j->config.top_k;
+        sizeof(int32_t) * j->config.layers * integer(j, "batch") * j->config.context * choices_each(j);
     for (int step = 1; step <= integer(j, "steps"); step++) {
         if (integer(j, "is_forced"))
             MOE_TRY(read_input(j, "forced", (step - 1) * forced_bytes, j->forced, forced_bytes));
@@ -282,6 +296,11 @@ static moe_status run_model(job *j)
                                    .expert_width = integer(j, "expert_width"),
                                    .top_k = integer(j, "top_k"),
                                    .tied_embeddings = integer(j, "tied_embeddings")};
+    j->config.shared_experts = integer(j, "shared_experts");
+    j->config.routing = (moe_routing_policy){
+        .gate = moe_routing_find_gate(json_string_value(json_object_get(j->settings, "router"))),
+        .bias_rate = number(j, "bias_rate"),
+        .capacity_factor = number(j, "capacity_factor")};
     MOE_TRY(moe_model_config_complete(&j->config));
     const moe_model_options options = {.config = j->config,
                                        .use = (moe_model_use)integer(j, "use"),
@@ -293,10 +312,10 @@ static moe_status run_model(job *j)
         j->model->logit_tokens = integer(j, "logit_tokens");
 
     const size_t token_count = (size_t)integer(j, "steps") * integer(j, "batch") * (j->config.context + 1);
-    const size_t choices_each = (size_t)j->config.layers * j->config.context * j->config.top_k;
+    const size_t sequence_choices = (size_t)j->config.layers * j->config.context * choices_each(j);
     j->tokens = calloc(token_count, sizeof(int32_t));
-    j->forced = calloc(choices_each * integer(j, "batch"), sizeof(int32_t));
-    j->routing = calloc(choices_each * options.sequences, sizeof(int32_t));
+    j->forced = calloc(sequence_choices * integer(j, "batch"), sizeof(int32_t));
+    j->routing = calloc(sequence_choices * options.sequences, sizeof(int32_t));
     if (!j->tokens || !j->forced || !j->routing)
         return MOE_FAIL("out of memory");
     MOE_TRY(read_input(j, "tokens", 0, j->tokens, token_count * sizeof(int32_t)));

@@ -4,6 +4,7 @@ One launch runs all the cases for a number of ranks, and the tests read its resu
 rank, which tests/peers holds to transformers. A GPU replays the reference's routing.
 """
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -111,8 +112,10 @@ def test_loss_and_every_gradient_equal_one_ranks(world: Launch, reference: Launc
     for scalar in ("z_loss", "gradient_norm", *(["balance_loss"] if result.case.balance_loss else [])):
         assert result.scalars()[scalar] == pytest.approx(expected.scalars()[scalar], rel=TOLERANCE), scalar
     choices = reference[f"{name}_routing"].routing()
-    counted = [np.bincount(layer.ravel(), minlength=result.case.experts) for layer in choices]
+    counted = [np.bincount(layer[layer >= 0], minlength=result.case.experts) for layer in choices]
     np.testing.assert_array_equal(result.load()[0], counted)
+    for by_layer in ("entropies", "z_losses"):
+        assert result.by_layer(by_layer) == pytest.approx(expected.by_layer(by_layer), rel=TOLERANCE)
 
 
 def test_routing_differs_from_one_ranks_only_at_near_ties(world: Launch, reference: Launch) -> None:
@@ -160,7 +163,8 @@ def test_an_expert_that_loses_its_rows_gets_a_gradient_of_exactly_zero(world: La
 
 
 @pytest.mark.parametrize(
-    ("poisoned", "zeroed"), [("plain", "zeroed"), ("to_first_rank", "zeroed_to_first_rank")]
+    ("poisoned", "zeroed"),
+    [("plain", "zeroed"), ("capacity", "zeroed_capacity"), ("to_first_rank", "zeroed_to_first_rank")],
 )
 def test_buffers_full_of_nan_give_the_same_bits_as_zeroed_ones(
     world: Launch, poisoned: str, zeroed: str
@@ -238,6 +242,56 @@ def test_a_non_finite_step_and_the_one_queued_after_it_change_nothing(world: Lau
     assert_same_bits(result.tensors("weights", 2), result.tensors("weights", 1))
     for moments in ("first_moments", "second_moments"):
         assert_same_bits(result.tensors(moments, 1), result.tensors(moments, 0))
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax_with_bias", "sigmoid_with_bias_and_accumulation", "capacity_with_bias"]
+)
+def test_the_bias_steps_against_the_choices_of_all_ranks_and_passes(world: Launch, name: str) -> None:
+    result = result_of(world, name)
+    chosen = result.load()[0] + result.dropped()[0]
+    direction = np.sign(chosen.mean(axis=-1, keepdims=True) - chosen).astype(np.float32)
+    assert {-1, 1} <= set(direction.ravel())
+    np.testing.assert_array_equal(result.bias()[0], result.case.bias() + np.float32(0.01) * direction)
+
+
+def test_a_non_finite_step_and_the_one_after_it_leave_the_bias_alone(world: Launch) -> None:
+    result = result_of(world, "bias_not_finite")
+    after_first, after_third = result.bias()
+    assert (after_first != result.case.bias()).any()
+    np.testing.assert_array_equal(after_third, after_first)
+
+
+def test_10_tokens_and_top_2_of_4_at_capacity_1_keep_5_for_an_expert(world: Launch) -> None:
+    result = result_of(world, "capacity_of_five")
+    assert result.load()[0].tolist() == result.dropped()[0].tolist() == [[5, 0, 0, 5]] * 2
+
+
+@pytest.mark.parametrize("name", ["capacity", "capacity_with_bias"])
+def test_each_rank_drops_what_passes_its_own_capacity(world: Launch, name: str) -> None:
+    result = result_of(world, name)
+    case = result.case
+    kept, chosen = np.zeros((2, case.layers, case.experts), int)
+    by_sequence = result.routing().reshape(case.layers, case.batch, -1)
+    for own in np.array_split(by_sequence, world.ranks, axis=1):
+        counts = np.array([np.bincount(layer.ravel(), minlength=case.experts) for layer in own])
+        chosen += counts
+        kept += np.minimum(counts, math.ceil(own[0].size * case.capacity_factor / case.experts))
+    assert (kept < chosen).any()
+    np.testing.assert_array_equal(result.load()[0], kept)
+    np.testing.assert_array_equal(result.dropped()[0], chosen - kept)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="tests/peers holds the CPU's drops to PyTorch")
+def test_gradients_with_drops_equal_those_of_as_many_cpu_ranks(world: Launch, launcher: Launcher) -> None:
+    result = result_of(world, "capacity")
+    expected = launcher({"capacity": replaying(result.case, result.routing())}, world.ranks)["capacity"]
+    assert_close(result.tensors("gradients"), expected.tensors("gradients"), TOLERANCE)
+
+
+def test_experts_that_choose_give_a_token_from_none_to_many_of_them(reference: Launch) -> None:
+    assert {0, 1, 2, 3, 4} <= set((reference["expert_choice"].routing() >= 0).sum(axis=-1).ravel())
+    assert (reference["expert_choice_of_40"].routing() >= 0).sum(axis=-1).max() > 32  # top-k's limit
 
 
 def test_experts_start_different_and_the_same_as_on_one_rank(world: Launch, reference: Launch) -> None:

@@ -1,0 +1,47 @@
+#include "experts/shared.h"
+
+static moe_swiglu_args activation_of(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    return (moe_swiglu_args){.gate_up = stack->layers[layer].shared_gate_up,
+                             .hidden = stack->scratch.shared_hidden,
+                             .tokens = io->tokens,
+                             .columns = stack->shape.shared_experts * stack->shape.expert_width};
+}
+
+moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    moe_backend *backend = stack->rank->backend;
+    const moe_swiglu_args activation = activation_of(stack, layer, io);
+    const int width = stack->shape.width;
+    if (activation.columns == 0)
+        return MOE_OK;
+    MOE_TRY(MOE_RUN(backend, matmul, .a = io->x, .b = io->shared_up, .b_transposed = true,
+                    .c = activation.gate_up, .rows = io->tokens, .columns = 2 * activation.columns,
+                    .depth = width));
+    MOE_TRY(backend->kernels->swiglu(backend, &activation));
+    return MOE_RUN(backend, matmul, .a = activation.hidden, .b = io->shared_down, .b_transposed = true,
+                   .c = io->y, .rows = io->tokens, .columns = width, .depth = activation.columns,
+                   .accumulate = true);
+}
+
+moe_status moe_shared_backward(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    moe_backend *backend = stack->rank->backend;
+    const moe_swiglu_args activation = activation_of(stack, layer, io);
+    const int width = stack->shape.width;
+    const int columns = activation.columns;
+    if (columns == 0)
+        return MOE_OK;
+    MOE_TRY(backend->kernels->swiglu(backend, &activation));
+    MOE_TRY(MOE_RUN(backend, matmul, .a = io->y_gradient, .a_transposed = true, .b = activation.hidden,
+                    .c = io->shared_down_gradient, .c_is_float = true, .rows = width, .columns = columns,
+                    .depth = io->tokens, .accumulate = io->accumulate));
+    MOE_TRY(MOE_RUN(backend, matmul, .a = io->y_gradient, .b = io->shared_down, .c = activation.hidden,
+                    .rows = io->tokens, .columns = columns, .depth = width));
+    MOE_TRY(backend->kernels->swiglu_backward(backend, &activation));
+    MOE_TRY(MOE_RUN(backend, matmul, .a = activation.gate_up, .a_transposed = true, .b = io->x,
+                    .c = io->shared_up_gradient, .c_is_float = true, .rows = 2 * columns, .columns = width,
+                    .depth = io->tokens, .accumulate = io->accumulate));
+    return MOE_RUN(backend, matmul, .a = activation.gate_up, .b = io->shared_up, .c = io->x_gradient,
+                   .rows = io->tokens, .columns = width, .depth = 2 * columns, .accumulate = true);
+}

@@ -1,0 +1,33 @@
+/* How a model routes, and what follows from that without a device: see docs/routers.md. */
+#pragma once
+
+#include "kernels/gate_args.h"
+#include "runtime/status.h"
+
+/* All zeros is dropless softmax routing. */
+typedef struct {
+    int gate;               /* a row of kernels/gates/table.h */
+    double bias_rate;       /* 0 for no bias */
+    double capacity_factor; /* 0 for no limit */
+} moe_routing_policy;
+
+/* Refuses settings that contradict each other, naming the option to change. */
+moe_status moe_routing_check(moe_routing_policy policy);
+
+/* Outside training, no selection looks at other tokens. A lone expert needs no gate, so it is hashed to. */
+moe_selection moe_routing_selection(moe_routing_policy policy, int experts, bool is_training);
+
+/* Whether there are logits, and a matrix to make them. */
+bool moe_routing_is_learnt(moe_routing_policy policy, int experts);
+
+/* The entries in a token's row of choices: top_k, or one for each expert where the experts choose. */
+int moe_routing_choices_each(moe_routing_policy policy, int experts, int top_k, bool is_training);
+
+/* The most choices that an expert keeps of one rank's pass, under a capacity limit. */
+int moe_routing_capacity(moe_routing_policy policy, int tokens, int experts, int top_k);
+
+/* The tokens that each expert takes of a training pass where the experts choose, and otherwise 0. */
+int moe_routing_quota(moe_routing_policy policy, int tokens, int length, int experts, int top_k);
+
+/* The row of a gate's name, or -1. */
+int moe_routing_find_gate(const char *name);
