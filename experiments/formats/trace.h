@@ -8,7 +8,8 @@
 #include "runtime/rank_links.h"
 
 typedef struct {
-    int layers, experts, top_k;
+    int layers, experts;
+    int top_k; /* the entries in a token's row of choices; under expert choice, one for each expert */
     int ranks, expert_ranks;
     int sample_tokens;
 } moe_trace_shape;
@@ -44,7 +45,7 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
 
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
-/* `sample` is [layers, sample_tokens, top_k] experts. */
+/* `sample` is [layers, sample_tokens, top_k] experts, or -1 for none. */
 moe_status moe_trace_add_evaluation(moe_trace *trace, int64_t step, double loss, const int32_t *sample);
 
 /* A reading of each rank's GPU. */

@@ -50,7 +50,7 @@ static moe_status read_description(moe_hdf5_file *file, const char *path, moe_tr
     status = moe_hdf5_open_dataset(file, "/routing/sample", MOE_HDF5_INT32, &sample);
     digest->shape = (moe_trace_shape){.layers = digest->options.layers,
                                       .experts = digest->options.experts,
-                                      .top_k = digest->options.top_k,
+                                      .top_k = (int)MIN(sample.shape[3], MOE_MAX_EXPERTS),
                                       .ranks = 1, /* until the rows are read */
                                       .sample_tokens = (int)sample.shape[2]};
     if (status == MOE_OK && (digest->shape.experts < 1 || digest->shape.top_k < 1 || sample.shape[2] < 1))
@@ -149,7 +149,7 @@ static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t s
     for (size_t i = 0; i < digest->steps * load_count; i++)
         sound = sound && digest->loads[i] >= 0;
     for (size_t i = 0; i < digest->steps * sample_count; i++)
-        sound = sound && digest->samples[i] >= 0 && digest->samples[i] < digest->shape.experts;
+        sound = sound && digest->samples[i] >= -1 && digest->samples[i] < digest->shape.experts;
     return sound;
 }
 

@@ -39,7 +39,10 @@ void moe_workload_route(const moe_workload *work, int step, int layer, int place
     for (int token = 0; token < shape.sample_tokens; token++) {
         uint64_t visited = 0;
         for (int choice = 0; choice < shape.top_k; choice++) {
-            const int place = owners[sample[token * shape.top_k + choice]];
+            const int expert = sample[token * shape.top_k + choice];
+            if (expert < 0)
+                continue;
+            const int place = owners[expert];
             rows[place]++;
             visits[place] += !(visited >> place & 1);
             visited |= UINT64_C(1) << place;

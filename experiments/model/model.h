@@ -52,6 +52,10 @@ typedef struct {
 /* Gives the sum of this rank's losses, in nats. No dropout. Waits for the device. */
 moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *loss_sum);
 
+/* After the evaluation of a batch by a model for training, leaves moe_model_read_routing the choices that
+ * training would make. That takes another pass only if the gate works within a sequence. */
+moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch);
+
 /* Appends `count` tokens to the first `cached` of the sequence in the key-value cache, up to the context,
  * and gives the host the last one's logits[vocab]. A rank with a count of 0 only serves its experts. */
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits);

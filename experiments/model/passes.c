@@ -68,6 +68,20 @@ moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *
     return status;
 }
 
+moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch)
+{
+    const moe_model_config *config = &model->options.config;
+    if (model->options.use != MOE_USE_TRAINING)
+        return MOE_FAIL("only a model made for training has the memory to route as in training");
+    if (moe_routing_selection(config->routing, config->experts, true) ==
+        moe_routing_selection(config->routing, config->experts, false))
+        return MOE_OK;
+    moe_pass pass = whole_sequences(model, batch, NULL);
+    pass.routes_as_in_training = true;
+    MOE_TRY(moe_inputs_upload(&pass, batch));
+    return moe_transformer_forward(&pass);
+}
+
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits)
 {
     if (model->options.use != MOE_USE_GENERATION)

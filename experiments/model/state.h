@@ -65,6 +65,7 @@ typedef struct {
     int sequences, length, cached; /* as in moe_attention_args */
     int tokens;                    /* those not cached */
     bool is_forced;
+    bool routes_as_in_training;        /* though it is not a training pass */
     const moe_training_pass *training; /* NULL for none */
 } moe_pass;
 

@@ -32,10 +32,11 @@ static moe_status keep_routing(evaluator *work, int64_t first_window, int window
     if (tokens <= 0)
         return MOE_OK;
     MOE_TRY(moe_model_read_routing(work->model, (int)tokens, work->routing));
-    const int64_t choices = tokens * config->top_k;
+    const int each = moe_model_choices_each(config, true);
+    const int64_t choices = tokens * each;
     for (int64_t layer = 0; layer < config->layers; layer++)
         for (int64_t choice = 0; choice < choices; choice++)
-            work->sample[(layer * work->sample_tokens + first) * config->top_k + choice] =
+            work->sample[(layer * work->sample_tokens + first) * each + choice] =
                 work->routing[layer * choices + choice];
     return MOE_OK;
 }
@@ -54,6 +55,8 @@ static moe_status run_passes(evaluator *work, double *loss_sum)
         double pass_sum = 0;
         MOE_TRY(moe_world_agree(world, read_windows(work, first, batch.sequences)));
         MOE_TRY(moe_model_evaluate(work->model, &batch, &pass_sum));
+        if (done * work->config->context < work->sample_tokens)
+            MOE_TRY(moe_model_route_as_in_training(work->model, &batch));
         MOE_TRY(keep_routing(work, first, batch.sequences));
         *loss_sum += pass_sum;
     }
@@ -65,7 +68,8 @@ moe_status moe_evaluate(moe_model *model, const moe_evaluation *evaluation, moe_
     const moe_model_options *options = moe_model_options_of(model);
     const size_t pass_tokens = (size_t)options->sequences * options->config.context;
     const int sample_tokens = evaluation->sample ? evaluation->sample_tokens : 0;
-    const int choices = options->config.layers * sample_tokens * options->config.top_k;
+    const int choices =
+        options->config.layers * sample_tokens * moe_model_choices_each(&options->config, true);
     evaluator work = {.model = model,
                       .world = moe_model_rank(model)->world,
                       .config = &options->config,

@@ -7,8 +7,8 @@
 typedef struct {
     moe_span span; /* of at least 2 tokens */
 
-    /* If not NULL, gets on every rank the experts of the first `sample_tokens` tokens, as
-     * [layers, sample_tokens, top_k]. They are fewer than the span's. */
+    /* If not NULL, gets on every rank the experts that training would give the first `sample_tokens`
+     * tokens, as [layers, sample_tokens, moe_model_choices_each]. They are fewer than the span's. */
     int32_t *sample;
     int sample_tokens;
 } moe_evaluation;

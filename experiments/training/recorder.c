@@ -72,7 +72,7 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
     const moe_model_config *config = &moe_model_options_of(model)->config;
     const moe_trace_shape shape = {.layers = config->layers,
                                    .experts = config->experts,
-                                   .top_k = config->top_k,
+                                   .top_k = moe_model_choices_each(config, true),
                                    .ranks = rank->world->ranks,
                                    .expert_ranks = rank->world->group_ranks,
                                    .sample_tokens = (int)MIN(SAMPLE_TOKENS, held_out_tokens - 1)};

@@ -217,7 +217,12 @@ def test_a_profile_is_a_link_unless_its_ranks_shared_a_gpu(moerig: Moerig, sourc
 
 @pytest.mark.parametrize(
     ("experts", "groups"),
-    [("--experts 8 --top-k 2", [(3, 3), (4, 2), (8, 8)]), ("--experts 16 --top-k 6", [(4, 4), (8, 4)])],
+    [
+        ("--experts 8 --top-k 2", [(3, 3), (4, 2), (8, 8)]),
+        ("--experts 16 --top-k 6", [(4, 4), (8, 4)]),
+        ("--experts 8 --router expert-choice", [(2, 2)]),
+        ("--experts 8 --capacity-factor 0.8 --shared-experts 1", [(2, 2)]),
+    ],
 )
 def test_bytes_on_other_rank_counts(moerig: Moerig, experts: str, groups: list[tuple[int, int]]) -> None:
     (moerig.folder / "data.txt").write_text(prose(40_000))

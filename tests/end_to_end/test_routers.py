@@ -82,6 +82,15 @@ def test_the_trace_has_each_layers_entropy_z_loss_and_dead_experts(runner: Runne
             assert [axis[0].name for axis in file["router"][name].dims] == ["/router/step", "/layer"]
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_routing_sample_shows_each_experts_quota_of_a_sequence(runner: Runner, ranks: int) -> None:
+    runner.train("run", router="expert-choice", experts=6, ranks=ranks, steps=1)
+    sample = runner.trace("run")["routing/sample"][0]
+    assert sample.shape == (2, 99, 6)
+    for sequence in sample[:, :96].reshape(-1, 16 * 6):  # 16 tokens x 2 / 6 experts, rounded up
+        assert np.bincount(sequence + 1).tolist() == [96 - 36, 6, 6, 6, 6, 6, 6]
+
+
 def test_files_that_say_nothing_of_routers_resume_as_softmax(runner: Runner) -> None:
     options: dict[str, Any] = {"schedule": "constant", "experts": 32, "eval_every": 3}
     runner.train("whole", **options)
