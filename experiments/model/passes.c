@@ -32,10 +32,16 @@ moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *train
     const moe_model_config *config = &model->options.config;
     const moe_pass pass = whole_sequences(model, &training->batch, training);
     const size_t statistics_bytes =
-        sizeof(float) * config->layers * moe_router_statistics_count(config->experts);
+        sizeof(float) * moe_statistics_lay_out(config->layers, config->experts, config->routing).count;
     MOE_TRY(moe_inputs_upload(&pass, &training->batch));
     MOE_TRY(moe_transformer_forward(&pass));
+    if (training->wants_entropy)
+        MOE_TRY(moe_stack_measure_entropy(model->stack, pass.tokens));
     MOE_TRY(moe_stack_share_statistics(model->stack));
+    if (training->load)
+        MOE_TRY(MOE_RUN(pass.backend, count_load, .statistics = moe_stack_statistics(model->stack),
+                        .load = training->load, .layers = config->layers, .experts = config->experts,
+                        .accumulate = !training->is_first));
     MOE_TRY(moe_head_classify(&pass));
     MOE_TRY(MOE_RUN(pass.backend, sum, .values = model->losses, .count = pass.tokens,
                     .total = training->loss_sum));
@@ -60,6 +66,20 @@ moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *
         *loss_sum += losses[token];
     free(losses);
     return status;
+}
+
+moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch)
+{
+    const moe_model_config *config = &model->options.config;
+    if (model->options.use != MOE_USE_TRAINING)
+        return MOE_FAIL("only a model made for training has the memory to route as in training");
+    if (moe_routing_selection(config->routing, config->experts, true) ==
+        moe_routing_selection(config->routing, config->experts, false))
+        return MOE_OK;
+    moe_pass pass = whole_sequences(model, batch, NULL);
+    pass.routes_as_in_training = true;
+    MOE_TRY(moe_inputs_upload(&pass, batch));
+    return moe_transformer_forward(&pass);
 }
 
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits)
@@ -87,7 +107,7 @@ moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached,
 
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts)
 {
-    const size_t count = (size_t)tokens * model->options.config.top_k;
+    const size_t count = (size_t)tokens * moe_stack_choices_each(model->stack);
     moe_choice *choices = calloc(count + 1, sizeof *choices);
     if (!choices)
         return MOE_FAIL("out of host memory for the routing of %d tokens", tokens);
