@@ -113,5 +113,7 @@ moe_status moe_wire_start_dispatch_backward(const moe_round_view *view)
 
 moe_status moe_wire_finish(const moe_round_view *view)
 {
+    if (view->stack->shape.places == 1) /* its ticket stands for the sums before it, which may run on */
+        return MOE_OK;
     return moe_exchange_finish(view->stack->rank->exchange, view->stack->in_flight);
 }

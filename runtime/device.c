@@ -141,6 +141,8 @@ moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t b
 moe_status moe_device_finish_stream(moe_device *device, moe_stream stream)
 {
     moe_mark *finished = ((whole_device *)device)->finished;
+    if (stream == MOE_STREAM_EXCHANGE && device->catch_up)
+        MOE_TRY(device->catch_up(device->watcher, INT64_MAX));
     MOE_TRY(moe_mark_set(device, finished, stream));
     return moe_mark_wait(device, finished);
 }
@@ -180,11 +182,12 @@ moe_status moe_mark_test(moe_device *device, moe_mark *mark, bool *reached)
 
 moe_status moe_mark_wait(moe_device *device, moe_mark *mark)
 {
-    for (double start = moe_seconds();;) {
+    const double start = moe_seconds();
+    for (bool has_waited = false;; has_waited = true) {
         bool reached = false;
         MOE_TRY(moe_mark_test(device, mark, &reached));
         if (reached)
-            return MOE_OK;
+            return has_waited && device->note_wait ? device->note_wait(device->listener, start) : MOE_OK;
         double waited_seconds = moe_seconds() - start;
         if (device->watch)
             MOE_TRY(device->watch(device->watcher, waited_seconds));
@@ -195,4 +198,21 @@ moe_status moe_mark_wait(moe_device *device, moe_mark *mark)
 moe_status moe_mark_seconds(moe_device *device, moe_mark *mark, double *seconds)
 {
     return device->ops->mark_seconds(device, mark, seconds);
+}
+
+moe_status moe_device_adopt_thread(moe_device *device)
+{
+    return device->ops->adopt_thread ? device->ops->adopt_thread(device) : MOE_OK;
+}
+
+void moe_device_begin_range(moe_device *device, const char *name)
+{
+    if (device->ops->begin_range)
+        device->ops->begin_range(name);
+}
+
+void moe_device_end_range(moe_device *device)
+{
+    if (device->ops->end_range)
+        device->ops->end_range();
 }

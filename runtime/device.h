@@ -6,6 +6,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef enum { MOE_DEVICE_CPU, MOE_DEVICE_CUDA, MOE_DEVICE_AUTO } moe_device_kind;
 typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS } moe_stream;
@@ -29,7 +30,14 @@ typedef struct {
     /* Called again and again while the host waits for a mark; a failure ends the wait. The exchange sets
      * it, so that no wait outlasts a dead peer. */
     moe_status (*watch)(void *watcher, double waited_seconds);
+    /* Set by an exchange whose transfers reach their stream only after their start: waits until those up to
+     * `ticket` have. */
+    moe_status (*catch_up)(void *watcher, int64_t ticket);
     void *watcher;
+
+    /* Told of each wait for a mark, as it ends. The timeline sets it. */
+    moe_status (*note_wait)(void *listener, double start_seconds);
+    void *listener;
 } moe_device;
 
 /* The usable GPUs. With none, `*why_none` says why: no CUDA in this build, no driver, or no card. */
@@ -82,6 +90,14 @@ moe_status moe_mark_wait(moe_device *device, moe_mark *mark);
 
 /* When a reached mark was reached, on the clock of moe_seconds(). */
 moe_status moe_mark_seconds(moe_device *device, moe_mark *mark, double *seconds);
+
+/* Lets the calling thread, which did not open the device, queue copies and use marks. */
+moe_status moe_device_adopt_thread(moe_device *device);
+
+/* Names, for a profiler, what the calling thread queues between the two. Ranges nest. They are NVTX's on a
+ * GPU, and nothing on the CPU. */
+void moe_device_begin_range(moe_device *device, const char *name);
+void moe_device_end_range(moe_device *device);
 
 /* This host's monotonic clock. */
 double moe_seconds(void);

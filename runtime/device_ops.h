@@ -23,6 +23,11 @@ struct moe_device_ops {
     moe_status (*hold_for_mark)(moe_mark *mark, void *stream);
     moe_status (*test_mark)(moe_mark *mark, bool *reached);
     moe_status (*mark_seconds)(moe_device *device, moe_mark *mark, double *seconds);
+
+    /* These may be NULL. */
+    moe_status (*adopt_thread)(moe_device *device);
+    void (*begin_range)(const char *name);
+    void (*end_range)(void);
 };
 
 extern const moe_device_ops moe_cpu_device;

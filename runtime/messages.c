@@ -9,6 +9,7 @@
 #include "runtime/pause.h"
 
 #include <mpi.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,9 @@ typedef struct {
     int piece_bytes[MAX_LANES * WINDOW];
 } message_traffic;
 
+/* The rank's thread and the exchange's courier take turns in MPI, a poll at a time. */
+static pthread_mutex_t mpi_lock = PTHREAD_MUTEX_INITIALIZER;
+
 static moe_status check(int error)
 {
     if (error == MPI_SUCCESS)
@@ -63,7 +67,9 @@ static moe_status find_direct_peers(moe_world *world, MPI_Comm host)
 moe_status moe_mpi_start(moe_world *world)
 {
     int provided = 0;
-    MOE_TRY(check(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided)));
+    MOE_TRY(check(MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided)));
+    if (provided < MPI_THREAD_SERIALIZED)
+        return MOE_FAIL("this MPI lacks MPI_THREAD_SERIALIZED; install one that was built with threads");
     MOE_TRY(check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN)));
     MOE_TRY(check(MPI_Comm_rank(MPI_COMM_WORLD, &world->rank)));
     MOE_TRY(check(MPI_Comm_size(MPI_COMM_WORLD, &world->ranks)));
@@ -82,6 +88,7 @@ void moe_mpi_stop(void)
 
 void moe_mpi_abort(int exit_status)
 {
+    pthread_mutex_lock(&mpi_lock);
     MPI_Abort(MPI_COMM_WORLD, exit_status);
 }
 
@@ -178,31 +185,61 @@ static moe_status time_out(const moe_world *world, const message_traffic *traffi
                     world->rank, world->timeout_seconds, traffic->lanes[request / WINDOW].rank);
 }
 
-static moe_status run_traffic(const moe_world *world, message_traffic *traffic)
+/* Called with the lock held. */
+static void note_breakage(moe_world *world, const char *why)
 {
-    MOE_TRY(fill_windows(traffic));
+    if (world->state->is_broken)
+        return;
+    snprintf(world->state->breakage, sizeof world->state->breakage, "%s", why);
+    world->state->is_broken = true;
+}
+
+void moe_break_world(moe_world *world, const char *why)
+{
+    pthread_mutex_lock(&mpi_lock);
+    note_breakage(world, why);
+    pthread_mutex_unlock(&mpi_lock);
+}
+
+/* Abandoned requests point into memory that is gone, so MPI is never called again. */
+static moe_status check_whole(const moe_world *world)
+{
+    return moe_world_is_broken(world) ? MOE_FAIL("%s", world->state->breakage) : MOE_OK;
+}
+
+/* Posts pieces in place of those that ended in the last poll, and counts those that have ended since. */
+static moe_status poll_traffic(const moe_world *world, message_traffic *traffic, double idle_seconds,
+                               int *ended)
+{
+    MOE_TRY(check_whole(world));
+    if (*ended > 0)
+        MOE_TRY(fill_windows(traffic));
+    MOE_TRY(collect_pieces(traffic, ended));
+    return *ended == 0 && idle_seconds > world->timeout_seconds ? time_out(world, traffic) : MOE_OK;
+}
+
+static moe_status run_traffic(moe_world *world, message_traffic *traffic)
+{
+    int ended = 1; /* so that the first poll fills the windows */
     for (double idle_seconds = 0, polled = moe_seconds();;) {
-        int ended = 0;
-        MOE_TRY(collect_pieces(traffic, &ended));
-        if (ended == MPI_UNDEFINED)
-            return MOE_OK;
+        pthread_mutex_lock(&mpi_lock);
+        const moe_status status = poll_traffic(world, traffic, idle_seconds, &ended);
+        if (status != MOE_OK)
+            note_breakage(world, moe_error_message());
+        pthread_mutex_unlock(&mpi_lock);
+        if (status != MOE_OK || ended == MPI_UNDEFINED)
+            return status;
         moe_count_idle_time(&idle_seconds, &polled);
-        if (ended > 0) {
+        if (ended > 0)
             idle_seconds = 0;
-            MOE_TRY(fill_windows(traffic));
-        } else if (idle_seconds > world->timeout_seconds) {
-            return time_out(world, traffic);
-        } else {
+        else
             moe_pause(idle_seconds);
-        }
     }
 }
 
 moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count)
 {
-    /* Abandoned requests point into memory that is gone, so MPI is never called again. */
-    if (moe_world_is_broken(world))
-        return MOE_FAIL("%s", world->state->breakage);
+    MOE_TRY(check_whole(world));
     for (int i = 0; i < count; i++)
         if (messages[i].rank < 0 || messages[i].rank >= world->ranks || messages[i].rank == world->rank)
             return MOE_FAIL("rank %d of %d has no peer %d", world->rank, world->ranks, messages[i].rank);
@@ -215,8 +252,5 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);
-    moe_status status = traffic.lane_count > 0 ? run_traffic(world, &traffic) : MOE_OK;
-    if (status != MOE_OK)
-        snprintf(world->state->breakage, sizeof world->state->breakage, "%s", moe_error_message());
-    return status;
+    return traffic.lane_count > 0 ? run_traffic(world, &traffic) : MOE_OK;
 }

@@ -5,12 +5,14 @@
 
 #include "runtime/world.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 struct moe_world_state {
     bool uses_mpi;
-    uint64_t host_peers, fast_peers;  /* a bit for each rank on this host; and that gets large pieces */
-    char breakage[MOE_MESSAGE_BYTES]; /* why the world is broken, or empty */
+    uint64_t host_peers, fast_peers; /* a bit for each rank on this host; and that gets large pieces */
+    atomic_bool is_broken;
+    char breakage[MOE_MESSAGE_BYTES]; /* why it is */
 };
 
 /* Messages pair up only within a topic, so ranks that are out of step time out rather than read nonsense. */
@@ -38,6 +40,10 @@ void moe_mpi_stop(void);
 void moe_mpi_abort(int exit_status);
 void moe_mpi_version(char *text, size_t capacity);
 
+/* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
+void moe_break_world(moe_world *world, const char *why);
+
 /* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
- * A failure, such as nothing moving for the world's timeout, breaks the world. */
+ * A failure, such as nothing moving for the world's timeout, breaks the world. Two threads may call
+ * it at once, on different topics. */
 moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count);

@@ -1,5 +1,7 @@
-/* Transfers over MPI: straight from the CPU's memory, or from a GPU's through a stage in pinned memory. */
+/* Transfers over MPI: straight from the CPU's memory, or from a GPU's through a stage in pinned memory.
+ * Each call blocks until its transfer is over, in whichever thread the exchange's courier runs it. */
 #include "runtime/messages.h"
+#include "runtime/pause.h"
 #include "runtime/transport.h"
 
 #include <math.h>
@@ -13,7 +15,13 @@ enum { STAGE_BYTES = 1 << 23, SEGMENT_VALUES = 1 << 20 };
 typedef struct {
     float *shares;             /* [members, share]: what the members hold of this rank's share of a segment */
     char *outgoing, *incoming; /* STAGE_BYTES each, when staged */
+    moe_mark *copied;
 } mpi_buffers;
+
+typedef struct {
+    float *values;
+    size_t bytes;
+} value_run;
 
 /* How far the messages to or from one peer have got. */
 typedef struct {
@@ -80,6 +88,7 @@ static moe_status open_staged(moe_transport *transport)
 {
     MOE_TRY(open_direct(transport));
     mpi_buffers *buffers = transport->state;
+    MOE_TRY(moe_mark_create(transport->device, &buffers->copied));
     MOE_TRY(moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->outgoing));
     return moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->incoming);
 }
@@ -91,11 +100,12 @@ static void close_transport(moe_transport *transport)
         return;
     moe_device_free_host(transport->device, buffers->outgoing);
     moe_device_free_host(transport->device, buffers->incoming);
+    moe_mark_destroy(transport->device, buffers->copied);
     free(buffers->shares);
     free(buffers);
 }
 
-static moe_status direct_all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
+static moe_status direct_all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
     const int count = transfer->send_count + transfer->receive_count;
     moe_host_message *messages = malloc((count + 1) * sizeof *messages);
@@ -105,7 +115,7 @@ static moe_status direct_all_to_all(moe_transport *transport, const moe_all_to_a
         const bool is_send = i < transfer->send_count;
         const moe_message *message =
             is_send ? &transfer->sends[i] : &transfer->receives[i - transfer->send_count];
-        const int rank = moe_team_rank(transport->world, MOE_TEAM_GROUP, message->place);
+        const int rank = moe_team_rank(transport->world, team, message->place);
         messages[i] = (moe_host_message){rank, is_send, message->data, message->bytes};
     }
     moe_status status = moe_move_messages(transport->world, MOE_TOPIC_TRANSFER, messages, count);
@@ -113,38 +123,59 @@ static moe_status direct_all_to_all(moe_transport *transport, const moe_all_to_a
     return status;
 }
 
-/* Sums at most SEGMENT_VALUES in host memory. Each member adds up one share of them, in the members' order,
- * and sends the result to the rest: the bytes of a ring, in two rounds, and the same bits everywhere. */
-static moe_status sum_segment(moe_transport *transport, moe_team team, float *values, size_t count)
+/* Each member adds up its own run of values, which are in host memory, in the members' order. */
+static moe_status reduce_runs(moe_transport *transport, moe_team team, const value_run *runs)
 {
     moe_world *world = transport->world;
     float *shares = ((mpi_buffers *)transport->state)->shares;
     const int members = moe_team_size(world, team), me = moe_team_index(world, team);
-    float *mine = values + count * me / members;
-    const size_t share = count * (me + 1) / members - count * me / members, bytes = share * sizeof(float);
+    float *mine = runs[me].values;
+    const size_t bytes = runs[me].bytes, share = bytes / sizeof(float);
 
-    moe_host_message scatter[2 * MOE_MAX_RANKS] = {0}, gather[2 * MOE_MAX_RANKS] = {0};
-    int messages = 0;
+    moe_host_message messages[2 * MOE_MAX_RANKS] = {0};
+    int count = 0;
     for (int member = 0; member < members; member++) {
         if (member == me)
             continue;
         const int rank = moe_team_rank(world, team, member);
-        const size_t first = count * member / members;
-        const size_t their_bytes = (count * (member + 1) / members - first) * sizeof(float);
-        scatter[messages] = (moe_host_message){rank, true, values + first, their_bytes};
-        gather[messages++] = (moe_host_message){rank, false, values + first, their_bytes};
-        scatter[messages] = (moe_host_message){rank, false, shares + member * share, bytes};
-        gather[messages++] = (moe_host_message){rank, true, mine, bytes};
+        messages[count++] = (moe_host_message){rank, true, runs[member].values, runs[member].bytes};
+        messages[count++] = (moe_host_message){rank, false, shares + member * share, bytes};
     }
-    MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, scatter, messages));
-    memcpy(shares + me * share, mine, bytes);
+    MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, messages, count));
+    if (bytes > 0)
+        memcpy(shares + me * share, mine, bytes);
     for (int member = 1; member < members; member++) {
         const float *so_far = member == 1 ? shares : mine, *next = shares + member * share;
 #pragma omp simd
         for (size_t i = 0; i < share; i++)
             mine[i] = so_far[i] + next[i];
     }
-    return moe_move_messages(world, MOE_TOPIC_TRANSFER, gather, messages);
+    return MOE_OK;
+}
+
+/* Sums at most SEGMENT_VALUES in host memory. Each member adds up one share of them, and sends the result to
+ * the rest: the bytes of a ring, in two rounds, and the same bits everywhere. */
+static moe_status sum_segment(moe_transport *transport, moe_team team, float *values, size_t count)
+{
+    moe_world *world = transport->world;
+    const int members = moe_team_size(world, team), me = moe_team_index(world, team);
+    value_run runs[MOE_MAX_RANKS] = {0};
+    for (int member = 0; member < members; member++) {
+        const size_t first = count * member / members, end = count * (member + 1) / members;
+        runs[member] = (value_run){values + first, (end - first) * sizeof(float)};
+    }
+    MOE_TRY(reduce_runs(transport, team, runs));
+
+    moe_host_message messages[2 * MOE_MAX_RANKS] = {0};
+    int listed = 0;
+    for (int member = 0; member < members; member++) {
+        if (member == me)
+            continue;
+        const int rank = moe_team_rank(world, team, member);
+        messages[listed++] = (moe_host_message){rank, false, runs[member].values, runs[member].bytes};
+        messages[listed++] = (moe_host_message){rank, true, runs[me].values, runs[me].bytes};
+    }
+    return moe_move_messages(world, MOE_TOPIC_TRANSFER, messages, listed);
 }
 
 static moe_status direct_sum(moe_transport *transport, moe_team team, float *values, size_t count)
@@ -152,6 +183,42 @@ static moe_status direct_sum(moe_transport *transport, moe_team team, float *val
     for (size_t first = 0; first < count; first += SEGMENT_VALUES)
         MOE_TRY(sum_segment(transport, team, values + first, MIN(count - first, SEGMENT_VALUES)));
     return MOE_OK;
+}
+
+/* Fills runs[member] with a segment's worth of each share, from value `done` on. False if none is left. */
+static bool cut_shares(float *values, const size_t *starts, int members, size_t done, value_run *runs)
+{
+    bool has_any = false;
+    for (int member = 0; member < members; member++) {
+        const size_t first = MIN(starts[member] + done, starts[member + 1]);
+        const size_t count = MIN(starts[member + 1] - first, (size_t)SEGMENT_VALUES / members);
+        runs[member] = (value_run){values + first, count * sizeof(float)};
+        has_any = has_any || count > 0;
+    }
+    return has_any;
+}
+
+static moe_status direct_reduce_scatter(moe_transport *transport, moe_team team, float *values,
+                                        const size_t *starts)
+{
+    const int members = moe_team_size(transport->world, team);
+    value_run runs[MOE_MAX_RANKS] = {0};
+    for (size_t done = 0; cut_shares(values, starts, members, done, runs); done += SEGMENT_VALUES / members)
+        MOE_TRY(reduce_runs(transport, team, runs));
+    return MOE_OK;
+}
+
+/* Waits for the exchange stream. The device's own waits belong to the rank's thread. */
+static moe_status finish_copies(moe_transport *transport)
+{
+    moe_mark *copied = ((mpi_buffers *)transport->state)->copied;
+    MOE_TRY(moe_mark_set(transport->device, copied, MOE_STREAM_EXCHANGE));
+    for (const double start = moe_seconds();; moe_pause(moe_seconds() - start)) {
+        bool reached = false;
+        MOE_TRY(moe_mark_test(transport->device, copied, &reached));
+        if (reached)
+            return MOE_OK;
+    }
 }
 
 static moe_status staged_sum(moe_transport *transport, moe_team team, float *values, size_t count)
@@ -162,11 +229,33 @@ static moe_status staged_sum(moe_transport *transport, moe_team team, float *val
     for (size_t first = 0; first < count; first += SEGMENT_VALUES) {
         const size_t segment = MIN(count - first, SEGMENT_VALUES), bytes = segment * sizeof(float);
         MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, stage, values + first, bytes));
-        MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_EXCHANGE));
+        MOE_TRY(finish_copies(transport));
         MOE_TRY(sum_segment(transport, team, stage, segment));
         MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, values + first, stage, bytes));
     }
-    return moe_device_finish_stream(device, MOE_STREAM_EXCHANGE);
+    return finish_copies(transport);
+}
+
+static moe_status staged_reduce_scatter(moe_transport *transport, moe_team team, float *values,
+                                        const size_t *starts)
+{
+    moe_device *device = transport->device;
+    float *stage = (float *)((mpi_buffers *)transport->state)->outgoing;
+    const int members = moe_team_size(transport->world, team), me = moe_team_index(transport->world, team);
+    const size_t slot = SEGMENT_VALUES / members;
+    value_run runs[MOE_MAX_RANKS] = {0}, staged[MOE_MAX_RANKS] = {0};
+    for (size_t done = 0; cut_shares(values, starts, members, done, runs); done += slot) {
+        for (int member = 0; member < members; member++) {
+            staged[member] = (value_run){stage + member * slot, runs[member].bytes};
+            MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, staged[member].values, runs[member].values,
+                                    runs[member].bytes));
+        }
+        MOE_TRY(finish_copies(transport));
+        MOE_TRY(reduce_runs(transport, team, staged));
+        MOE_TRY(
+            moe_device_copy(device, MOE_STREAM_EXCHANGE, runs[me].values, staged[me].values, runs[me].bytes));
+    }
+    return finish_copies(transport);
 }
 
 static size_t bytes_left(message_cursor cursor, int place)
@@ -204,11 +293,11 @@ static message_cursor start_cursor(const moe_message *messages, int count)
 
 /* Each peer has a slot of the stage each way, and each round moves a slotful. Both ends of a pair cut their
  * bytes at the same points, so their rounds match without a word between them. */
-static moe_status staged_all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
+static moe_status staged_all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
     moe_world *world = transport->world;
     const mpi_buffers *buffers = transport->state;
-    const int peers = world->group_ranks - 1;
+    const int members = moe_team_size(world, team), peers = members - 1;
     const size_t slot_bytes = STAGE_BYTES / peers / 256 * (size_t)256;
 
     /* Each is [2, peers]: the sends, then the receives. */
@@ -217,11 +306,11 @@ static moe_status staged_all_to_all(moe_transport *transport, const moe_all_to_a
     int places[2 * MOE_MAX_RANKS] = {0};
     for (int i = 0; i < 2 * peers; i++) {
         const bool is_send = i < peers;
-        places[i] = (world->place + 1 + i % peers) % world->group_ranks;
+        places[i] = (moe_team_index(world, team) + 1 + i % peers) % members;
         cursors[i] = is_send ? start_cursor(transfer->sends, transfer->send_count)
                              : start_cursor(transfer->receives, transfer->receive_count);
         slots[i] = (moe_host_message){
-            .rank = moe_team_rank(world, MOE_TEAM_GROUP, places[i]),
+            .rank = moe_team_rank(world, team, places[i]),
             .is_send = is_send,
             .data = (is_send ? buffers->outgoing : buffers->incoming) + i % peers * slot_bytes,
         };
@@ -235,7 +324,7 @@ static moe_status staged_all_to_all(moe_transport *transport, const moe_all_to_a
         for (int i = 0; i < peers; i++)
             MOE_TRY(copy_slot(transport->device, &cursors[i], places[i], &slots[i]));
         /* This also waits for the last round's bytes to leave the incoming stage. */
-        MOE_TRY(moe_device_finish_stream(transport->device, MOE_STREAM_EXCHANGE));
+        MOE_TRY(finish_copies(transport));
         if (round_bytes == 0)
             return MOE_OK;
         MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, slots, 2 * peers));
@@ -251,6 +340,7 @@ const moe_transport_ops moe_mpi_transport = {
     .close = close_transport,
     .all_to_all = direct_all_to_all,
     .sum = direct_sum,
+    .reduce_scatter = direct_reduce_scatter,
 };
 
 const moe_transport_ops moe_staged_transport = {
@@ -260,4 +350,5 @@ const moe_transport_ops moe_staged_transport = {
     .close = close_transport,
     .all_to_all = staged_all_to_all,
     .sum = staged_sum,
+    .reduce_scatter = staged_reduce_scatter,
 };

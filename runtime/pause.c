@@ -9,8 +9,22 @@
 static const double SPIN_SECONDS = 5e-5, YIELD_SECONDS = 5e-3;
 static const double LONGEST_GAP_SECONDS = 0.1;
 
+/* In this time a gigabit link moves about one piece of a message, and sockets hold many. */
+enum { BACKGROUND_NAP_NANOSECONDS = 250000 };
+
+static _Thread_local const atomic_bool *is_this_thread_awaited;
+
+void moe_pause_in_background(const atomic_bool *is_awaited)
+{
+    is_this_thread_awaited = is_awaited;
+}
+
 void moe_pause(double idle_seconds)
 {
+    if (is_this_thread_awaited && !*is_this_thread_awaited) {
+        nanosleep(&(struct timespec){.tv_nsec = BACKGROUND_NAP_NANOSECONDS}, NULL);
+        return;
+    }
     if (idle_seconds < SPIN_SECONDS)
         return;
     if (idle_seconds < YIELD_SECONDS)

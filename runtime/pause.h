@@ -1,9 +1,14 @@
 /* What a polling loop does between two polls. Private to runtime/. */
 #pragma once
 
+#include <stdatomic.h>
+
 /* At first nothing, as a running peer answers within microseconds. Then it lets another process have the
  * core: ranks may outnumber cores. After a long wait it naps, which adds a few percent at most. */
 void moe_pause(double idle_seconds);
+
+/* From now on this thread's pauses are naps, which leave the cores to compute, except while `*is_awaited`. */
+void moe_pause_in_background(const atomic_bool *is_awaited);
 
 /* Adds to `*idle_seconds` the time since `*polled`, and moves that to now. A long gap between two polls
  * counts only in part: the process was suspended, as by Ctrl-Z, and most likely its peers with it. */

@@ -16,15 +16,17 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    bool blocks_host; /* a transfer is over when its call returns */
+    bool blocks_host; /* a transfer is over when its call returns, so a courier makes the calls */
 
     /* Collective, and called only with several ranks. Close may follow a failure. */
     moe_status (*open)(moe_transport *transport);
     void (*close)(moe_transport *transport);
 
     /* Called only for teams of several ranks. */
-    moe_status (*all_to_all)(moe_transport *transport, const moe_all_to_all *transfer);
+    moe_status (*all_to_all)(moe_transport *transport, moe_team team, const moe_all_to_all *transfer);
     moe_status (*sum)(moe_transport *transport, moe_team team, float *values, size_t count);
+    moe_status (*reduce_scatter)(moe_transport *transport, moe_team team, float *values,
+                                 const size_t *starts);
 
     /* Where transfers run on by themselves: whether any has failed; and the ending of all that are queued. */
     moe_status (*check)(moe_transport *transport);

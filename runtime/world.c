@@ -65,7 +65,7 @@ moe_status moe_world_open(double timeout_seconds, moe_world **world)
 
 bool moe_world_is_broken(const moe_world *world)
 {
-    return world->state->breakage[0] != '\0';
+    return world->state->is_broken;
 }
 
 void moe_world_abort(moe_world *world, int exit_status)

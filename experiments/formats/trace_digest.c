@@ -43,7 +43,6 @@ static moe_status read_description(moe_hdf5_file *file, const char *path, moe_tr
     free(config);
     MOE_TRY(status);
     MOE_TRY(attribute_is(file, "device", "cuda", &digest->is_on_gpus));
-    MOE_TRY(attribute_is(file, "transport", "mpi", &digest->used_mpi));
     MOE_TRY(read_device_names(file, digest));
 
     moe_hdf5_dataset sample = {0};

@@ -8,7 +8,7 @@ enum { MOE_DIGEST_STEPS = 24 };
 
 typedef struct {
     moe_options options; /* the run's */
-    bool is_on_gpus, used_mpi, shared_gpu;
+    bool is_on_gpus, shared_gpu;
     char device_name[MOE_HDF5_NAME_BYTES]; /* rank 0's */
     bool has_mixed_devices;
     moe_trace_shape shape; /* its latest ranks */

@@ -91,7 +91,7 @@ static moe_status predict_row(const moe_answer *answer, const moe_layer_routing 
                             .setting = row->setting,
                             .routing = routing,
                             .wiring = &wiring,
-                            .blocks = link->is_profiled ? link->is_mpi : work->trace->used_mpi};
+                            .blocks = link->is_mpi && !link->is_network && !work->trace->is_on_gpus};
     moe_step_estimate estimate, likely = {0};
     for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
         for (input.outlook = 0; input.outlook < MOE_OUTLOOKS; input.outlook++) {

@@ -2,6 +2,7 @@
  * transfer, and each sends from a new offset, so neither a missing message nor a stale one can pass. */
 #include "experiments/links/probe.h"
 
+#include <string.h>
 #include <sys/param.h>
 
 enum {
@@ -213,6 +214,7 @@ moe_status moe_probe_round_trips(moe_probe *probe, int first, int second, int tr
 {
     const int me = probe->rank->world->rank, peer = me == first ? second : first;
     const bool takes_part = me == first || me == second;
+    const bool is_on_host = strcmp(moe_exchange_transport_name(probe->rank->exchange), "mpi") == 0;
     const size_t bytes = SMALL_VALUES * sizeof(float), shift = shift_of(probe);
     moe_ticket ticket = 0;
     MOE_TRY(moe_device_fill(probe->rank->device, probe->received, 0xff, sizeof(float) * SLOT_VALUES * trips));
@@ -224,6 +226,8 @@ moe_status moe_probe_round_trips(moe_probe *probe, int first, int second, int tr
                           in = {peer, probe->received + slot, bytes};
         const moe_all_to_all transfer = {ALL_TO_ALL, &out, &in, sends, takes_part && !sends};
         MOE_TRY(moe_exchange_start(probe->rank->exchange, &transfer, &ticket));
+        if (is_on_host) /* or a change of threads would count as latency */
+            MOE_TRY(moe_exchange_finish(probe->rank->exchange, ticket));
     }
     MOE_TRY(stop_clock(probe, ticket, seconds));
     *seconds /= 2 * trips;

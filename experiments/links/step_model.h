@@ -16,7 +16,7 @@ typedef struct {
     moe_costs costs;
     const moe_wiring *wiring; /* NULL for a link that takes no time */
     moe_outlook outlook;      /* of the link */
-    bool blocks;              /* a transfer holds up compute from its start, as under MPI */
+    bool blocks; /* a transfer holds up compute from its start: the cores that compute also copy */
 } moe_step_input;
 
 typedef struct {

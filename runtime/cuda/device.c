@@ -7,6 +7,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#else
+#define nvtxRangePushA(name) ((void)(name))
+#define nvtxRangePop() ((void)0)
+#endif
+
 /* CUDA gives only the time between two events, in float milliseconds, on a clock that drifts from the
  * host's. So marks are timed from an anchor: a recent event that the host watched happen. */
 typedef struct {
@@ -250,6 +257,21 @@ static moe_status fill(void *stream, void *memory, int value, size_t bytes)
     return CHECK(cudaMemsetAsync(memory, value, bytes, stream));
 }
 
+static moe_status adopt_thread(moe_device *device)
+{
+    return CHECK(cudaSetDevice(device->index));
+}
+
+static void begin_range(const char *name)
+{
+    nvtxRangePushA(name);
+}
+
+static void end_range(void)
+{
+    nvtxRangePop();
+}
+
 const moe_device_ops moe_cuda_device = {
     .open = open_gpu,
     .close = close_gpu,
@@ -266,4 +288,7 @@ const moe_device_ops moe_cuda_device = {
     .hold_for_mark = hold_for_mark,
     .test_mark = test_mark,
     .mark_seconds = mark_seconds,
+    .adopt_thread = adopt_thread,
+    .begin_range = begin_range,
+    .end_range = end_range,
 };

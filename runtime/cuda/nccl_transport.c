@@ -275,12 +275,12 @@ static ncclResult_t send_and_receive(const moe_all_to_all *transfer, ncclComm_t 
     return result != ncclSuccess ? result : ended;
 }
 
-static moe_status all_to_all(moe_transport *transport, const moe_all_to_all *transfer)
+static moe_status all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
-    ncclComm_t communicator = communicator_of(transport, MOE_TEAM_GROUP);
+    ncclComm_t communicator = communicator_of(transport, team);
     cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
     const moe_watchdog *watchdog = enter_nccl(transport);
-    return leave_nccl(transport, MOE_TEAM_GROUP, send_and_receive(transfer, communicator, stream, watchdog));
+    return leave_nccl(transport, team, send_and_receive(transfer, communicator, stream, watchdog));
 }
 
 static moe_status sum(moe_transport *transport, moe_team team, float *values, size_t count)
@@ -293,12 +293,48 @@ static moe_status sum(moe_transport *transport, moe_team team, float *values, si
     return leave_nccl(transport, team, result);
 }
 
+/* NCCL's own reduce-scatter takes only equal shares, so others are a reduction to each member. */
+static ncclResult_t reduce_each_share(float *values, const size_t *starts, int members,
+                                      ncclComm_t communicator, cudaStream_t stream,
+                                      const moe_watchdog *watchdog)
+{
+    ncclResult_t result = ncclGroupStart();
+    if (result != ncclSuccess)
+        return result;
+    for (int member = 0; result == ncclSuccess && member < members; member++) {
+        float *share = values + starts[member];
+        const size_t count = starts[member + 1] - starts[member];
+        if (count > 0 && !moe_watchdog_has_fired(watchdog))
+            result = ncclReduce(share, share, count, ncclFloat, ncclSum, member, communicator, stream);
+    }
+    const ncclResult_t ended = moe_watchdog_has_fired(watchdog) ? ncclInternalError : ncclGroupEnd();
+    return result != ncclSuccess ? result : ended;
+}
+
+static moe_status reduce_scatter(moe_transport *transport, moe_team team, float *values, const size_t *starts)
+{
+    const int members = moe_team_size(transport->world, team), me = moe_team_index(transport->world, team);
+    const size_t count = starts[1] - starts[0];
+    bool is_even = true;
+    for (int member = 1; member < members; member++)
+        is_even = is_even && starts[member + 1] - starts[member] == count;
+    ncclComm_t communicator = communicator_of(transport, team);
+    cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
+    const moe_watchdog *watchdog = enter_nccl(transport);
+    const ncclResult_t result =
+        is_even ? ncclReduceScatter(values + starts[0], values + starts[me], count, ncclFloat, ncclSum,
+                                    communicator, stream)
+                : reduce_each_share(values, starts, members, communicator, stream, watchdog);
+    return leave_nccl(transport, team, result);
+}
+
 const moe_transport_ops moe_nccl_transport = {
     .name = "nccl",
     .open = open_nccl,
     .close = close_nccl,
     .all_to_all = all_to_all,
     .sum = sum,
+    .reduce_scatter = reduce_scatter,
     .check = check_nccl,
     .abort = abort_nccl,
 };

@@ -92,12 +92,12 @@ def test_a_group_shares_the_updates_and_pays_for_packing(make: Make) -> None:
     assert predict.seconds("--link pcie5x16 --ranks 2 --expert-ranks 2") == pytest.approx(updating + packing)
 
 
-def test_nccl_hides_sums_behind_compute_and_mpi_does_not(make: Make) -> None:
+@pytest.mark.parametrize("transport", ["mpi", "nccl"])
+def test_sums_hide_behind_compute(make: Make, transport: str) -> None:
     question = "--link 0.1MB/s --ranks 2 --expert-ranks 1"
     everything = 4 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 1e5
     later_layer = 4 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
-    assert make(APART, "mpi", experts=200).seconds(question) == pytest.approx(100 + everything, abs=0.01)
-    hidden = make(APART, "nccl", experts=200).seconds(question)
+    hidden = make(APART, transport, experts=200).seconds(question)
     assert hidden == pytest.approx(100 + everything - later_layer, abs=0.01)
 
 

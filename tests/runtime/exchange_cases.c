@@ -27,19 +27,20 @@ static moe_status download(test_rig *rig, size_t first, size_t bytes)
 
 /* Lists messages by index and then by peer, so that those of one pair are not neighbours, with a byte between
  * each two. Only the compute stream is ever waited for: the exchange must order itself against it. */
-static moe_status check_all_to_all(test_rig *rig, message_sizes size)
+static moe_status check_all_to_all(test_rig *rig, moe_team team, message_sizes size)
 {
     const moe_world *world = rig->world;
+    const int me = moe_team_index(world, team);
     moe_message sends[MESSAGES * MOE_MAX_RANKS] = {0}, receives[MESSAGES * MOE_MAX_RANKS] = {0};
     int indices[MESSAGES * MOE_MAX_RANKS] = {0}, count = 0;
     size_t sent = 0, received = HALF;
     for (int index = 0; index < MESSAGES; index++) {
-        for (int place = 0; place < world->group_ranks; place++) {
-            if (place == world->place)
+        for (int place = 0; place < moe_team_size(world, team); place++) {
+            if (place == me)
                 continue;
-            sends[count] = (moe_message){place, rig->memory + sent, size(world->place, place, index)};
-            receives[count] = (moe_message){place, rig->memory + received, size(place, world->place, index)};
-            const int peer = world->rank - world->place + place;
+            sends[count] = (moe_message){place, rig->memory + sent, size(me, place, index)};
+            receives[count] = (moe_message){place, rig->memory + received, size(place, me, index)};
+            const int peer = moe_team_rank(world, team, place);
             for (size_t at = 0; at < sends[count].bytes; at++)
                 rig->host[sent + at] = pattern(world->rank, peer, index, at);
             sent += sends[count].bytes + 1;
@@ -50,14 +51,14 @@ static moe_status check_all_to_all(test_rig *rig, message_sizes size)
     moe_ticket ticket = 0;
     MOE_TRY(moe_device_fill(rig->device, rig->memory, POISON, RIG_BYTES));
     MOE_TRY(upload(rig, sent));
-    MOE_TRY(
-        moe_exchange_start(rig->exchange, &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
+    MOE_TRY(moe_exchange_start_in(rig->exchange, team,
+                                  &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
     MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
     MOE_TRY(download(rig, HALF, received - HALF));
 
     for (int i = 0; i < count; i++) {
         const char *data = rig->host + ((char *)receives[i].data - rig->memory);
-        const int peer = world->rank - world->place + receives[i].place;
+        const int peer = moe_team_rank(world, team, receives[i].place);
         size_t wrong = 0;
         for (size_t at = 0; at < receives[i].bytes; at++)
             wrong += data[at] != pattern(peer, world->rank, indices[i], at);
@@ -86,19 +87,21 @@ static size_t large_sizes(int source, int destination, int index)
 
 static moe_status uneven_messages(test_rig *rig)
 {
-    return check_all_to_all(rig, uneven_sizes);
+    for (moe_team team = 0; team < MOE_TEAMS; team++)
+        MOE_TRY(check_all_to_all(rig, team, uneven_sizes));
+    return MOE_OK;
 }
 
 static moe_status empty_messages(test_rig *rig)
 {
     moe_ticket ticket = 0;
     MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){.label = LABEL}, &ticket));
-    return check_all_to_all(rig, no_sizes);
+    return check_all_to_all(rig, MOE_TEAM_GROUP, no_sizes);
 }
 
 static moe_status large_messages(test_rig *rig)
 {
-    return check_all_to_all(rig, large_sizes);
+    return check_all_to_all(rig, MOE_TEAM_GROUP, large_sizes);
 }
 
 /* Of many magnitudes, so that the order of a sum shows in its bits. */

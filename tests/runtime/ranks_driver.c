@@ -1,6 +1,7 @@
 /* `ranks_driver TRANSPORT TASK...`, under mpirun, for test_ranks.py. A task is a group size, on which to run
- * the cases of the world, the exchange and the timeline; or "huge"; or a fault: "stuck" or "mismatch".
- * Rank 0 prints a line for each case.
+ * the cases of the world, the exchange and the timeline; or "huge" or "overlap"; or a fault: "stuck",
+ * "stuck-behind" (compute), "abandoned" (and closed while it runs) or "mismatch". Rank 0 prints a line for
+ * each case.
  *
  * Beside nccl and mpi, some transports take the CPU down the paths that otherwise only GPUs take: "staged"
  * goes through the stage in host memory, "queued" claims to run on by itself, and "corrupt" delivers nothing.
@@ -12,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool is_stalled;
 static double stalled_seconds;
@@ -37,18 +39,18 @@ static void end_stall(moe_transport *transport)
     is_stalled = false;
 }
 
-static moe_status deliver_nothing(moe_transport *transport, const moe_all_to_all *transfer)
+static moe_status deliver_nothing(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
-    (void)transport, (void)transfer;
+    (void)transport, (void)team, (void)transfer;
     return MOE_OK;
 }
 
 /* As with NCCL, a transfer whose peer never comes starts well, and the stream then stands still. */
-static moe_status queue_transfer(moe_transport *transport, const moe_all_to_all *transfer)
+static moe_status queue_transfer(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
     is_stalled = transfer->label.layer == 3;
     stalled_seconds = moe_seconds();
-    return is_stalled ? MOE_OK : moe_mpi_transport.all_to_all(transport, transfer);
+    return is_stalled ? MOE_OK : moe_mpi_transport.all_to_all(transport, team, transfer);
 }
 
 static moe_status open_exchange(test_rig *rig, const char *name)
@@ -90,16 +92,22 @@ static moe_status run_cases(test_rig *rig, const char *task, const rig_case *cas
 }
 
 /* Rank 0 expects a message that rank 1 does not send, or sends too short. */
-static moe_status provoke(test_rig *rig, bool is_stuck)
+static moe_status provoke(test_rig *rig, const char *fault)
 {
+    const bool is_stuck = strcmp(fault, "mismatch") != 0, is_abandoned = strcmp(fault, "abandoned") == 0;
     const bool receives = rig->world->rank == 0;
     if (receives)
-        rig->world->timeout_seconds = is_stuck ? 1 : 60;
+        rig->world->timeout_seconds = is_stuck && !is_abandoned ? 1 : 600;
     const moe_message message = {receives, rig->memory, receives ? 64 : 32};
     const moe_all_to_all transfer = {{"dispatch", 0, 3}, &message, &message, !receives, receives};
     moe_ticket ticket = 0;
     if (receives || !is_stuck) {
         MOE_TRY(moe_exchange_start(rig->exchange, &transfer, &ticket));
+        if (is_abandoned || strcmp(fault, "stuck-behind") == 0)
+            usleep(200000);
+        if (is_abandoned) /* an error of this rank's own */
+            return moe_exchange_start(
+                rig->exchange, &(moe_all_to_all){{"combine", 0, 3}, &(moe_message){0}, NULL, 1, 0}, &ticket);
         MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
         MOE_TRY(moe_device_finish(rig->device));
     }
@@ -113,14 +121,17 @@ static moe_status run_task(test_rig *rig, const char *transport, const char *tas
     MOE_TRY(open_exchange(rig, transport));
     if (strcmp(task, "huge") == 0)
         return run_cases(rig, task, huge_cases);
+    if (strcmp(task, "overlap") == 0)
+        return run_cases(rig, task, overlap_cases);
     if (group_ranks == 0)
-        return provoke(rig, strcmp(task, "stuck") == 0);
+        return provoke(rig, task);
 
     const bool should_share = rig->device->kind == MOE_DEVICE_CUDA && rig->world->ranks > moe_gpu_count(NULL);
     if (moe_exchange_shares_gpu(rig->exchange) != should_share)
         return MOE_FAIL("the exchange is wrong about whether ranks share a GPU");
     MOE_TRY(run_cases(rig, task, world_cases));
     MOE_TRY(run_cases(rig, task, exchange_cases));
+    MOE_TRY(run_cases(rig, task, share_cases));
     return run_cases(rig, task, timeline_cases);
 }
 

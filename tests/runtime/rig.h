@@ -19,6 +19,7 @@ typedef struct {
 } rig_case;
 
 extern const rig_case world_cases[], huge_cases[], exchange_cases[], timeline_cases[];
+extern const rig_case share_cases[], overlap_cases[];
 
 /* Notes the first false expectation of a case and carries on, so that the ranks stay in step. */
 void rig_expect(bool holds, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -9,6 +9,7 @@ import pytest
 CASES = [
     *("collectives", "agreement"),
     *("uneven_messages", "empty_messages", "large_messages", "sums", "many_under_way", "counts"),
+    *("reduce_scatter", "all_gather"),
     *("bytes_are_counted", "late_rank_shows_as_waiting"),
 ]
 Mpirun = Callable[[int], list[str]]
@@ -62,6 +63,13 @@ def test_transfers_arrive_whole_and_are_timed(
     assert_all_cases_pass([*(mpirun(ranks) if ranks > 1 else []), driver, transport], group_sizes)
 
 
+@pytest.mark.parametrize(("transport", "ranks"), [on_gpu_too("mpi", 2), ("staged", 3)], indirect=["transport"])
+def test_mpi_runs_transfers_beside_compute(mpirun: Mpirun, driver: str, transport: str, ranks: int) -> None:
+    result = run([*mpirun(ranks), driver, transport, "overlap"])
+    verdicts = [line.split(": ", 1)[1] for line in result.stdout.splitlines()]
+    assert (result.returncode, verdicts) == (0, ["ok"] * 4), result.stdout + result.stderr
+
+
 def test_waiting_is_measured_on_a_common_clock(mpirun: Mpirun, driver: str, tmp_path: Path) -> None:
     skewed = "unshare --time --fork --monotonic $((OMPI_COMM_WORLD_RANK % 2 * 5000))"
     if run(["sh", "-c", f"{skewed} true"]).returncode != 0:
@@ -76,13 +84,22 @@ def test_a_message_may_exceed_two_gibibytes(mpirun: Mpirun, driver: str) -> None
     assert (result.returncode, result.stdout) == (0, "huge/huge_message: ok\n"), result.stderr
 
 
-@pytest.mark.parametrize("transport", [on_gpu_too("nccl"), "mpi"], indirect=True)
+@pytest.mark.parametrize(
+    ("transport", "fault"),
+    [on_gpu_too("nccl", "stuck"), ("mpi", "stuck"), ("mpi", "stuck-behind")],
+    indirect=["transport"],
+)
 def test_a_stuck_peer_gives_a_timeout_that_names_the_transfer(
-    mpirun: Mpirun, driver: str, transport: str
+    mpirun: Mpirun, driver: str, transport: str, fault: str
 ) -> None:
-    result = run([*mpirun(2), driver, transport, "stuck"])
+    result = run([*mpirun(2), driver, transport, fault])
     assert result.returncode == 1, result.stdout + result.stderr
     assert "closed after: dispatch of layer 3: rank 0 timed out after 1 s" in result.stdout, result.stderr
+
+
+def test_closing_after_an_error_does_not_wait_for_a_running_transfer(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(2), driver, "mpi", "abandoned"])
+    assert "closed after: combine of layer 3: place 0 in a group of 2 has no peer" in result.stdout
 
 
 def test_a_message_of_the_wrong_size_is_an_error(mpirun: Mpirun, driver: str) -> None:

@@ -94,6 +94,8 @@ moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_al
     while (is_struck && is_set("STAND_IN_FAULT", "hang"))
         pause();
     MOE_TRY(__real_moe_exchange_start(exchange, transfer, ticket));
+    if (is_struck && is_set("STAND_IN_FAULT", "corrupt"))
+        MOE_TRY(moe_exchange_finish(exchange, *ticket));
     for (int index = 0; is_struck && is_set("STAND_IN_FAULT", "corrupt") && index < transfer->receive_count;
          index++)
         if (transfer->receives[index].bytes > 0)

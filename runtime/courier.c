@@ -1,0 +1,175 @@
+/* The thread sleeps on an alarm. Posting sets it, and a caller that takes the errand itself clears it. */
+#include "runtime/courier.h"
+
+#include "runtime/pause.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+/* Long enough for a caller that goes straight on to wait. */
+enum { ALARM_NANOSECONDS = 50000, NO_ALARM = 0 };
+
+struct moe_courier {
+    moe_device *device;
+    moe_status (*run)(void *context, int64_t errand);
+    void *context;
+    int alarm;
+    pthread_t thread;
+    atomic_bool is_awaited;
+
+    pthread_mutex_t lock; /* of what follows; never held during an errand */
+    pthread_cond_t progress;
+    int64_t posted, begun, ended;
+    bool should_stop;
+    char failure[MOE_MESSAGE_BYTES];
+};
+
+static void set_alarm(const moe_courier *courier, long nanoseconds)
+{
+    timerfd_settime(courier->alarm, 0, &(struct itimerspec){.it_value.tv_nsec = nanoseconds}, NULL);
+}
+
+static bool can_begin(const moe_courier *courier)
+{
+    return courier->begun == courier->ended && courier->begun < courier->posted && !courier->failure[0];
+}
+
+static void note_failure(moe_courier *courier)
+{
+    snprintf(courier->failure, sizeof courier->failure, "%s", moe_error_message());
+}
+
+/* Called with the lock held. */
+static void run_next(moe_courier *courier)
+{
+    const int64_t errand = ++courier->begun;
+    pthread_mutex_unlock(&courier->lock);
+    const moe_status status = courier->run(courier->context, errand);
+    pthread_mutex_lock(&courier->lock);
+    if (status != MOE_OK)
+        note_failure(courier);
+    courier->ended = errand;
+    pthread_cond_signal(&courier->progress);
+}
+
+static void *run_errands(void *argument)
+{
+    moe_courier *courier = argument;
+    moe_pause_in_background(&courier->is_awaited);
+    const moe_status adopted = moe_device_adopt_thread(courier->device);
+    pthread_mutex_lock(&courier->lock);
+    if (adopted != MOE_OK)
+        note_failure(courier);
+    while (!courier->should_stop) {
+        pthread_mutex_unlock(&courier->lock);
+        uint64_t rings = 0;
+        const bool has_rung = read(courier->alarm, &rings, sizeof rings) > 0;
+        pthread_mutex_lock(&courier->lock);
+        while (has_rung && can_begin(courier))
+            run_next(courier);
+    }
+    pthread_mutex_unlock(&courier->lock);
+    return NULL;
+}
+
+static int start_thread(moe_courier *courier)
+{
+    sigset_t all, before; /* signals stay with the caller's thread */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int error = pthread_create(&courier->thread, NULL, run_errands, courier);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+static void release(moe_courier *courier)
+{
+    if (courier->alarm >= 0)
+        close(courier->alarm);
+    pthread_cond_destroy(&courier->progress);
+    pthread_mutex_destroy(&courier->lock);
+    free(courier);
+}
+
+moe_status moe_courier_create(moe_device *device, moe_status (*run)(void *context, int64_t errand),
+                              void *context, moe_courier **courier)
+{
+    moe_courier *made = malloc(sizeof *made);
+    if (!made)
+        return MOE_FAIL("out of host memory");
+    *made = (moe_courier){.device = device, .run = run, .context = context};
+    pthread_mutex_init(&made->lock, NULL);
+    pthread_cond_init(&made->progress, NULL);
+    made->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    const int error = made->alarm < 0 ? errno : start_thread(made);
+    if (error) {
+        release(made);
+        return MOE_FAIL("cannot start the thread that runs transfers: %s", strerror(error));
+    }
+    *courier = made;
+    return MOE_OK;
+}
+
+static moe_status unlock_and_report(moe_courier *courier)
+{
+    const moe_status status = courier->failure[0] ? MOE_FAIL("%s", courier->failure) : MOE_OK;
+    pthread_mutex_unlock(&courier->lock);
+    return status;
+}
+
+moe_status moe_courier_post(moe_courier *courier, int64_t errand)
+{
+    pthread_mutex_lock(&courier->lock);
+    if (courier->ended == courier->posted) /* or else the alarm is set, or the thread is at work */
+        set_alarm(courier, ALARM_NANOSECONDS);
+    courier->posted = errand;
+    return unlock_and_report(courier);
+}
+
+moe_status moe_courier_wait(moe_courier *courier, int64_t errand, bool *has_waited)
+{
+    pthread_mutex_lock(&courier->lock);
+    errand = errand < courier->posted ? errand : courier->posted;
+    *has_waited = courier->ended < errand;
+    courier->is_awaited = true;
+    while (courier->ended < errand && !courier->failure[0]) {
+        if (!can_begin(courier)) {
+            pthread_cond_wait(&courier->progress, &courier->lock);
+            continue;
+        }
+        set_alarm(courier, NO_ALARM);
+        run_next(courier);
+        if (can_begin(courier))
+            set_alarm(courier, ALARM_NANOSECONDS);
+    }
+    courier->is_awaited = false;
+    return unlock_and_report(courier);
+}
+
+bool moe_courier_cancel(moe_courier *courier)
+{
+    pthread_mutex_lock(&courier->lock);
+    const bool was_busy = courier->ended < courier->posted;
+    courier->posted = courier->begun;
+    pthread_mutex_unlock(&courier->lock);
+    return was_busy;
+}
+
+void moe_courier_destroy(moe_courier *courier)
+{
+    if (!courier)
+        return;
+    pthread_mutex_lock(&courier->lock);
+    courier->posted = courier->begun;
+    courier->should_stop = true;
+    set_alarm(courier, 1);
+    pthread_mutex_unlock(&courier->lock);
+    pthread_join(courier->thread, NULL);
+    release(courier);
+}
