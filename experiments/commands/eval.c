@@ -1,10 +1,50 @@
 /* moerig eval: a model's loss over all of some data, in consecutive windows. */
 #include "experiments/commands/trained.h"
+#include "experiments/formats/routing_file.h"
 #include "experiments/training/evaluation.h"
+#include "experiments/training/run_folder.h"
+
+#include <glob.h>
+#include <signal.h>
+#include <sys/stat.h>
 
 static moe_status prepare(moe_options *options)
 {
+    if (options->force && !options->routing)
+        return MOE_REFUSE(
+            "--force overwrites the file that --routing names; give --routing FILE, or leave it out");
     return options->data.count > 0 ? MOE_OK : MOE_REFUSE("eval needs data to measure on; give --data FILE");
+}
+
+static bool are_one_file(const char *path, const char *other)
+{
+    struct stat first, second;
+    return stat(path, &first) == 0 && stat(other, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+static bool matches_file(const char *pattern, const char *path)
+{
+    glob_t found = {0};
+    bool matches = are_one_file(pattern, path);
+    if (glob(pattern, 0, NULL, &found) == 0)
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            matches = matches || are_one_file(found.gl_pathv[i], path);
+    globfree(&found);
+    return matches;
+}
+
+/* Not even --force replaces the checkpoint or a file that --data names. */
+static moe_status check_routing_path(const moe_options *options)
+{
+    char checkpoint[PATH_MAX];
+    bool is_input = moe_find_checkpoint(options->arguments.items[0], checkpoint) == MOE_OK &&
+                    are_one_file(checkpoint, options->routing);
+    for (int i = 0; i < options->data.count; i++)
+        is_input = is_input || matches_file(options->data.items[i], options->routing);
+    if (is_input)
+        return MOE_REFUSE("%s is an input of this command; choose another --routing", options->routing);
+    return moe_routing_file_check(options->routing, options->force);
 }
 
 static moe_status open_data(const moe_options *options, const moe_trained *trained, moe_span *span)
@@ -43,9 +83,31 @@ static moe_status print_result(const moe_session *session, const moe_evaluation_
     return moe_flush_output();
 }
 
+static moe_status measure(moe_session *session, moe_model *model, moe_span span,
+                          moe_evaluation_result *result)
+{
+    const moe_options *options = &session->options;
+    moe_evaluation evaluation = {.span = span};
+    moe_status status = MOE_OK;
+    if (options->routing) {
+        signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
+        status = moe_routing_log_open(model, options->routing, options->force, span.tokens - 1,
+                                      &evaluation.routing);
+    }
+    bool is_in_step = status != MOE_OK;
+    if (status == MOE_OK) {
+        status = moe_evaluate(model, &evaluation, result);
+        is_in_step = status != MOE_FAILED || moe_routing_log_failure_is_shared(evaluation.routing);
+    }
+    status = moe_routing_log_close(evaluation.routing, status);
+    return is_in_step ? moe_session_agree(session, status) : status;
+}
+
 static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span *span)
 {
     const moe_options *options = &session->options;
+    if (options->routing)
+        MOE_TRY(moe_session_agree(session, session->world->rank == 0 ? check_routing_path(options) : MOE_OK));
     MOE_TRY(moe_trained_open(session, trained));
     MOE_TRY(moe_session_agree(session, open_data(options, trained, span)));
     moe_say_skipped(session, span->corpus);
@@ -59,8 +121,7 @@ static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span 
                                                     options->ranks, context)));
 
     moe_evaluation_result result = {0};
-    const moe_status status = moe_evaluate(trained->model, &(moe_evaluation){.span = *span}, &result);
-    MOE_TRY(status == MOE_BAD_INPUT ? moe_session_agree(session, status) : status);
+    MOE_TRY(measure(session, trained->model, *span, &result));
     return print_result(session, &result, context, moe_corpus_facts_of(span->corpus)->is_text);
 }
 

@@ -203,6 +203,10 @@ static moe_status report(const job *work)
                                  .parameters = moe_parameters_total(parameters),
                                  .active_parameters =
                                      moe_parameters_active(parameters, session->options.top_k)};
+    if (work->outcome.timeline[0])
+        moe_say(session, "The timeline is in %s; open it at ui.perfetto.dev", work->outcome.timeline);
+    else if (session->options.timeline)
+        moe_say(session, "There is no timeline, as none of its steps was run");
     if (work->outcome.signal != 0) {
         session->exit_status = 128 + work->outcome.signal;
         if (session->options.no_checkpoint)

@@ -132,6 +132,11 @@ const moe_option moe_option_table[] = {
      .help = "write no checkpoint at all, when only the trace is wanted"},
     {"trace-every", INT64(trace_every, 1, 1e10), USE("auto", TRAIN, FREE),
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
+    {"timeline", SWITCH(timeline), USE(NULL, TRAIN, UNSAVED),
+     .help = "record three steps, after five of warm-up, in timeline.json for Perfetto"},
+    {"routing", TEXT(routing, PATH, "FILE"), USE(NULL, EVAL, UNSAVED),
+     .help = "write each token's id, loss, experts and weights to an HDF5 file"},
+    {"force", SWITCH(force), USE(NULL, EVAL, UNSAVED), .help = "overwrite the file that --routing names"},
 
     {"prompt", TEXT(prompt, TEXT, "TEXT"), USE(NULL, GENERATE, UNSAVED),
      .help = "what to continue; for a model trained on token files, ids such as \"464 3290\"",

@@ -83,6 +83,8 @@ typedef struct {
     int64_t keep_every;       /* 0: keep only the latest checkpoint */
     int64_t trace_every;      /* auto; train chooses it */
     bool no_checkpoint;
+    bool timeline;
+    char *routing;
 
     char *prompt;
     int tokens;

@@ -59,6 +59,10 @@ moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached,
  * Waits for the device; not collective. */
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts);
 
+/* The same for one layer's first `count` choices, with their weights; and for the first tokens' losses. */
+moe_status moe_model_read_choices(moe_model *model, int layer, size_t count, moe_choice *choices);
+moe_status moe_model_read_losses(moe_model *model, int tokens, float *losses);
+
 /* One pass of a training step. */
 typedef struct {
     moe_batch batch;

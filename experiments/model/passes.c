@@ -101,6 +101,16 @@ moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts
     return status;
 }
 
+moe_status moe_model_read_choices(moe_model *model, int layer, size_t count, moe_choice *choices)
+{
+    return download(model, choices, moe_stack_choices(model->stack, layer), count * sizeof *choices);
+}
+
+moe_status moe_model_read_losses(moe_model *model, int tokens, float *losses)
+{
+    return download(model, losses, model->losses, tokens * sizeof *losses);
+}
+
 moe_status moe_model_poison(moe_model *model)
 {
     enum { NAN_BYTE = 0xff };

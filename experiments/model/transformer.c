@@ -177,12 +177,13 @@ moe_status moe_transformer_forward(const moe_pass *pass)
                     .dropout = dropout_at(pass, -1, EMBEDDING)));
     for (int layer = 0; layer < config->layers; layer++) {
         const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, layer));
         MOE_TRY(norm(pass, norm_before(pass, layer)));
         MOE_TRY(attend(pass, layer));
         MOE_TRY(norm(pass, norm_within(pass, layer)));
         MOE_TRY(moe_layer_forward(model->stack, layer, &io));
-        MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
     }
+    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
     return norm(pass, norm_before(pass, config->layers));
 }
 
@@ -221,6 +222,7 @@ moe_status moe_transformer_backward(const moe_pass *pass)
     MOE_TRY(norm_backward(pass, norm_before(pass, config->layers)));
     for (int layer = config->layers - 1; layer >= 0; layer--) {
         const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_EXPERTS, layer));
         MOE_TRY(moe_layer_start_backward(model->stack, layer, &io));
         MOE_TRY(reduce_from(pass, layer + 1, &sums));
         MOE_TRY(moe_layer_finish_backward(model->stack, layer, &io));
@@ -229,6 +231,7 @@ moe_status moe_transformer_backward(const moe_pass *pass)
         MOE_TRY(attend_backward(pass, layer));
         MOE_TRY(norm_backward(pass, norm_before(pass, layer)));
     }
+    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
     MOE_TRY(MOE_RUN(pass->backend, embed_backward, .order = model->inputs.order,
                     .starts = model->inputs.starts, .residual_gradient = model->residual,
                     .table_gradient = moe_gradient(model, model->parameters.embedding),

@@ -55,6 +55,8 @@ static moe_status run_passes(evaluator *work, double *loss_sum)
         MOE_TRY(moe_world_agree(world, read_windows(work, first, batch.sequences)));
         MOE_TRY(moe_model_evaluate(work->model, &batch, &pass_sum));
         MOE_TRY(keep_routing(work, first, batch.sequences));
+        if (work->request->routing)
+            MOE_TRY(moe_routing_log_add_pass(work->request->routing, &batch));
         *loss_sum += pass_sum;
     }
     return moe_world_sum(world, MOE_TEAM_ALL, loss_sum, 1);

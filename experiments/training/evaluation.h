@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/data/corpus.h"
-#include "experiments/model/model.h"
+#include "experiments/training/routing_log.h"
 
 typedef struct {
     moe_span span; /* of at least 2 tokens */
@@ -11,6 +11,8 @@ typedef struct {
      * [layers, sample_tokens, top_k]. They are fewer than the span's. */
     int32_t *sample;
     int sample_tokens;
+
+    moe_routing_log *routing; /* gets every pass, if not NULL */
 } moe_evaluation;
 
 typedef struct {

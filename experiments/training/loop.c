@@ -1,9 +1,11 @@
 #include "experiments/training/loop.h"
 
+#include "experiments/formats/trace_costs.h"
 #include "experiments/training/checkpoint.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/recorder.h"
 #include "experiments/training/schedule.h"
+#include "experiments/training/timeline_log.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -16,6 +18,7 @@ typedef struct {
     moe_world *world;
     moe_trainer *trainer;
     moe_recorder recorder;
+    moe_timeline_log timeline;
 } loop;
 
 /* For a status that every rank holds. */
@@ -72,8 +75,18 @@ static moe_status report_divergence(loop *run, const char *what)
 
 static moe_status queue_step(loop *run, int64_t step)
 {
+    const bool keeps_spans = moe_timeline_log_wants(&run->timeline, step);
+    moe_timeline_keep_spans(moe_model_rank(run->training->model)->timeline,
+                            keeps_spans ? moe_part_names : NULL);
     return moe_trainer_queue_step(run->trainer, step, (float)moe_learning_rate(run->options, step),
-                                  moe_recorder_traces(&run->recorder, step));
+                                  keeps_spans || moe_recorder_traces(&run->recorder, step));
+}
+
+static moe_status write_timeline(loop *run)
+{
+    MOE_TRY(shared(run, moe_timeline_log_write(&run->timeline, run->training->folder->path)));
+    snprintf(run->outcome->timeline, sizeof run->outcome->timeline, "%s", run->timeline.path);
+    return MOE_OK;
 }
 
 /* Runs steps until one calls for an evaluation or a checkpoint, and leaves none queued. The device runs
@@ -90,6 +103,9 @@ static moe_status run_steps(loop *run)
         moe_step_result result;
         MOE_TRY(moe_trainer_read_step(run->trainer, &result));
         MOE_TRY(moe_recorder_add_step(&run->recorder, &result));
+        MOE_TRY(moe_timeline_log_add(&run->timeline, result.step, &result.times));
+        if (result.step == run->timeline.last_step || !result.is_finite)
+            MOE_TRY(write_timeline(run));
         MOE_TRY(confer(run));
         if (!result.is_finite)
             return report_divergence(run, isfinite(result.loss) ? "gradient" : "loss");
@@ -159,6 +175,7 @@ static moe_status run_to_end(loop *run)
         if (wants_checkpoint(run, state->step) && !run->options->no_checkpoint)
             MOE_TRY(save(run));
     }
+    MOE_TRY(write_timeline(run)); /* if a signal came among its steps */
     double peak_bytes = (double)moe_model_rank(run->training->model)->device->peak_bytes;
     MOE_TRY(moe_world_max(run->world, MOE_TEAM_ALL, &peak_bytes, 1));
     run->outcome->peak_bytes = (size_t)peak_bytes;
@@ -181,6 +198,8 @@ static moe_status allocate(loop *run)
     run->tally->state.options = training->config_text;
     run->tally->state.data_fingerprint = training->dataset->fingerprint;
     MOE_TRY(moe_tally_allocate(run->tally));
+    if (options->timeline)
+        run->timeline = moe_timeline_log_begin(moe_model_rank(training->model), start->step, options->steps);
 
     const moe_trainer_options step = {.batch = options->batch,
                                       .seed = (uint64_t)options->seed,
@@ -228,6 +247,7 @@ moe_status moe_train(const moe_training *training, moe_training_outcome *outcome
     moe_status status = shared(&run, begin(&run));
     if (status == MOE_OK)
         status = run_to_end(&run);
+    moe_timeline_log_destroy(&run.timeline);
     const moe_status closed = moe_recorder_close(&run.recorder, status);
     if (status == MOE_OK)
         status = shared(&run, moe_world_agree(run.world, closed));

@@ -27,9 +27,10 @@ typedef struct {
 
 typedef struct {
     moe_tally tally;
-    int signal;             /* that stopped the run, or 0; the same on every rank */
-    size_t peak_bytes;      /* of device memory, on the fullest rank */
-    bool failure_is_shared; /* every rank has returned this failure */
+    int signal;              /* that stopped the run, or 0; the same on every rank */
+    size_t peak_bytes;       /* of device memory, on the fullest rank */
+    char timeline[PATH_MAX]; /* on rank 0, the file that --timeline wrote; else empty */
+    bool failure_is_shared;  /* every rank has returned this failure */
 } moe_training_outcome;
 
 /* Collective. moe_tally_destroy on the outcome's tally follows it, even after a failure. */

@@ -15,7 +15,8 @@
 enum { LONGEST_NAME = 64 };
 
 /* In the order of their removal, so that a kill part of the way leaves no checkpoint without its config. */
-static const char *const results[] = {"checkpoint.h5", "checkpoint-+([0-9]).h5", "trace.h5", "config.ini"};
+static const char *const results[] = {"checkpoint.h5", "checkpoint-+([0-9]).h5", "trace.h5",
+                                      "timeline?(-+([0-9])).json", "config.ini"};
 enum { RESULTS = sizeof results / sizeof *results };
 
 static void join(const char *folder, const char *name, char path[PATH_MAX])

@@ -190,3 +190,18 @@ def test_xarray_finds_the_named_dimensions(runner: Runner) -> None:
         group, variable = name.split("/")
         with xarray.open_dataset(runner.folder / "run" / "trace.h5", group=group, engine="h5netcdf") as data:
             assert list(data[variable].dims) == dimensions
+
+
+def test_xarray_opens_every_group_with_no_unnamed_dimension(runner: Runner) -> None:
+    xarray = pytest.importorskip("xarray")
+    pytest.importorskip("h5netcdf")
+    runner.train("run", ranks=2)
+    path = runner.folder / "run" / "trace.h5"
+    with h5py.File(path) as file:
+        groups = {name: set(item) for name, item in file.items() if isinstance(item, h5py.Group)}
+        groups["/"] = set(file) - set(groups)
+    assert {"train", "comm", "health", "topology"} < set(groups)
+    for group, names in groups.items():
+        with xarray.open_dataset(path, group=group, engine="h5netcdf") as data:
+            assert set(data.load().variables) == names
+            assert set(data.sizes) <= groups["/"] | {"step"}

@@ -1,0 +1,103 @@
+#include "experiments/training/timeline_log.h"
+
+#include "experiments/training/run_folder.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+/* The first steps of a process load kernels and touch memory for the first time. */
+enum { WARM_UP_STEPS = 5, KEPT_STEPS = 3 };
+
+moe_timeline_log moe_timeline_log_begin(moe_rank *rank, int64_t done_steps, int64_t steps)
+{
+    const int64_t last = MIN(done_steps + WARM_UP_STEPS + KEPT_STEPS, steps);
+    return (moe_timeline_log){
+        .rank = rank, .first_step = MAX(last - KEPT_STEPS, done_steps) + 1, .last_step = last};
+}
+
+void moe_timeline_log_destroy(moe_timeline_log *log)
+{
+    free(log->spans);
+    log->spans = NULL;
+    log->span_count = 0;
+}
+
+bool moe_timeline_log_wants(const moe_timeline_log *log, int64_t step)
+{
+    return log->rank && step >= log->first_step && step <= log->last_step;
+}
+
+moe_status moe_timeline_log_add(moe_timeline_log *log, int64_t step, const moe_page *page)
+{
+    if (!moe_timeline_log_wants(log, step))
+        return MOE_OK;
+    moe_step_span *spans = realloc(log->spans, ((size_t)log->span_count + page->span_count) * sizeof *spans);
+    if (!spans)
+        return MOE_FAIL("out of host memory for the timeline");
+    log->spans = spans;
+    for (int i = 0; i < page->span_count; i++)
+        spans[log->span_count++] = (moe_step_span){step, page->spans[i]};
+    return MOE_OK;
+}
+
+/* A resumed run leaves earlier timelines as they are. */
+static void choose_path(const char *folder, char path[PATH_MAX])
+{
+    const char *slash = folder[strlen(folder) - 1] == '/' ? "" : "/";
+    snprintf(path, PATH_MAX, "%s%stimeline.json", folder, slash);
+    for (int number = 2; moe_file_exists(path); number++)
+        snprintf(path, PATH_MAX, "%s%stimeline-%d.json", folder, slash, number);
+}
+
+/* Rank 0 takes one rank's spans at a time. It hears every rank out, even once it cannot write. */
+static moe_status write_ranks(const moe_timeline_log *log, const char *path, double origin_seconds,
+                              const int *counts, moe_step_span *buffer)
+{
+    const moe_rank *rank = log->rank;
+    const moe_timeline_facts facts = {.device = moe_device_kind_name(rank->device->kind),
+                                      .transport = moe_exchange_transport_name(rank->exchange),
+                                      .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
+                                      .origin_seconds = origin_seconds};
+    moe_timeline_file *file = NULL;
+    moe_status status = moe_timeline_file_create(path, &facts, &file);
+    for (int source = 0; source < rank->world->ranks; source++) {
+        if (source > 0 &&
+            moe_world_receive(rank->world, source, buffer, counts[source] * sizeof *buffer) != MOE_OK)
+            status = MOE_FAILED;
+        if (status == MOE_OK)
+            status =
+                moe_timeline_file_add_rank(file, source, source > 0 ? buffer : log->spans, counts[source]);
+    }
+    return moe_timeline_file_close(file, status);
+}
+
+moe_status moe_timeline_log_write(moe_timeline_log *log, const char *folder)
+{
+    if (log->span_count == 0)
+        return MOE_OK;
+    moe_world *world = log->rank->world;
+    int counts[MOE_MAX_RANKS] = {0}, most = 1;
+    double earliest = -log->spans[0].span.start; /* negated, for a maximum to find */
+    MOE_TRY(moe_world_max(world, MOE_TEAM_ALL, &earliest, 1));
+    MOE_TRY(moe_world_gather(world, MOE_TEAM_ALL, &log->span_count, sizeof *counts, counts));
+    for (int rank = 0; rank < world->ranks; rank++)
+        most = MAX(most, counts[rank]);
+
+    char path[PATH_MAX] = "";
+    moe_step_span *buffer = calloc(most, sizeof *buffer);
+    moe_status status =
+        moe_world_agree(world, buffer ? MOE_OK : MOE_FAIL("out of host memory for the timeline"));
+    if (status == MOE_OK && world->rank == 0) {
+        choose_path(folder, path);
+        status = write_ranks(log, path, -earliest, counts, buffer);
+    } else if (status == MOE_OK) {
+        status = moe_world_send(world, 0, log->spans, log->span_count * sizeof *log->spans);
+    }
+    free(buffer);
+    moe_timeline_log_destroy(log);
+    MOE_TRY(moe_world_agree(world, status));
+    memcpy(log->path, path, sizeof path);
+    return MOE_OK;
+}
