@@ -1,4 +1,6 @@
-/* The thread sleeps on an alarm. Posting sets it, and a caller that takes the errand itself clears it. */
+/* The thread sleeps on an alarm. Posting sets it, and a caller that takes the errand itself clears it.
+ * That costs some microseconds, which would show in a tight loop of errands that are each awaited at once. So
+ * such a loop shares one late alarm. */
 #include "runtime/courier.h"
 
 #include "runtime/pause.h"
@@ -12,8 +14,9 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-/* Long enough for a caller that goes straight on to wait. */
-enum { ALARM_NANOSECONDS = 50000, NO_ALARM = 0 };
+/* The first is long enough for a caller that goes straight on to wait. */
+enum { ALARM_NANOSECONDS = 50000, LATE_ALARM_NANOSECONDS = 5000000, NO_ALARM = 0 };
+enum { TIGHT_LOOP_ERRANDS = 3 };
 
 struct moe_courier {
     moe_device *device;
@@ -26,12 +29,15 @@ struct moe_courier {
     pthread_mutex_t lock; /* of what follows; never held during an errand */
     pthread_cond_t progress;
     int64_t posted, begun, ended;
-    bool should_stop;
+    bool should_stop, has_late_alarm;
+    double taken_seconds; /* when the caller last ended an errand itself */
+    int64_t streak;       /* errands in a row that were posted right after such an end */
     char failure[MOE_MESSAGE_BYTES];
 };
 
-static void set_alarm(const moe_courier *courier, long nanoseconds)
+static void set_alarm(moe_courier *courier, long nanoseconds)
 {
+    courier->has_late_alarm = nanoseconds == LATE_ALARM_NANOSECONDS;
     timerfd_settime(courier->alarm, 0, &(struct itimerspec){.it_value.tv_nsec = nanoseconds}, NULL);
 }
 
@@ -71,6 +77,7 @@ static void *run_errands(void *argument)
         uint64_t rings = 0;
         const bool has_rung = read(courier->alarm, &rings, sizeof rings) > 0;
         pthread_mutex_lock(&courier->lock);
+        courier->has_late_alarm = false;
         while (has_rung && can_begin(courier))
             run_next(courier);
     }
@@ -126,8 +133,13 @@ static moe_status unlock_and_report(moe_courier *courier)
 moe_status moe_courier_post(moe_courier *courier, int64_t errand)
 {
     pthread_mutex_lock(&courier->lock);
-    if (courier->ended == courier->posted) /* or else the alarm is set, or the thread is at work */
+    const bool is_next = courier->ended == courier->posted &&
+                         moe_seconds() - courier->taken_seconds < 1e-9 * ALARM_NANOSECONDS;
+    courier->streak = is_next ? courier->streak + 1 : 0;
+    if (courier->streak < TIGHT_LOOP_ERRANDS)
         set_alarm(courier, ALARM_NANOSECONDS);
+    else if (!courier->has_late_alarm)
+        set_alarm(courier, LATE_ALARM_NANOSECONDS);
     courier->posted = errand;
     return unlock_and_report(courier);
 }
@@ -143,8 +155,10 @@ moe_status moe_courier_wait(moe_courier *courier, int64_t errand, bool *has_wait
             pthread_cond_wait(&courier->progress, &courier->lock);
             continue;
         }
-        set_alarm(courier, NO_ALARM);
+        if (!courier->has_late_alarm)
+            set_alarm(courier, NO_ALARM);
         run_next(courier);
+        courier->taken_seconds = moe_seconds();
         if (can_begin(courier))
             set_alarm(courier, ALARM_NANOSECONDS);
     }

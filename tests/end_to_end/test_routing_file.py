@@ -44,7 +44,9 @@ def expected(text_run: Path, monkeypatch: pytest.MonkeyPatch) -> Arrays:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["--ranks 1", "--ranks 3 --micro-batch 2", "--ranks 4 --expert-ranks 2"])
-def test_every_token_is_there_in_order(moerig: Moerig, text_run: Path, expected: Arrays, options: str) -> None:
+def test_every_token_is_there_in_order(
+    moerig: Moerig, text_run: Path, expected: Arrays, options: str
+) -> None:
     result = moerig.json(f"{COMMAND} {options}", text_run)
     found = arrays(moerig.folder / "out.h5")
     assert (found["id"].tolist(), found["target"].tolist()) == (list(TEXT[:-1]), list(TEXT[1:]))

@@ -78,7 +78,16 @@ def test_compute_is_named_by_part_and_layer_in_order(runner: Runner) -> None:
     runner.train("run", steps=1, timeline=True)
     spans = select(read_spans(runner.folder / "run/timeline.json"), track="compute stream")
     forward = [f"{part} of layer {layer}" for layer in (0, 1) for part in ("attention", "router", "experts")]
-    expected = ["attention", *forward, "attention", "head", "attention", *forward[::-1], "attention", "optimiser"]
+    expected = [
+        "attention",
+        *forward,
+        "attention",
+        "head",
+        "attention",
+        *forward[::-1],
+        "attention",
+        "optimiser",
+    ]
     assert [span["name"] for span in spans] == expected
 
 

@@ -24,7 +24,8 @@ static moe_status start_both(test_rig *rig, size_t bytes, moe_ticket *ticket)
                                   SUM_VALUES, ticket);
 }
 
-/* Rank 0 starts before the others may, and finishes only after they have. */
+/* Rank 0 starts before the others may, and finishes only after they have. It comes straight from a tight loop
+ * of transfers, in which nothing needed a thread. */
 static moe_status transfers_need_no_help(test_rig *rig)
 {
     moe_world *world = rig->world;
@@ -35,6 +36,10 @@ static moe_status transfers_need_no_help(test_rig *rig)
         values[i] = (float)i;
     MOE_TRY(moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->memory, rig->host, all_bytes));
     moe_ticket ticket = 0;
+    for (int i = 0; i < 10; i++) {
+        MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){.label = DISPATCH}, &ticket));
+        MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
+    }
     if (world->rank == 0)
         MOE_TRY(start_both(rig, bytes, &ticket));
     MOE_TRY(moe_world_barrier(world));

@@ -63,7 +63,9 @@ def test_transfers_arrive_whole_and_are_timed(
     assert_all_cases_pass([*(mpirun(ranks) if ranks > 1 else []), driver, transport], group_sizes)
 
 
-@pytest.mark.parametrize(("transport", "ranks"), [on_gpu_too("mpi", 2), ("staged", 3)], indirect=["transport"])
+@pytest.mark.parametrize(
+    ("transport", "ranks"), [on_gpu_too("mpi", 2), ("staged", 3)], indirect=["transport"]
+)
 def test_mpi_runs_transfers_beside_compute(mpirun: Mpirun, driver: str, transport: str, ranks: int) -> None:
     result = run([*mpirun(ranks), driver, transport, "overlap"])
     verdicts = [line.split(": ", 1)[1] for line in result.stdout.splitlines()]
