@@ -205,3 +205,6 @@ def test_xarray_opens_every_group_with_no_unnamed_dimension(runner: Runner) -> N
         with xarray.open_dataset(path, group=group, engine="h5netcdf") as data:
             assert set(data.load().variables) == names
             assert set(data.sizes) <= groups["/"] | {"step"}
+    with xarray.open_datatree(path, engine="h5netcdf") as tree:
+        sent = tree["comm"].bytes.sel(phase=b"combine", source=0, destination=1).sum()
+        assert sent == runner.trace("run")["comm/bytes"][:, :, PHASES.index("combine"), 0, 1].sum() > 0
