@@ -49,17 +49,17 @@ static moe_timed_span transfer_span(const page_entry *entry, const moe_timed_tra
     return span;
 }
 
-static moe_timed_span compute_span(const page_record *page, const page_entry *entry, const page_entry *next)
+static moe_timed_span compute_span(const page_record *page, const page_entry *begun, double end)
 {
-    if (entry->begins == STALL)
-        return make_span(MOE_SPAN_EXPOSED, entry->label, entry->seconds, next->seconds);
-    const moe_label label = {.name = page->part_names[entry->begins], .layer = entry->label.layer};
-    return make_span(MOE_SPAN_COMPUTE, label, entry->seconds, next->seconds);
+    if (begun->begins == STALL)
+        return make_span(MOE_SPAN_EXPOSED, begun->label, begun->seconds, end);
+    const moe_label label = {.name = page->part_names[begun->begins], .layer = begun->label.layer};
+    return make_span(MOE_SPAN_COMPUTE, label, begun->seconds, end);
 }
 
 int moe_page_list_spans(const page_record *page, double offset_seconds, moe_timed_span *spans)
 {
-    const page_entry *first = page->entries, *last = first + page->entry_count - 1, *open = first;
+    const page_entry *first = page->entries, *last = first + page->entry_count - 1, *begun = first;
     const moe_timed_transfer *transfer = page->transfers;
     int count = 0;
     spans[count++] = make_span(MOE_SPAN_PAGE, (moe_label){"page", 0, -1}, first->seconds, last->seconds);
@@ -67,8 +67,8 @@ int moe_page_list_spans(const page_record *page, double offset_seconds, moe_time
         if (entry->begins == TRANSFER) {
             spans[count++] = transfer_span(entry, transfer++);
         } else if (entry->begins != TRANSFER_END) {
-            spans[count++] = compute_span(page, open, entry);
-            open = entry;
+            spans[count++] = compute_span(page, begun, entry->seconds);
+            begun = entry;
         }
     }
     for (const host_wait *wait = page->waits; wait != NULL && wait < page->waits + page->wait_count; wait++)

@@ -26,10 +26,10 @@ static bool are_one_file(const char *path, const char *other)
 static bool matches_file(const char *pattern, const char *path)
 {
     glob_t found = {0};
-    bool matches = are_one_file(pattern, path);
+    bool matches = are_one_file(path, pattern);
     if (glob(pattern, 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
-            matches = matches || are_one_file(found.gl_pathv[i], path);
+            matches = matches || are_one_file(path, found.gl_pathv[i]);
     globfree(&found);
     return matches;
 }

@@ -94,7 +94,7 @@ static moe_status create_dataset(moe_routing_file *file, dataset which, moe_rout
                               .shape = {sizes[which <= SLOT ? which : TOKEN]},
                               .is_compressed = true};
     int64_t row_values = 1;
-    for (int dimension = 1; dimension < layout.dimensions; dimension++)
+    for (int dimension = LAYER; dimension <= SLOT && dimension < layout.dimensions; dimension++)
         row_values *= layout.shape[dimension] = layout.chunk[dimension] = sizes[dimension];
     layout.chunk[0] = MIN(MAX(CHUNK_VALUES / row_values, 1), layout.shape[0]);
 
