@@ -1,6 +1,7 @@
 /* The thread sleeps on an alarm. Posting sets it, and a caller that takes the errand itself clears it.
  * That costs some microseconds, which would show in a tight loop of errands that are each awaited at once. So
- * such a loop shares one late alarm. */
+ * such a loop shares one late alarm, and the first errand after it that is not awaited may begin that late.
+ */
 #include "runtime/courier.h"
 
 #include "runtime/pause.h"
@@ -30,8 +31,8 @@ struct moe_courier {
     pthread_cond_t progress;
     int64_t posted, begun, ended;
     bool should_stop, has_late_alarm;
-    double taken_seconds; /* when the caller last ended an errand itself */
-    int64_t streak;       /* errands in a row that were posted right after such an end */
+    double posted_seconds, taken_seconds; /* of the latest post; and end of an errand that the caller ran */
+    int64_t streak; /* errands posted right after such an end, since one was not awaited at once */
     char failure[MOE_MESSAGE_BYTES];
 };
 
@@ -39,6 +40,11 @@ static void set_alarm(moe_courier *courier, long nanoseconds)
 {
     courier->has_late_alarm = nanoseconds == LATE_ALARM_NANOSECONDS;
     timerfd_settime(courier->alarm, 0, &(struct itimerspec){.it_value.tv_nsec = nanoseconds}, NULL);
+}
+
+static bool is_recent(double seconds)
+{
+    return moe_seconds() - seconds < 1e-9 * ALARM_NANOSECONDS;
 }
 
 static bool can_begin(const moe_courier *courier)
@@ -133,9 +139,11 @@ static moe_status unlock_and_report(moe_courier *courier)
 moe_status moe_courier_post(moe_courier *courier, int64_t errand)
 {
     pthread_mutex_lock(&courier->lock);
-    const bool is_next = courier->ended == courier->posted &&
-                         moe_seconds() - courier->taken_seconds < 1e-9 * ALARM_NANOSECONDS;
-    courier->streak = is_next ? courier->streak + 1 : 0;
+    courier->posted_seconds = moe_seconds();
+    if (courier->ended < courier->posted)
+        courier->streak = 0;
+    else if (is_recent(courier->taken_seconds))
+        courier->streak++;
     if (courier->streak < TIGHT_LOOP_ERRANDS)
         set_alarm(courier, ALARM_NANOSECONDS);
     else if (!courier->has_late_alarm)
@@ -149,6 +157,8 @@ moe_status moe_courier_wait(moe_courier *courier, int64_t errand, bool *has_wait
     pthread_mutex_lock(&courier->lock);
     errand = errand < courier->posted ? errand : courier->posted;
     *has_waited = courier->ended < errand;
+    if (!is_recent(courier->posted_seconds))
+        courier->streak = 0;
     courier->is_awaited = true;
     while (courier->ended < errand && !courier->failure[0]) {
         if (!can_begin(courier)) {
