@@ -58,6 +58,8 @@ static moe_status run_passes(evaluator *work, double *loss_sum)
         if (done * work->config->context < work->sample_tokens)
             MOE_TRY(moe_model_route_as_in_training(work->model, &batch));
         MOE_TRY(keep_routing(work, first, batch.sequences));
+        if (work->request->routing)
+            MOE_TRY(moe_routing_log_add_pass(work->request->routing, &batch));
         *loss_sum += pass_sum;
     }
     return moe_world_sum(world, MOE_TEAM_ALL, loss_sum, 1);
