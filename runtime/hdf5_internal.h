@@ -1,4 +1,4 @@
-/* Shared by hdf5_file.c and hdf5_dataset.c alone. */
+/* Shared by the hdf5_*.c files alone. */
 #pragma once
 
 #include "runtime/durable.h"

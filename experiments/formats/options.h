@@ -37,7 +37,7 @@ typedef struct {
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
 
-enum { MOE_MAX_OPTIONS = 96 };
+enum { MOE_MAX_OPTIONS = 160 };
 
 /* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
  * moe_plan_training (commands/command.h) chooses those marked "planned". */
