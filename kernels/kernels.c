@@ -20,6 +20,11 @@ size_t moe_real_bytes(moe_device_kind kind)
     return kind == MOE_DEVICE_CUDA ? sizeof(uint16_t) : sizeof(float);
 }
 
+moe_status moe_kernels_check_shape(moe_device_kind kind, moe_kernel_shape shape)
+{
+    return back_ends[kind] ? back_ends[kind]->check_shape(shape) : MOE_OK;
+}
+
 moe_status moe_backend_open(moe_device *device, moe_kernel_class kernel_class, moe_backend **backend)
 {
     *backend = NULL;

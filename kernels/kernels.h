@@ -75,6 +75,9 @@ struct moe_backend {
 /* The size of a real on a kind of device, which need not be present. */
 size_t moe_real_bytes(moe_device_kind kind);
 
+/* A back end's check_shape, without its device. A back end that this build lacks refuses nothing. */
+moe_status moe_kernels_check_shape(moe_device_kind kind, moe_kernel_shape shape);
+
 /* The back end of `device`, which must outlive it. Closing NULL does nothing. */
 moe_status moe_backend_open(moe_device *device, moe_kernel_class kernel_class, moe_backend **backend);
 void moe_backend_close(moe_backend *backend);

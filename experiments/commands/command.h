@@ -15,6 +15,7 @@ typedef struct {
     moe_rank rank;   /* after moe_session_open_rank */
     int exit_status; /* for a `run` that returns MOE_OK: 0, or 128 + n after signal n */
     bool failure_is_shared, has_described_rank;
+    bool is_quiet; /* moe_say says nothing */
 } moe_session;
 
 typedef struct {
@@ -37,6 +38,7 @@ typedef struct {
     moe_status (*run)(moe_session *session);
 } moe_command;
 
+extern const moe_command moe_sweep_command;
 extern const moe_command moe_doctor_command;
 extern const moe_command moe_train_command, moe_eval_command, moe_generate_command, moe_bench_command;
 
@@ -49,6 +51,9 @@ moe_status moe_session_agree(moe_session *session, moe_status status);
 /* Opens session->rank as the options ask, and says once if it fell back to the CPU or if ranks share a GPU.
  * Calling it again closes the rank first. Collective; its failure is agreed. */
 moe_status moe_session_open_rank(moe_session *session, int expert_ranks);
+
+/* Refuses a --path that does not go with the --transport. */
+moe_status moe_check_transport(const moe_options *options);
 
 /* Rank 0 writes a line to standard error. */
 void moe_say(const moe_session *session, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -50,7 +50,7 @@ static moe_status check_path(const moe_session *session)
     return MOE_OK;
 }
 
-static moe_status check_transport(const moe_options *options)
+moe_status moe_check_transport(const moe_options *options)
 {
     if (options->path != MOE_PATH_AUTO && options->transport != MOE_TRANSPORT_AUTO &&
         (options->path == MOE_PATH_MPI) != (options->transport == MOE_TRANSPORT_MPI))
@@ -68,7 +68,7 @@ moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
                                       .path = (moe_path)options->path,
                                       .kernel_class = (moe_kernel_class)options->kernels,
                                       .expert_ranks = expert_ranks};
-    MOE_TRY(moe_session_agree(session, moe_options_locate(options, check_transport(options))));
+    MOE_TRY(moe_session_agree(session, moe_options_locate(options, moe_check_transport(options))));
     moe_rank_close(&session->rank);
     const moe_status status = moe_rank_open(&session->rank, session->world, choices);
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, status)));
@@ -81,7 +81,7 @@ moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
 
 void moe_say(const moe_session *session, const char *format, ...)
 {
-    if (session->world->rank != 0)
+    if (session->world->rank != 0 || session->is_quiet)
         return;
     va_list arguments;
     va_start(arguments, format);

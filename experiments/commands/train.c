@@ -205,7 +205,7 @@ static moe_status report(const job *work)
                                      moe_parameters_active(parameters, session->options.top_k)};
     if (work->outcome.signal != 0) {
         session->exit_status = 128 + work->outcome.signal;
-        if (session->options.no_checkpoint)
+        if (work->outcome.tally.saved_step == 0)
             moe_say(session, "Stopped by a signal, with no checkpoint");
         else
             moe_say(session, "Stopped by a signal, with a checkpoint of step %lld; add --resume to go on",

@@ -25,8 +25,9 @@ static int compare_entries(const FTSENT **a, const FTSENT **b)
 /* A run that is written inside its own data must not become part of it. */
 static bool is_run_folder(const char *folder)
 {
-    char trace[PATH_MAX];
-    return snprintf(trace, sizeof trace, "%s/trace.h5", folder) < PATH_MAX && access(trace, F_OK) == 0;
+    char mark[PATH_MAX];
+    return (snprintf(mark, sizeof mark, "%s/trace.h5", folder) < PATH_MAX && access(mark, F_OK) == 0) ||
+           (snprintf(mark, sizeof mark, "%s/sweep.h5", folder) < PATH_MAX && access(mark, F_OK) == 0);
 }
 
 static moe_status list_folder(char *folder, moe_strings *files)

@@ -215,6 +215,9 @@ static void write_setting(FILE *out, const moe_options *options, const moe_optio
         const moe_strings *paths = (const void *)((const char *)options + option->offset);
         for (int i = 0; i < paths->count; i++)
             write_path(out, option->name, paths->items[i]);
+    } else if (option->type == MOE_OPTION_PATH || option->type == MOE_OPTION_TEXT) {
+        if (!moe_option_is_open(options, option))
+            write_path(out, option->name, *(char *const *)((const char *)options + option->offset));
     } else if (option->initial || !moe_option_is_open(options, option)) {
         char value[MOE_OPTION_TEXT_BYTES];
         moe_option_format(options, option, value);
@@ -222,7 +225,7 @@ static void write_setting(FILE *out, const moe_options *options, const moe_optio
     }
 }
 
-moe_status moe_options_write_text(const moe_options *options, char **text)
+moe_status moe_options_write_rows(const moe_options *options, const bool rows[MOE_MAX_OPTIONS], char **text)
 {
     size_t length = 0;
     FILE *out = open_memstream(text, &length);
@@ -233,7 +236,7 @@ moe_status moe_options_write_text(const moe_options *options, char **text)
         const moe_option *option = &moe_option_table[row];
         if (option->group)
             unwritten_group = option->group;
-        if (option->life == MOE_OPTION_UNSAVED)
+        if (!rows[row])
             continue;
         if (unwritten_group)
             fprintf(out, "%s[%s]\n", ftell(out) ? "\n" : "", unwritten_group);
@@ -241,4 +244,12 @@ moe_status moe_options_write_text(const moe_options *options, char **text)
         write_setting(out, options, option);
     }
     return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
+}
+
+moe_status moe_options_write_text(const moe_options *options, char **text)
+{
+    bool rows[MOE_MAX_OPTIONS] = {0};
+    for (int row = 0; row < moe_option_count; row++)
+        rows[row] = moe_option_table[row].life != MOE_OPTION_UNSAVED;
+    return moe_options_write_rows(options, rows, text);
 }

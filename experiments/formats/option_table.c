@@ -130,6 +130,8 @@ const moe_option moe_option_table[] = {
      .help = "steps between checkpoints that are kept; 0 keeps only the latest"},
     {"no-checkpoint", SWITCH(no_checkpoint), USE(NULL, TRAIN, UNSAVED),
      .help = "write no checkpoint at all, when only the trace is wanted"},
+    {"no-last-checkpoint", SWITCH(no_last_checkpoint), USE(NULL, TRAIN, UNSAVED),
+     .help = "write checkpoints on the way, but none after the last step"},
     {"trace-every", INT64(trace_every, 1, 1e10), USE("auto", TRAIN, FREE),
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
 
@@ -139,6 +141,19 @@ const moe_option moe_option_table[] = {
     {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
      .help = "0 takes the likeliest token"},
+
+    {"vary", TEXT(vary, PATHS, "KEY=A,B..."), USE(NULL, MOE_FOR_SWEEP, UNSAVED),
+     .help =
+         "an option and its values; it repeats, to make a grid; top-k+lr=1+1e-3,2+2e-3 varies two together",
+     .group = "sweep"},
+    {"seeds", INT(seeds, 1, 1000), USE("1", MOE_FOR_SWEEP, UNSAVED),
+     .help = "runs for each point, with seeds from --seed up"},
+    {"match", CHOICE(match, "none|active|total"), USE("none", MOE_FOR_SWEEP, UNSAVED),
+     .help = "scale --expert-width to keep the active or total parameters of the options without --vary"},
+    {"jobs", INT(jobs, 1, MOE_MAX_RANKS), USE("1", MOE_FOR_SWEEP, UNSAVED),
+     .help = "runs side by side, on different GPUs or a share of the cores; it disturbs their timings"},
+    {"keep-checkpoints", SWITCH(keep_checkpoints), USE(NULL, MOE_FOR_SWEEP, UNSAVED),
+     .help = "leave each finished run's checkpoint in its folder"},
 
     {"tracing", CHOICE(tracing, "on|off|both"), USE("on", BENCH, UNSAVED),
      .help = "both alternates traced and untraced repeats, and reports the cost", .group = "timing"},

@@ -65,3 +65,13 @@ void moe_option_format(const moe_options *options, const moe_option *option,
 
 /* Reads an INI file, as MOE_SOURCE_CONFIG. */
 moe_status moe_options_read_file(moe_options *options, const char *path);
+
+/* The option's value as texts that moe_option_set takes: none if it is open, and one for each of its paths.
+ */
+moe_status moe_option_texts(const moe_options *options, const moe_option *option, moe_strings *texts);
+
+/* Returns an option to its default, whatever had set it. */
+void moe_option_reset(moe_options *options, const moe_option *option);
+
+/* As moe_options_write_text, but for the rows of the table that are true in `rows`. */
+moe_status moe_options_write_rows(const moe_options *options, const bool rows[MOE_MAX_OPTIONS], char **text);

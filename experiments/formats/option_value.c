@@ -220,3 +220,42 @@ void moe_option_format(const moe_options *options, const moe_option *option, cha
     else
         snprintf(text, MOE_OPTION_TEXT_BYTES, "%d", *(const int *)field);
 }
+
+moe_status moe_option_texts(const moe_options *options, const moe_option *option, moe_strings *texts)
+{
+    const void *field = (const char *)options + option->offset;
+    if (moe_option_is_open(options, option))
+        return MOE_OK;
+    if (option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH)
+        return moe_strings_add(texts, *(char *const *)field);
+    if (option->type == MOE_OPTION_PATHS) {
+        const moe_strings *paths = field;
+        for (int i = 0; i < paths->count; i++)
+            MOE_TRY(moe_strings_add(texts, paths->items[i]));
+        return MOE_OK;
+    }
+    char text[MOE_OPTION_TEXT_BYTES];
+    moe_option_format(options, option, text);
+    return moe_strings_add(texts, text);
+}
+
+void moe_option_reset(moe_options *options, const moe_option *option)
+{
+    static const size_t number_bytes[MOE_OPTION_PATHS + 1] = {[MOE_OPTION_SWITCH] = sizeof(bool),
+                                                              [MOE_OPTION_INT] = sizeof(int),
+                                                              [MOE_OPTION_INT64] = sizeof(int64_t),
+                                                              [MOE_OPTION_REAL] = sizeof(double),
+                                                              [MOE_OPTION_CHOICE] = sizeof(int)};
+    void *field = (char *)options + option->offset;
+    if (option->type == MOE_OPTION_PATHS)
+        moe_strings_clear(field);
+    else if (option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH)
+        replace_text((char **)field, NULL);
+    else
+        memset(field, 0, number_bytes[option->type]);
+    moe_origin *origin = &options->origins[option - moe_option_table];
+    free(origin->place);
+    *origin = (moe_origin){0};
+    if (option->initial)
+        moe_option_set(options, option, option->initial, MOE_SOURCE_DEFAULT, NULL);
+}

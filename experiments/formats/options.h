@@ -14,6 +14,7 @@ enum {
     MOE_FOR_EVAL = 2,
     MOE_FOR_GENERATE = 4,
     MOE_FOR_BENCH = 8,
+    MOE_FOR_SWEEP = 1 << 14, /* its own options; it takes those of train too */
     MOE_FOR_PREDICT = 64,
     MOE_FOR_PROFILE = 128,
     MOE_FOR_DOCTOR = 256
@@ -21,6 +22,7 @@ enum {
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
 /* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
@@ -88,6 +90,12 @@ typedef struct {
     int tokens;
     double temperature;
 
+    moe_strings vary;
+    int seeds, jobs;
+    int match; /* MOE_MATCH_* */
+    bool keep_checkpoints;
+    bool no_last_checkpoint;
+
     int tracing; /* MOE_TRACING_* */
     bool loopback;
 
@@ -107,7 +115,7 @@ typedef struct {
 void moe_options_init(moe_options *options);
 void moe_options_destroy(moe_options *options);
 
-/* Reads the words after a command's name, then the --config that they name. `command` is one MOE_FOR_* bit.
+/* Reads the words after a command's name, then the --config that they name. `command` has MOE_FOR_* bits.
  * The preset is left to presets/presets.h. */
 moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words);
 

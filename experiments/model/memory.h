@@ -10,6 +10,3 @@ void moe_model_release(moe_model *model);
 
 /* Points every buffer into model->memory; while that is NULL, only counts their bytes. */
 void moe_model_lay_out(moe_model *model);
-
-/* Refuses a model that needs more than `free_bytes` on a rank, and says what would fit. */
-moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes);

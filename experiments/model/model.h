@@ -30,6 +30,9 @@ typedef struct moe_model moe_model;
 moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int expert_ranks,
                           moe_model_memory *memory);
 
+/* Refuses a model that needs more than `free_bytes` on a rank, and says what would fit. */
+moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes);
+
 /* Allocates all the memory that the model will use; its weights are zero. A shape that the device cannot
  * run or hold is refused, with the fix. Collective; all ranks fail alike. Destroying NULL does nothing. */
 moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, moe_model **model);

@@ -156,6 +156,8 @@ static moe_status run_to_end(loop *run)
         MOE_TRY(run_steps(run));
         if (wants_evaluation(run, state->step))
             MOE_TRY(evaluate(run));
+        if (state->step == run->options->steps && run->options->no_last_checkpoint)
+            break;
         if (wants_checkpoint(run, state->step) && !run->options->no_checkpoint)
             MOE_TRY(save(run));
     }

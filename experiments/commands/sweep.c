@@ -1,0 +1,143 @@
+#include "experiments/commands/sweep.h"
+
+#include "experiments/commands/launch.h"
+#include "experiments/report/sweep_summary.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+static moe_status prepare(moe_options *options)
+{
+    if (moe_world_was_launched())
+        return MOE_REFUSE(
+            "sweep starts each run's ranks itself; run it without mpirun or srun, with --ranks");
+    if (!options->out)
+        return MOE_REFUSE("sweep needs a folder for its results; give --out DIR");
+    if (options->vary.count == 0 && !moe_options_given(options, "seeds"))
+        return MOE_REFUSE("sweep needs something to vary; give --vary experts=2,4,8, or --seeds 3");
+    if (options->resume && options->force)
+        return MOE_REFUSE("--resume keeps the results in %s, and --force removes them; give only one",
+                          options->out);
+    if (options->keep_checkpoints && (options->no_checkpoint || options->no_last_checkpoint))
+        return MOE_REFUSE("--keep-checkpoints needs each run's last checkpoint; leave out --no-%scheckpoint",
+                          options->no_checkpoint ? "" : "last-");
+    if (options->ranks == 0) /* "auto" is the sweep's to choose, as if it had not been given */
+        options->origins[moe_option_find("ranks") - moe_option_table].source = MOE_SOURCE_DEFAULT;
+    return MOE_OK;
+}
+
+static void announce(const moe_sweep_work *work)
+{
+    const moe_session *session = work->session;
+    const moe_options *base = &session->options;
+    const moe_sweep *table = &work->table;
+    const int seeds = work->grid.seed_count, points = work->grid.points;
+    const int done = moe_sweep_tally(table, MOE_SWEEP_FINISHED) + moe_sweep_tally(table, MOE_SWEEP_DIVERGED);
+    moe_say(session, "Sweeping %d point%s with %d seed%s: %d to run, %d done before, %d skipped", points,
+            points == 1 ? "" : "s", seeds, seeds == 1 ? "" : "s", moe_sweep_tally(table, MOE_SWEEP_PENDING),
+            done, moe_sweep_tally(table, MOE_SWEEP_SKIPPED));
+    for (int point = 0; point < points; point++) {
+        const moe_sweep_run *run = &table->runs[(point + 1) * seeds - 1];
+        if (run->status == MOE_SWEEP_SKIPPED)
+            moe_say(session, "Skipping %s: %s", run->point, run->reason);
+    }
+    const char *why_none = NULL;
+    if (!moe_options_given(base, "device") && moe_gpu_count(&why_none) == 0)
+        moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)", why_none);
+    if (moe_grid_varies(&work->grid, "ranks") && !moe_grid_varies(&work->grid, "experts") &&
+        base->experts == 0)
+        moe_say(session, "Note: the number of experts follows the ranks; give --experts to keep one model");
+    if (done > 0 && base->keep_checkpoints)
+        moe_say(session, "Note: runs that finished without --keep-checkpoints are not repeated for it");
+}
+
+/* Whatever is in a folder that appeared while the grid was planned is another sweep's. */
+static moe_status begin_folder(moe_sweep_work *work)
+{
+    char path[PATH_MAX];
+    moe_sweep_path(work, MOE_SWEEP_FILE, NULL, path);
+    if (work->folder.lock < 0) {
+        MOE_TRY(moe_run_folder_make(&work->folder));
+        if (moe_file_exists(path))
+            return MOE_REFUSE("another sweep has just used %s; run this one again", work->folder.path);
+    }
+    if (work->session->options.force)
+        MOE_TRY(moe_sweep_clear(work));
+    return moe_sweep_save_table(work);
+}
+
+static moe_status report(const moe_sweep_work *work)
+{
+    moe_session *session = work->session;
+    const int failed = moe_sweep_tally(&work->table, MOE_SWEEP_FAILED);
+    if (moe_stop_signal() != 0) {
+        session->exit_status = 128 + moe_stop_signal();
+        moe_say(session, "Stopped by a signal; the same command goes on from here");
+    }
+    if (session->options.json) {
+        json_t *object = moe_sweep_as_json(&work->table);
+        json_object_set_new(object, "out", moe_json_text(work->folder.path, strlen(work->folder.path)));
+        MOE_TRY(moe_print_json(session, object));
+    } else {
+        moe_sweep_print(stdout, &work->table, work->folder.path);
+        MOE_TRY(moe_flush_output());
+    }
+    if (failed > 0 && session->exit_status == 0)
+        return MOE_FAIL("%d run%s failed; see " MOE_SWEEP_LOG " in %s; the same command tries again", failed,
+                        failed == 1 ? "" : "s", failed == 1 ? "its folder" : "their folders");
+    return MOE_OK;
+}
+
+static moe_status sweep(moe_sweep_work *work)
+{
+    const moe_options *base = &work->session->options;
+    if (!work->records || !work->planned || !work->names || !work->path_trials)
+        return MOE_FAIL("out of memory");
+    MOE_TRY(moe_grid_create(&work->grid, base));
+    if (base->match != MOE_MATCH_NONE && moe_grid_varies(&work->grid, "expert-width"))
+        return MOE_REFUSE(
+            "--match chooses each point's expert-width, so that cannot vary too; leave one out");
+    MOE_TRY(moe_sweep_claim(work));
+    MOE_TRY(moe_sweep_plan(work));
+
+    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
+    MOE_TRY(begin_folder(work));
+    announce(work);
+    MOE_TRY(moe_sweep_train(work));
+    return report(work);
+}
+
+static moe_status run(moe_session *session)
+{
+    moe_sweep_work work = {.session = session,
+                           .folder.lock = -1,
+                           .records = json_object(),
+                           .planned = json_object(),
+                           .names = json_object(),
+                           .path_trials = json_object()};
+    const moe_status status = sweep(&work);
+    for (int index = 0; index < work.table.run_count; index++) {
+        moe_strings_clear(&work.tasks[index].flags);
+        free(work.tasks[index].config);
+    }
+    free(work.tasks);
+    json_decref(work.records);
+    json_decref(work.planned);
+    json_decref(work.names);
+    json_decref(work.path_trials);
+    moe_sweep_destroy(&work.table);
+    moe_grid_destroy(&work.grid);
+    moe_run_folder_release(&work.folder);
+    return status;
+}
+
+const moe_command moe_sweep_command = {
+    .name = "sweep",
+    .usage = "--vary KEY=A,B... --data PATH --out DIR [OPTION...]",
+    .summary = "train a grid of runs and compare them; the same command again resumes it",
+    .bit = MOE_FOR_SWEEP | MOE_FOR_TRAIN,
+    .starts_own_ranks = true,
+    .prepare = prepare,
+    .run = run,
+};

@@ -1,0 +1,227 @@
+/* A sweep's folder: a folder for each run, with a record by which the run is known again whatever the grid.
+ */
+#include "experiments/commands/sweep.h"
+#include "experiments/formats/sweep_csv.h"
+#include "runtime/durable.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#define RECORD "sweep-run.json"
+
+enum { RECORD_VERSION = 1, LONGEST_LABEL = 160 };
+
+void moe_sweep_path(const moe_sweep_work *work, const char *name, const char *inner, char path[PATH_MAX])
+{
+    const char *out = work->folder.path;
+    snprintf(path, PATH_MAX, "%s%s%s%s%s", out, out[strlen(out) - 1] == '/' ? "" : "/", name,
+             inner ? "/" : "", inner ? inner : "");
+}
+
+moe_status moe_sweep_identify(const moe_sweep_work *work, const moe_options *options, char **identity)
+{
+    bool rows[MOE_MAX_OPTIONS] = {0};
+    for (int row = 0; row < moe_option_count; row++)
+        rows[row] = moe_sweep_option_counts(work, &moe_option_table[row]);
+    return moe_options_write_rows(options, rows, identity);
+}
+
+static const char *text_in(const json_t *record, const char *key)
+{
+    const char *text = json_string_value(json_object_get(record, key));
+    return text ? text : "";
+}
+
+/* The config is read and written again, so that options newer than the record take their defaults. */
+static moe_status index_record(moe_sweep_work *work, const char *path, json_t *record)
+{
+    if (json_integer_value(json_object_get(record, "format_version")) != RECORD_VERSION)
+        return MOE_REFUSE("%s is not a record that this moerig reads; use a newer one, or remove that run's "
+                          "folder to repeat the run",
+                          path);
+    moe_options options;
+    moe_options_init(&options);
+    char *identity = NULL;
+    moe_status status = moe_options_read_text(&options, text_in(record, "config"), path, MOE_SOURCE_STORED);
+    if (status == MOE_OK)
+        status = moe_sweep_identify(work, &options, &identity);
+    if (status == MOE_OK &&
+        strcmp(text_in(json_object_get(work->records, identity), "status"), "finished") != 0)
+        json_object_set(work->records, identity, record);
+    free(identity);
+    moe_options_destroy(&options);
+    return status;
+}
+
+static moe_status load_record(moe_sweep_work *work, const char *name)
+{
+    char path[PATH_MAX];
+    moe_sweep_path(work, name, RECORD, path);
+    json_error_t error;
+    json_t *record = json_load_file(path, 0, &error);
+    if (!record)
+        return MOE_REFUSE("cannot read %s: %s; remove that run's folder to repeat the run", path, error.text);
+    const moe_status status = json_object_set_new(record, "folder", json_string(name)) == 0
+                                  ? index_record(work, path, record)
+                                  : MOE_REFUSE("%s is no record, or its folder's name is not UTF-8", path);
+    json_decref(record);
+    return status;
+}
+
+/* The folders that hold a record, in order. */
+static moe_status list_runs(const moe_sweep_work *work, moe_strings *names)
+{
+    struct dirent **entries = NULL;
+    const int count = scandir(work->folder.path, &entries, NULL, alphasort);
+    moe_status status = count >= 0 || errno == ENOENT
+                            ? MOE_OK
+                            : MOE_REFUSE("cannot list %s: %s", work->folder.path, strerror(errno));
+    for (int i = 0; i < count; i++) {
+        char path[PATH_MAX];
+        moe_sweep_path(work, entries[i]->d_name, RECORD, path);
+        if (status == MOE_OK && entries[i]->d_name[0] != '.' && moe_file_exists(path))
+            status = moe_strings_add(names, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return status;
+}
+
+moe_status moe_sweep_load_records(moe_sweep_work *work)
+{
+    moe_strings names = {0};
+    moe_status status = list_runs(work, &names);
+    for (int i = 0; i < names.count && status == MOE_OK; i++)
+        status = load_record(work, names.items[i]);
+    moe_strings_clear(&names);
+    return status;
+}
+
+/* Another run's folder is taken, and so is one that the user trained into. */
+static bool is_taken(const moe_sweep_work *work, const char *name)
+{
+    char record[PATH_MAX], config[PATH_MAX];
+    moe_sweep_path(work, name, RECORD, record);
+    moe_sweep_path(work, name, "config.ini", config);
+    if (json_object_get(work->names, name))
+        return true;
+    return moe_file_exists(record) ? !work->session->options.force : moe_file_exists(config);
+}
+
+static void choose_name(const moe_sweep_work *work, const moe_sweep_run *run, char name[NAME_MAX + 1])
+{
+    const int length =
+        snprintf(name, NAME_MAX + 1, "%.*s_seed=%lld", LONGEST_LABEL, run->point, (long long)run->seed);
+    for (char *at = name; *at; at++)
+        if (!isalnum((unsigned char)*at) && !strchr("=.-", *at))
+            *at = '_';
+    for (int copy = 2; is_taken(work, name); copy++)
+        snprintf(name + length, NAME_MAX + 1 - length, "_%d", copy);
+}
+
+/* A run that failed is tried again. One that diverged is not, as it would do so again. */
+static moe_status take_outcome(moe_sweep_work *work, int index, const json_t *record)
+{
+    moe_sweep_run *run = &work->table.runs[index];
+    moe_sweep_task *task = &work->tasks[index];
+    if (strcmp(text_in(record, "fingerprint"), task->fingerprint) != 0)
+        return MOE_REFUSE("the data has changed since run %s in %s began; give the original files, choose "
+                          "another --out, or start over with --force",
+                          run->folder, work->folder.path);
+    task->jobs = (int)json_integer_value(json_object_get(record, "jobs"));
+    for (moe_sweep_status status = MOE_SWEEP_FINISHED; status <= MOE_SWEEP_DIVERGED; status++) {
+        if (strcmp(text_in(record, "status"), moe_sweep_status_names[status]) != 0)
+            continue;
+        json_object_update(run->results, json_object_get(record, "results"));
+        return moe_sweep_set_status(run, status, text_in(record, "reason"));
+    }
+    return MOE_OK;
+}
+
+moe_status moe_sweep_place(moe_sweep_work *work, int index, const char *identity)
+{
+    moe_sweep_run *run = &work->table.runs[index];
+    const json_t *record = json_object_get(work->records, identity);
+    char name[NAME_MAX + 1];
+    if (record)
+        snprintf(name, sizeof name, "%s", text_in(record, "folder"));
+    else
+        choose_name(work, run, name);
+    free(run->folder);
+    run->folder = strdup(name);
+    if (!run->folder || json_object_set_new(work->names, name, json_true()) != 0)
+        return MOE_FAIL("out of memory");
+    return record ? take_outcome(work, index, record) : MOE_OK;
+}
+
+moe_status moe_sweep_save_record(const moe_sweep_work *work, int index)
+{
+    const moe_sweep_run *run = &work->table.runs[index];
+    const moe_sweep_task *task = &work->tasks[index];
+    json_t *record =
+        json_pack("{si ss ss si sO ss ss}", "format_version", RECORD_VERSION, "status",
+                  moe_sweep_status_names[run->status], "reason", run->reason, "jobs", task->jobs, "results",
+                  run->results, "fingerprint", task->fingerprint, "config", task->config);
+    char path[PATH_MAX], *text = record ? json_dumps(record, JSON_INDENT(1)) : NULL;
+    moe_sweep_path(work, run->folder, RECORD, path);
+    const moe_status status = text ? moe_replace_text(path, text) : MOE_FAIL("out of memory");
+    free(text);
+    json_decref(record);
+    return status;
+}
+
+/* The record goes last, so that the folder is known as the sweep's while it holds anything. It is emptied
+ * first, so that no kill leaves a finished run without its trace. Files of the user's own stay. */
+static moe_status clear_run(const moe_sweep_work *work, const char *name)
+{
+    static const char *const rest[] = {"config.ini", MOE_SWEEP_LOG, "report.html", RECORD};
+    char path[PATH_MAX], record[PATH_MAX];
+    moe_sweep_path(work, name, NULL, path);
+    moe_sweep_path(work, name, RECORD, record);
+    moe_run_folder folder;
+    moe_status status = moe_run_folder_name(&folder, path);
+    if (status == MOE_OK)
+        status = moe_sweep_lock(&folder, MOE_SWEEP_PATIENCE_SECONDS);
+    if (status == MOE_OK)
+        status = moe_replace_text(record, "{\"format_version\": 1}");
+    if (status == MOE_OK)
+        status = moe_run_folder_begin(&folder, MOE_FOLDER_OVERWRITE, "");
+    for (size_t i = 0; i < sizeof rest / sizeof *rest && status == MOE_OK; i++)
+        if (unlinkat(folder.lock, rest[i], 0) != 0 && errno != ENOENT)
+            status = MOE_FAIL("cannot remove %s from %s: %s", rest[i], path, strerror(errno));
+    moe_run_folder_release(&folder);
+    if (status == MOE_OK)
+        rmdir(path);
+    return status;
+}
+
+moe_status moe_sweep_clear(const moe_sweep_work *work)
+{
+    moe_strings names = {0};
+    moe_status status = list_runs(work, &names);
+    for (int i = 0; i < names.count && status == MOE_OK; i++)
+        status = clear_run(work, names.items[i]);
+    moe_strings_clear(&names);
+    return status;
+}
+
+moe_status moe_sweep_save_table(moe_sweep_work *work)
+{
+    work->table.jobs = 1;
+    for (int index = 0; index < work->table.run_count; index++) {
+        const int jobs = work->tasks[index].jobs;
+        work->table.jobs = MAX(work->table.jobs, jobs);
+        if (jobs > 0)
+            json_object_set_new(work->table.runs[index].results, "jobs", json_integer(jobs));
+    }
+    char path[PATH_MAX];
+    moe_sweep_path(work, MOE_SWEEP_FILE, NULL, path);
+    MOE_TRY(moe_sweep_write(path, &work->table));
+    moe_sweep_path(work, "sweep.csv", NULL, path);
+    return moe_sweep_write_csv(path, &work->table);
+}

@@ -1,0 +1,232 @@
+#include "experiments/report/sweep_summary.h"
+
+#include "experiments/report/units.h"
+
+#include <limits.h>
+#include <math.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+/* The runs that differ only in their seed. */
+typedef struct {
+    const moe_sweep_run *runs;
+    int count, finished;
+} point;
+
+/* Over a point's finished runs. The deviation is a sample's, and NaN for fewer than two. */
+typedef struct {
+    double mean, deviation;
+} spread;
+
+int moe_sweep_tally(const moe_sweep *sweep, moe_sweep_status status)
+{
+    int count = 0;
+    for (int index = 0; index < sweep->run_count; index++)
+        count += sweep->runs[index].status == status;
+    return count;
+}
+
+/* Moves on from a zeroed point to each in turn. Every point begins with the same seed. */
+static bool next_point(const moe_sweep *sweep, point *at)
+{
+    *at = (point){.runs = at->runs ? at->runs + at->count : sweep->runs};
+    for (const moe_sweep_run *run = at->runs; run < sweep->runs + sweep->run_count; run++, at->count++) {
+        if (at->count > 0 && run->seed == at->runs->seed)
+            break;
+        at->finished += run->status == MOE_SWEEP_FINISHED;
+    }
+    return at->count > 0;
+}
+
+static spread spread_of(point at, const char *name)
+{
+    double count = 0, mean = 0, squares = 0;
+    for (const moe_sweep_run *run = at.runs; run < at.runs + at.count; run++) {
+        const double value = moe_sweep_number(run->results, name), before = value - mean;
+        if (run->status != MOE_SWEEP_FINISHED || isnan(value))
+            continue;
+        mean += before / ++count;
+        squares += before * (value - mean);
+    }
+    return (spread){count > 0 ? mean : NAN, count > 1 ? sqrt(squares / (count - 1)) : NAN};
+}
+
+typedef enum { WIDTH, PARAMETERS, ACTIVE, MISMATCH, RUNS, LOSS, BEST_LOSS, IMBALANCE, SPEED, COLUMNS } column;
+
+enum { CELL_BYTES = 80 };
+
+static const char *const headings[COLUMNS] = {"expert width", "parameters", "active",    "mismatch", "runs",
+                                              "val loss",     "best",       "imbalance", "tokens/s"};
+
+static void write_spread(char *cell, moe_words mean, moe_words deviation)
+{
+    const bool has_deviation = strcmp(deviation.text, "-") != 0;
+    snprintf(cell, CELL_BYTES, "%s%s%s", mean.text, has_deviation ? " ± " : "",
+             has_deviation ? deviation.text : "");
+}
+
+static void write_decimals(char *cell, spread over, int decimals)
+{
+    write_spread(cell, moe_decimal_words(over.mean, decimals), moe_decimal_words(over.deviation, decimals));
+}
+
+static void fill_row(point at, char cells[COLUMNS][CELL_BYTES])
+{
+    const json_t *results = at.runs->results;
+    const double error = moe_sweep_number(results, "match_error");
+    const double width = isnan(error) ? NAN : moe_sweep_number(at.runs->options, "expert-width");
+    const spread speed = spread_of(at, "tokens_per_s");
+    snprintf(cells[WIDTH], CELL_BYTES, "%s", moe_decimal_words(width, 0).text);
+    snprintf(cells[PARAMETERS], CELL_BYTES, "%s",
+             moe_count_words(moe_sweep_number(results, "parameters")).text);
+    snprintf(cells[ACTIVE], CELL_BYTES, "%s",
+             moe_count_words(moe_sweep_number(results, "active_parameters")).text);
+    snprintf(cells[MISMATCH], CELL_BYTES, isnan(error) ? "-" : "%+.2f%%", 100 * error);
+    snprintf(cells[RUNS], CELL_BYTES, "%d/%d", at.finished, at.count);
+    write_decimals(cells[LOSS], spread_of(at, "val_loss"), 4);
+    write_decimals(cells[BEST_LOSS], spread_of(at, "best_val_loss"), 4);
+    write_decimals(cells[IMBALANCE], spread_of(at, "max_vio"), 2);
+    write_spread(cells[SPEED], moe_count_words(speed.mean), moe_count_words(speed.deviation));
+}
+
+static int count_characters(const char *text)
+{
+    int count = 0;
+    for (; *text; text++)
+        count += (*text & 0xc0) != 0x80;
+    return count;
+}
+
+/* widths[COLUMNS] is the label's, and a column of width 0 is left out. */
+static void print_row(FILE *stream, const char *label, char cells[COLUMNS][CELL_BYTES], const int *widths)
+{
+    fprintf(stream, "%s%*s", label, widths[COLUMNS] - count_characters(label), "");
+    for (int at = 0; at < COLUMNS; at++)
+        if (widths[at] > 0)
+            fprintf(stream, "  %*s%s", widths[at] - count_characters(cells[at]), "", cells[at]);
+    fputc('\n', stream);
+}
+
+static void print_table(FILE *stream, const moe_sweep *sweep)
+{
+    char cells[COLUMNS][CELL_BYTES];
+    int widths[COLUMNS + 1] = {[COLUMNS] = count_characters("point")};
+    for (point at = {0}; next_point(sweep, &at);) {
+        fill_row(at, cells);
+        widths[COLUMNS] = MAX(widths[COLUMNS], count_characters(at.runs->point));
+        for (int i = 0; i < COLUMNS; i++)
+            widths[i] = MAX(widths[i], MAX(count_characters(cells[i]), count_characters(headings[i])));
+    }
+    if (strcmp(sweep->match, "none") == 0)
+        widths[WIDTH] = widths[MISMATCH] = 0;
+    for (int i = 0; i < COLUMNS; i++)
+        snprintf(cells[i], CELL_BYTES, "%s", headings[i]);
+    print_row(stream, "point", cells, widths);
+    for (point at = {0}; next_point(sweep, &at);) {
+        fill_row(at, cells);
+        print_row(stream, at.runs->point, cells, widths);
+    }
+}
+
+static void print_notes(FILE *stream, const moe_sweep *sweep)
+{
+    bool has_seeds = false, shared_gpu = false;
+    for (const moe_sweep_run *run = sweep->runs; run < sweep->runs + sweep->run_count; run++) {
+        has_seeds = has_seeds || run->seed != sweep->runs->seed;
+        shared_gpu = shared_gpu || moe_sweep_number(run->results, "shared_gpu") > 0;
+    }
+    fputs(has_seeds ? "\nEach figure is the mean ± the standard deviation over the seeds that finished.\n"
+                    : "\nOne seed cannot tell a difference from chance; --seeds 3 adds two more.\n",
+          stream);
+    if (strcmp(sweep->match, "none") != 0)
+        fprintf(stream, "The mismatch is that of the %s parameters, against the options without --vary.\n",
+                sweep->match);
+    if (sweep->jobs > 1)
+        fprintf(stream, "Up to %d runs went side by side (--jobs), which disturbs their timings.\n",
+                sweep->jobs);
+    if (shared_gpu)
+        fputs("Some runs' ranks shared a GPU: their timings say nothing about a real rig.\n", stream);
+}
+
+static void print_unfinished(FILE *stream, const moe_sweep *sweep)
+{
+    const int finished = moe_sweep_tally(sweep, MOE_SWEEP_FINISHED);
+    const int pending = moe_sweep_tally(sweep, MOE_SWEEP_PENDING);
+    if (finished < sweep->run_count)
+        fputc('\n', stream);
+    for (point at = {0}; next_point(sweep, &at);) {
+        bool has_named_skip = false;
+        for (const moe_sweep_run *run = at.runs; run < at.runs + at.count; run++) {
+            if (run->status == MOE_SWEEP_SKIPPED && !has_named_skip)
+                fprintf(stream, "skipped   %s: %s\n", run->point, run->reason);
+            else if (run->status == MOE_SWEEP_DIVERGED || run->status == MOE_SWEEP_FAILED)
+                fprintf(stream, "%-10s%s seed=%lld: %s\n", moe_sweep_status_names[run->status], run->point,
+                        (long long)run->seed, run->reason);
+            has_named_skip = has_named_skip || run->status == MOE_SWEEP_SKIPPED;
+        }
+    }
+    if (pending > 0)
+        fprintf(stream, "pending   %d run%s\n", pending, pending == 1 ? "" : "s");
+}
+
+void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder)
+{
+    static const char *const files[] = {MOE_SWEEP_FILE, "sweep.csv", "report.html"};
+    print_table(stream, sweep);
+    print_notes(stream, sweep);
+    print_unfinished(stream, sweep);
+    fputs("\nFiles\n", stream);
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
+        char path[PATH_MAX];
+        struct stat facts;
+        snprintf(path, sizeof path, "%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", files[i]);
+        if (stat(path, &facts) == 0)
+            fprintf(stream, "  %9s  %s\n", moe_bytes_words((double)facts.st_size).text, path);
+    }
+}
+
+static json_t *number_or_null(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+static json_t *point_as_json(const moe_sweep *sweep, point at, json_t *columns)
+{
+    json_t *values = json_object(), *means = json_object(), *deviations = json_object();
+    for (int i = 0; i < sweep->varied.count; i++) {
+        json_t *value = json_object_get(at.runs->options, sweep->varied.items[i]);
+        json_object_set(values, sweep->varied.items[i], value ? value : json_null());
+    }
+    for (void *place = json_object_iter(columns); place; place = json_object_iter_next(columns, place)) {
+        const char *name = json_object_iter_key(place);
+        if (!json_is_number(json_object_iter_value(place)))
+            continue;
+        const spread over = spread_of(at, name);
+        json_object_set_new(means, name, number_or_null(over.mean));
+        json_object_set_new(deviations, name, number_or_null(over.deviation));
+    }
+    return json_pack("{ss so si si so so}", "point", at.runs->point, "values", values, "runs", at.count,
+                     "finished", at.finished, "mean", means, "deviation", deviations);
+}
+
+json_t *moe_sweep_as_json(const moe_sweep *sweep)
+{
+    json_t *varied = json_array(), *counts = json_object(), *points = json_array(), *runs = json_array();
+    json_t *columns = moe_sweep_columns(sweep, true);
+    for (int i = 0; i < sweep->varied.count; i++)
+        json_array_append_new(varied, json_string(sweep->varied.items[i]));
+    for (int status = 0; status < MOE_SWEEP_STATUSES; status++)
+        json_object_set_new(counts, moe_sweep_status_names[status],
+                            json_integer(moe_sweep_tally(sweep, (moe_sweep_status)status)));
+    for (point at = {0}; next_point(sweep, &at);)
+        json_array_append_new(points, point_as_json(sweep, at, columns));
+    for (const moe_sweep_run *run = sweep->runs; run < sweep->runs + sweep->run_count; run++)
+        json_array_append_new(
+            runs, json_pack("{ss sI ss ss ss sO sO}", "point", run->point, "seed", (json_int_t)run->seed,
+                            "status", moe_sweep_status_names[run->status], "reason", run->reason, "folder",
+                            run->folder, "options", run->options, "results", run->results));
+    json_decref(columns);
+    return json_pack("{so ss si so so so}", "varied", varied, "match", sweep->match, "jobs", sweep->jobs,
+                     "counts", counts, "points", points, "runs", runs);
+}

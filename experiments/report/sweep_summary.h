@@ -1,0 +1,14 @@
+/* A sweep's result, point by point, as a table and as JSON. */
+#pragma once
+
+#include "experiments/formats/sweep_file.h"
+
+#include <stdio.h>
+
+/* The number of runs with a status. */
+int moe_sweep_tally(const moe_sweep *sweep, moe_sweep_status status);
+
+void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder);
+
+/* NULL if out of memory. */
+json_t *moe_sweep_as_json(const moe_sweep *sweep);

@@ -1,0 +1,71 @@
+"""Starts small sweeps, and reads what they leave."""
+
+import csv
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.end_to_end.command import Moerig
+from tests.end_to_end.training_runs import PATIENCE_SECONDS, prose
+
+WIDTH = 32
+TINY = (
+    f"--layers 1 --heads 1 --width {WIDTH} --context 8 --batch 4 --warmup 2 --eval-tokens 64 --ranks 1 "
+    "--steps 4"
+)
+SWEEP = f"sweep {TINY} --data data.txt --out grid"
+
+
+def with_data(moerig: Moerig) -> Moerig:
+    (moerig.folder / "data.txt").write_text(prose(5000))
+    return moerig
+
+
+def rows(moerig: Moerig, out: str = "grid") -> list[dict[str, str]]:
+    with (moerig.folder / out / "sweep.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def column(moerig: Moerig, name: str, out: str = "grid") -> list[str]:
+    return [row[name] for row in rows(moerig, out)]
+
+
+def logs(moerig: Moerig, out: str = "grid") -> dict[str, str]:
+    """A log grows whenever its run is started."""
+    return {path.parent.name: path.read_text() for path in (moerig.folder / out).glob("*/log.txt")}
+
+
+def processes_in(folder: Path) -> dict[int, dict[str, str]]:
+    """The environments of the live processes that work in a folder, whoever their parent is by now."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "cwd").resolve(strict=True) == folder.resolve():
+                entries = (process / "environ").read_text(errors="replace").split("\0")
+                found[int(process.name)] = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+    return found
+
+
+@contextmanager
+def live(moerig: Moerig, command: str, threads: str | None = "1") -> Iterator[subprocess.Popen[str]]:
+    """A sweep that leads a process group, as one started from a shell does."""
+    words = [str(moerig.program), *command.split(), "--device", moerig.device]
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    with subprocess.Popen(
+        words,
+        cwd=moerig.folder,
+        env=environment | ({"OMP_NUM_THREADS": threads} if threads else {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait(PATIENCE_SECONDS)
