@@ -49,16 +49,20 @@ static bool limit_spinning(void)
            setenv("GOMP_SPINCOUNT", "1000", 0) == 0;
 }
 
-static bool find_program(char path[PATH_MAX])
+bool moe_find_program(char path[PATH_MAX])
 {
     memset(path, 0, PATH_MAX);
-    return readlink("/proc/self/exe", path, PATH_MAX - 1) > 0;
+    if (readlink("/proc/self/exe", path, PATH_MAX - 1) <= 0)
+        return false;
+    if (access(path, X_OK) != 0) /* it ends in " (deleted)" */
+        snprintf(path, PATH_MAX, "/proc/%d/exe", (int)getpid());
+    return true;
 }
 
 void moe_restart_to_spin_less(char *const *argv)
 {
     char program[PATH_MAX];
-    if (omp_get_max_threads() > 1 && find_program(program) && limit_spinning())
+    if (omp_get_max_threads() > 1 && moe_find_program(program) && limit_spinning())
         execv(program, argv); /* if this fails, the results are the same */
 }
 
@@ -119,7 +123,7 @@ static void become_mpirun(const launcher *self, pid_t parent, char *const *comma
 static moe_status start_mpirun(launcher *self, int ranks)
 {
     char program[PATH_MAX], count[16], host[32];
-    if (!find_program(program))
+    if (!moe_find_program(program))
         return MOE_FAIL("cannot find this program, to start its ranks: %s", strerror(errno));
     snprintf(count, sizeof count, "%d", ranks);
     snprintf(host, sizeof host, "localhost:%d", ranks);

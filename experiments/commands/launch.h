@@ -14,6 +14,11 @@
 
 #include "runtime/world.h"
 
+#include <limits.h>
+
+/* A path that runs this very program while this process lives, even if it has been rebuilt meanwhile. */
+bool moe_find_program(char path[PATH_MAX]);
+
 /* Runs this program on `ranks` ranks of this host, with the arguments argv[1], ... (up to a NULL), and waits.
  * INT, TERM, HUP and USR1 are passed on to the ranks; a second Ctrl-C ends them at once. `*exit_status` is
  * the ranks', or 128 + n if signal n killed one. An end that the ranks did not explain is reported. Fails

@@ -96,8 +96,8 @@ typedef struct {
 /* `variable` is "NAME=VALUE", for its environment, or empty. */
 moe_status moe_sweep_start(moe_sweep_work *work, int index, char *variable, moe_sweep_process *process);
 
-/* Its complaint, if it has made one, or else the last line of its log. */
-void moe_sweep_last_words(const moe_sweep_work *work, const moe_sweep_process *process,
+/* Its complaint, or else the last line of its log. Gives whether it has complained. */
+bool moe_sweep_last_words(const moe_sweep_work *work, const moe_sweep_process *process,
                           char line[MOE_MESSAGE_BYTES]);
 
 /* Enters and records the outcome of a process that has ended so, as waitpid has it. */

@@ -28,8 +28,8 @@ moe_status moe_sweep_set_status(moe_sweep_run *run, moe_sweep_status status, con
 
 static moe_status list_words(const moe_sweep_task *task, const moe_run_folder *folder, moe_strings *words)
 {
-    char program[PATH_MAX] = "", out[PATH_MAX + 8];
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    char program[PATH_MAX], out[PATH_MAX + 8];
+    if (!moe_find_program(program))
         return MOE_FAIL("cannot find this program, to start a run: %s", strerror(errno));
     snprintf(out, sizeof out, "--out=%s", folder->path);
     const bool resumes = moe_file_exists(folder->checkpoint);
@@ -52,7 +52,7 @@ static void become_train(pid_t parent, const sigset_t *mask, char *variable, cha
         signal(caught[i], SIG_DFL);
     sigprocmask(SIG_SETMASK, mask, NULL);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && (!*variable || putenv(variable) == 0))
-        execv("/proc/self/exe", argv);
+        execv(argv[0], argv);
     dprintf(STDERR_FILENO, "%scannot start the run: %s\n", COMPLAINT, strerror(errno));
 }
 
@@ -115,9 +115,8 @@ moe_status moe_sweep_start(moe_sweep_work *work, int index, char *variable, moe_
     return status;
 }
 
-/* Gives whether the line is a complaint. */
-static bool read_log(const moe_sweep_work *work, const moe_sweep_process *process,
-                     char line[MOE_MESSAGE_BYTES])
+bool moe_sweep_last_words(const moe_sweep_work *work, const moe_sweep_process *process,
+                          char line[MOE_MESSAGE_BYTES])
 {
     char path[PATH_MAX], text[8 * MOE_MESSAGE_BYTES] = "";
     moe_sweep_path(work, work->table.runs[process->index].folder, MOE_SWEEP_LOG, path);
@@ -133,12 +132,6 @@ static bool read_log(const moe_sweep_work *work, const moe_sweep_process *proces
     const char *start = complaint ? complaint + strlen(COMPLAINT) : last_break ? last_break + 1 : text;
     snprintf(line, MOE_MESSAGE_BYTES, "%.*s", (int)strcspn(start, "\n"), start);
     return complaint != NULL;
-}
-
-void moe_sweep_last_words(const moe_sweep_work *work, const moe_sweep_process *process,
-                          char line[MOE_MESSAGE_BYTES])
-{
-    read_log(work, process, line);
 }
 
 /* Gives whether the run got to its last step. */
@@ -161,7 +154,7 @@ static moe_status judge(moe_sweep_work *work, const moe_sweep_process *process, 
     if (take_results(process, run))
         return moe_sweep_set_status(run, MOE_SWEEP_FINISHED, "");
     char reason[MOE_MESSAGE_BYTES];
-    const bool has_complained = read_log(work, process, reason);
+    const bool has_complained = moe_sweep_last_words(work, process, reason);
     if (has_complained && strncmp(reason, DIVERGED, strlen(DIVERGED)) == 0) {
         reason[strcspn(reason, ";")] = '\0'; /* the advice that follows is for a lone run */
         return moe_sweep_set_status(run, MOE_SWEEP_DIVERGED, reason + strlen(DIVERGED));

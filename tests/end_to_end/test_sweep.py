@@ -262,7 +262,7 @@ def test_jobs_take_different_gpus_among_those_visible(
 def test_jobs_of_two_ranks_take_the_bridged_pairs(
     build: Path, moerig: Moerig, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    rig = Moerig(stand_in.fit(build, monkeypatch, "peer=2;peer=3;peer=0;peer=1"), "cuda", moerig.folder)
+    rig = Moerig(stand_in.fit(build, monkeypatch, "bridge=2;bridge=3;bridge=0;bridge=1"), "cuda", moerig.folder)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     command = f"{SWEEP.replace('--ranks 1', '')} --jobs 2"
     assert settings_of_jobs(rig, command, "CUDA_VISIBLE_DEVICES", 2) == ["0,2", "1,3"]

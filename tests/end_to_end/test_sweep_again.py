@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -36,6 +37,14 @@ def losses(moerig: Moerig, out: str) -> list[object]:
     return found
 
 
+def hold(folder: Path) -> int:
+    """Locks a new folder as a run does, until the result is closed."""
+    folder.mkdir(parents=True)
+    lock = os.open(folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
 def assert_all_end(folder: Path) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while processes_in(folder):
@@ -48,7 +57,7 @@ def assert_all_end(folder: Path) -> None:
 def test_a_sweep_killed_again_and_again_ends_as_an_unbroken_one(
     moerig: Moerig, kill: Callable[[int, int], None], ranks: int
 ) -> None:
-    steps = 60 if moerig.device == "cuda" and ranks > 1 else 400  # ranks that share a GPU are slow
+    steps = 60 if moerig.device == "cuda" and ranks > 1 else 1000  # ranks that share a GPU are slow
     command = (
         f"{SWEEP} --vary experts=2,4 --ranks {ranks} --dropout 0.1 --steps {steps} "
         f"--checkpoint-every {steps // 20} --eval-every {steps // 4}"
@@ -101,10 +110,7 @@ def test_a_live_sweep_s_folder_is_refused(moerig: Moerig) -> None:
 
 
 def test_a_run_waits_for_a_dying_process_to_let_go_of_its_folder(moerig: Moerig) -> None:
-    folder = moerig.folder / "grid/base_seed=0"
-    folder.mkdir(parents=True)
-    lock = os.open(folder, os.O_RDONLY)
-    fcntl.flock(lock, fcntl.LOCK_EX)
+    lock = hold(moerig.folder / "grid/base_seed=0")
     with live(moerig, f"{SWEEP} --seeds 1") as process:
         wait_until(process, has(moerig, "sweep.csv"))
         with pytest.raises(subprocess.TimeoutExpired):
@@ -114,13 +120,13 @@ def test_a_run_waits_for_a_dying_process_to_let_go_of_its_folder(moerig: Moerig)
 
 
 def test_a_failed_run_is_recorded_the_rest_go_on_and_it_is_tried_again(moerig: Moerig) -> None:
-    command = f"{SWEEP} --vary steps=1500,4"
+    command = f"{SWEEP} --vary steps=4000,4"
     with live(moerig, command) as process:
         wait_until(process, has(moerig, "*/trace.h5"))
         os.kill(descendants(process.pid)[0], signal.SIGKILL)
         output, errors = process.communicate(timeout=PATIENCE_SECONDS)
     assert (process.returncode, column(moerig, "status")) == (1, ["failed", "finished"])
-    assert "failed    steps=1500 seed=0: it was ended by signal 9" in output
+    assert "failed    steps=4000 seed=0: it was ended by signal 9" in output
     assert "1 run failed" in errors
     moerig.output(command)
     assert (column(moerig, "status"), column(moerig, "reason")) == (["finished"] * 2, [""] * 2)
@@ -172,3 +178,14 @@ def test_a_damaged_table_is_made_anew_from_the_runs(moerig: Moerig) -> None:
     (moerig.folder / "grid/sweep.h5").unlink()
     moerig.output(command)
     assert (logs(moerig), rows(moerig)) == before
+
+
+def test_a_sweep_outlasts_a_rebuild_of_the_program(moerig: Moerig) -> None:
+    moerig.program = Path(shutil.copy(moerig.program, moerig.folder))
+    lock = hold(moerig.folder / "grid/ranks=1_seed=0")
+    with live(moerig, f"{SWEEP} --vary ranks=1,2") as process:
+        wait_until(process, has(moerig, "sweep.csv"))
+        moerig.program.unlink()
+        os.close(lock)
+        assert process.wait(PATIENCE_SECONDS) == 0
+    assert column(moerig, "status") == ["finished"] * 2
