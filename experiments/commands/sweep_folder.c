@@ -179,7 +179,7 @@ moe_status moe_sweep_save_record(const moe_sweep_work *work, int index)
  * first, so that no kill leaves a finished run without its trace. Files of the user's own stay. */
 static moe_status clear_run(const moe_sweep_work *work, const char *name)
 {
-    static const char *const rest[] = {"config.ini", MOE_SWEEP_LOG, "report.html", RECORD};
+    static const char *const rest[] = {"config.ini", MOE_SWEEP_LOG, "report.html", "timeline.json", RECORD};
     char path[PATH_MAX], record[PATH_MAX];
     moe_sweep_path(work, name, NULL, path);
     moe_sweep_path(work, name, RECORD, record);

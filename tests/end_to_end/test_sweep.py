@@ -69,7 +69,9 @@ def test_presets_configs_switches_and_lengths_vary_too(moerig: Moerig) -> None:
     (moerig.folder / "a.ini").write_text("clip = 0.5\n")
     (moerig.folder / "b.ini").write_text("dropout = 0.1\n")
     command = SWEEP.replace("--steps 4", "--experts 2 --expert-width 8")
-    moerig.output(f"{command} --vary preset+config+no-checkpoint+train-tokens=cpu+a.ini+no+64,tiny+b.ini+on+96")
+    moerig.output(
+        f"{command} --vary preset+config+no-checkpoint+train-tokens=cpu+a.ini+no+64,tiny+b.ini+on+96"
+    )
     names = ("preset", "clip", "dropout", "no-checkpoint", "train-tokens", "actual_steps")
     assert [[row[name] for name in names] for row in rows(moerig)] == [
         ["cpu", "0.5", "0", "false", "64", "2"],
@@ -89,7 +91,9 @@ def test_match_scales_the_width_and_makes_one_expert_dense(
     assert [run["options"]["expert-width"] for run in runs] == widths
     assert [run["options"]["top-k"] for run in runs] == [1, 2, 2, 2]
     sizes = [run["results"]["parameters" if match == "total" else "active_parameters"] for run in runs]
-    assert [size - sizes[2] for size in sizes] == [(experts - 4) * WIDTH for experts in (1, 2, 4, 8)]  # routers
+    assert [size - sizes[2] for size in sizes] == [
+        (experts - 4) * WIDTH for experts in (1, 2, 4, 8)
+    ]  # routers
     errors = [run["results"]["match_error"] for run in runs]
     assert errors == pytest.approx([size / sizes[2] - 1 for size in sizes])
 
@@ -112,11 +116,20 @@ def test_impossible_and_doubled_points_are_listed_before_the_first_run(moerig: M
         "4+2+32+auto+missing.txt",
         "1024+2+65536+auto+data.txt",
     ]
-    done = moerig.attempt(f"{SWEEP} --layers 8 --vary experts+top-k+expert-width+path+data={','.join(points)}")
+    done = moerig.attempt(
+        f"{SWEEP} --layers 8 --vary experts+top-k+expert-width+path+data={','.join(points)}"
+    )
     assert done.returncode == 0, done.stderr
     assert column(moerig, "status") == ["skipped", "finished"] + ["skipped"] * 4
     before_any_run = done.stderr.decode().split("started")[0]
-    causes = ["only 2 experts", "", "same run as experts=4", "nvlink is absent", "missing.txt", "GiB of memory"]
+    causes = [
+        "only 2 experts",
+        "",
+        "same run as experts=4",
+        "nvlink is absent",
+        "missing.txt",
+        "GiB of memory",
+    ]
     for cause, reason in zip(causes, column(moerig, "reason"), strict=True):
         assert cause in reason
         assert cause in before_any_run
@@ -150,7 +163,9 @@ def test_names_and_paths_stay_text_and_numbers_stay_numbers(moerig: Moerig) -> N
     for index, name in enumerate(names):
         (moerig.folder / name).write_text(f"lr = 0.00{index + 1}\n")
     values = ",".join(name.replace(",", "\\,") for name in names)
-    result = moerig.json(f"{SWEEP} --match total --experts 4 --out==1+1 --vary experts=2 --vary", f"config={values}")
+    result = moerig.json(
+        f"{SWEEP} --match total --experts 4 --out==1+1 --vary experts=2 --vary", f"config={values}"
+    )
     readable = [*names[:-1], "caf\ufffd <b>"]
     assert [run["options"]["config"] for run in result["runs"]] == readable
     assert result["out"] == "=1+1"
@@ -249,7 +264,12 @@ def settings_of_jobs(moerig: Moerig, command: str, name: str, jobs: int) -> list
     ],
 )
 def test_jobs_take_different_gpus_among_those_visible(
-    build: Path, moerig: Moerig, monkeypatch: pytest.MonkeyPatch, visible: str, words: str, expected: list[str]
+    build: Path,
+    moerig: Moerig,
+    monkeypatch: pytest.MonkeyPatch,
+    visible: str,
+    words: str,
+    expected: list[str],
 ) -> None:
     rig = Moerig(stand_in.fit(build, monkeypatch, ";;"), "cuda", moerig.folder)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -262,7 +282,9 @@ def test_jobs_take_different_gpus_among_those_visible(
 def test_jobs_of_two_ranks_take_the_bridged_pairs(
     build: Path, moerig: Moerig, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    rig = Moerig(stand_in.fit(build, monkeypatch, "bridge=2;bridge=3;bridge=0;bridge=1"), "cuda", moerig.folder)
+    rig = Moerig(
+        stand_in.fit(build, monkeypatch, "bridge=2;bridge=3;bridge=0;bridge=1"), "cuda", moerig.folder
+    )
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     command = f"{SWEEP.replace('--ranks 1', '')} --jobs 2"
     assert settings_of_jobs(rig, command, "CUDA_VISIBLE_DEVICES", 2) == ["0,2", "1,3"]

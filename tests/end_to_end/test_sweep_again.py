@@ -63,7 +63,13 @@ def test_a_sweep_killed_again_and_again_ends_as_an_unbroken_one(
         f"--checkpoint-every {steps // 20} --eval-every {steps // 4}"
     )
     moerig.output(f"{command} --out unbroken")
-    moments = ["sweep.h5", "experts=2*/trace.h5", "experts=2*/checkpoint.h5", "experts=4*", "experts=4*/checkpoint.h5"]
+    moments = [
+        "sweep.h5",
+        "experts=2*/trace.h5",
+        "experts=2*/checkpoint.h5",
+        "experts=4*",
+        "experts=4*/checkpoint.h5",
+    ]
     for moment in moments:
         with live(moerig, command) as process:
             wait_until(process, has(moerig, moment))
