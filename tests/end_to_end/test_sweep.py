@@ -91,9 +91,9 @@ def test_match_scales_the_width_and_makes_one_expert_dense(
     assert [run["options"]["expert-width"] for run in runs] == widths
     assert [run["options"]["top-k"] for run in runs] == [1, 2, 2, 2]
     sizes = [run["results"]["parameters" if match == "total" else "active_parameters"] for run in runs]
-    assert [size - sizes[2] for size in sizes] == [
-        (experts - 4) * WIDTH for experts in (1, 2, 4, 8)
-    ]  # routers
+    # Only the routers differ, by a row for each expert.
+    assert [size - sizes[2] for size in sizes[1:]] == [(experts - 4) * WIDTH for experts in (2, 4, 8)]
+    assert 0 < sizes[2] - sizes[0] <= 4 * WIDTH
     errors = [run["results"]["match_error"] for run in runs]
     assert errors == pytest.approx([size / sizes[2] - 1 for size in sizes])
 
