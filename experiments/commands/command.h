@@ -43,6 +43,7 @@ extern const moe_command moe_doctor_command;
 extern const moe_command moe_train_command, moe_eval_command, moe_generate_command, moe_bench_command;
 
 extern const moe_command moe_profile_command, moe_trial_command, moe_predict_command;
+extern const moe_command moe_report_command;
 
 /* moe_world_agree, noting that all ranks now hold the failure. Collective. Wrap each step that may refuse:
  * MOE_TRY(moe_session_agree(session, moe_model_create(...))). */

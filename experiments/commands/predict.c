@@ -1,8 +1,10 @@
 /* moerig predict: from one run's trace, the step time on other links, ranks and batches. */
-#include "experiments/commands/command.h"
+#include "experiments/commands/predict.h"
+
 #include "experiments/formats/topology_file.h"
 #include "experiments/report/prediction_words.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -14,26 +16,22 @@ typedef struct {
     int count;
 } number_list;
 
-/* What the command holds while it runs. */
-typedef struct {
-    moe_trace_digest trace;
-    moe_workload work;
-    moe_topology topology;
-    moe_setting *settings;
-    moe_question question;
-    moe_answer answer;
-} inquiry;
-
-static moe_status prepare(moe_options *options)
+moe_status moe_take_run_from_links(moe_options *options)
 {
     moe_strings *links = &options->link;
-    if (options->arguments.count == 0 && links->count > 1) { /* --link LINK RUN */
+    if (options->arguments.count == 0 && links->count > 1) {
         MOE_TRY(moe_strings_add(&options->arguments, links->items[links->count - 1]));
         free(links->items[--links->count]);
     }
+    return MOE_OK;
+}
+
+static moe_status prepare(moe_options *options)
+{
+    MOE_TRY(moe_take_run_from_links(options));
     if (options->arguments.count == 0)
         return MOE_REFUSE("predict needs a run's folder: moerig predict RUN --link LINK");
-    if (links->count == 0)
+    if (options->link.count == 0)
         return MOE_REFUSE(
             "predict needs a link: give --link pcie4x16, a bus bandwidth such as 6GB/s, a profile, or "
             "the output of nccl-tests or p2pBandwidthLatencyTest");
@@ -71,7 +69,8 @@ static moe_status read_list(const char *name, const char *text, int most, number
 static moe_status read_links(const moe_strings *texts, moe_links *links)
 {
     for (int index = 0; index < texts->count; index++) {
-        char *text = texts->items[index], *rest = NULL;
+        char text[PATH_MAX], *rest = NULL;
+        snprintf(text, sizeof text, "%s", texts->items[index]);
         const bool is_list = strncasecmp(text, "pcie", 4) == 0 && access(text, F_OK) != 0;
         for (char *one = strtok_r(text, is_list ? "," : "", &rest); one; one = strtok_r(NULL, ",", &rest))
             MOE_TRY(moe_links_add(links, one));
@@ -79,7 +78,7 @@ static moe_status read_links(const moe_strings *texts, moe_links *links)
     return MOE_OK;
 }
 
-static number_list default_ranks(const inquiry *asked)
+static number_list default_ranks(const moe_inquiry *asked)
 {
     const moe_question *question = &asked->question;
     const int known = question->topology             ? question->topology->gpus
@@ -97,7 +96,7 @@ static bool allows(const number_list *list, int value)
 }
 
 /* Adds each group size that divides the ranks and leaves no rank without an expert. */
-static moe_status add_settings(const moe_options *options, inquiry *asked, const number_list *groups,
+static moe_status add_settings(const moe_options *options, moe_inquiry *asked, const number_list *groups,
                                int batch, int ranks)
 {
     moe_question *question = &asked->question;
@@ -120,7 +119,7 @@ static moe_status add_settings(const moe_options *options, inquiry *asked, const
         options->expert_ranks_list, ranks, config->experts);
 }
 
-static moe_status list_settings(const moe_options *options, inquiry *asked)
+static moe_status list_settings(const moe_options *options, moe_inquiry *asked)
 {
     number_list ranks, batches, groups;
     MOE_TRY(read_list("ranks", options->ranks_list, MOE_MAX_RANKS, &ranks));
@@ -140,12 +139,12 @@ static moe_status list_settings(const moe_options *options, inquiry *asked)
     return MOE_OK;
 }
 
-static moe_status read_workload(const moe_options *options, inquiry *asked)
+static moe_status read_workload(const moe_options *options, const char *path, moe_inquiry *asked)
 {
     const moe_card *card = NULL;
     if (options->card)
         MOE_TRY(moe_card_named(options->card, &card));
-    MOE_TRY(moe_trace_digest_read(options->arguments.items[0], &asked->trace));
+    MOE_TRY(moe_trace_digest_read(path, &asked->trace));
     const moe_options *run = &asked->trace.options;
     moe_model_config config;
     MOE_TRY(moe_model_config_from_options(run, &config));
@@ -223,10 +222,12 @@ static moe_status print_answer(const moe_session *session, const moe_answer *ans
                                              lines_json(answer, moe_write_verdict)));
 }
 
-static moe_status answer_question(const moe_options *options, inquiry *asked)
+moe_status moe_inquire(const moe_options *options, const char *run, const moe_strings *links,
+                       moe_inquiry *asked)
 {
-    MOE_TRY(read_workload(options, asked));
-    MOE_TRY(read_links(&options->link, &asked->question.links));
+    *asked = (moe_inquiry){0};
+    MOE_TRY(read_workload(options, run, asked));
+    MOE_TRY(read_links(links, &asked->question.links));
     if (options->topology) {
         MOE_TRY(moe_topology_read_file(options->topology, &asked->topology));
         asked->question.topology = &asked->topology;
@@ -235,16 +236,23 @@ static moe_status answer_question(const moe_options *options, inquiry *asked)
     return moe_predict(&asked->question, &asked->answer);
 }
 
+void moe_inquiry_free(moe_inquiry *asked)
+{
+    free(asked->answer.rows);
+    free(asked->settings);
+    free(asked->question.links.items);
+    moe_trace_digest_free(&asked->trace);
+}
+
 static moe_status run(moe_session *session)
 {
-    inquiry asked = {0};
-    moe_status status = moe_session_agree(session, answer_question(&session->options, &asked));
+    const moe_options *options = &session->options;
+    moe_inquiry asked;
+    moe_status status =
+        moe_session_agree(session, moe_inquire(options, options->arguments.items[0], &options->link, &asked));
     if (status == MOE_OK)
         status = print_answer(session, &asked.answer);
-    free(asked.answer.rows);
-    free(asked.settings);
-    free(asked.question.links.items);
-    moe_trace_digest_free(&asked.trace);
+    moe_inquiry_free(&asked);
     return status;
 }
 

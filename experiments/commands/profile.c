@@ -1,12 +1,14 @@
 #include "experiments/commands/profile.h"
 
 #include "experiments/commands/path_trial.h"
+#include "experiments/commands/report.h"
 #include "experiments/report/profile_text.h"
 #include "experiments/training/run_folder.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* No transfer of a profile takes as long, and a path that hangs should not hold up the others. */
 static const double DEFAULT_TIMEOUT_SECONDS = 60;
@@ -142,9 +144,14 @@ static moe_status report(const job *work)
     else
         moe_profile_print(stdout, &work->profile);
     MOE_TRY(moe_flush_output());
-    if (saved == MOE_OK && options->out)
-        moe_say(session, "Wrote %s", work->file);
-    return saved;
+    if (saved != MOE_OK || !options->out)
+        return saved;
+    moe_say(session, "Wrote %s", work->file);
+    if (options->force)
+        unlink(work->folder.report);
+    if (moe_leave_report(session, &work->folder))
+        moe_say(session, "Wrote %s", work->folder.report);
+    return MOE_OK;
 }
 
 static moe_status judge(const job *work)

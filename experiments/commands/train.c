@@ -1,5 +1,6 @@
 #include "experiments/commands/command.h"
 #include "experiments/commands/launch.h"
+#include "experiments/commands/report.h"
 #include "experiments/report/progress.h"
 #include "experiments/report/summary.h"
 #include "experiments/report/units.h"
@@ -219,6 +220,12 @@ static moe_status report(const job *work)
     return fflush(stdout) == 0 ? MOE_OK : MOE_FAIL("cannot write the summary: %s", strerror(errno));
 }
 
+/* Its trace is then whole, as it may not be after any other failure. */
+static bool has_diverged(void)
+{
+    return strstr(moe_error_message(), "training diverged") == moe_error_message();
+}
+
 static moe_status run(moe_session *session)
 {
     job work = {.session = session, .folder.lock = -1};
@@ -226,6 +233,8 @@ static moe_status run(moe_session *session)
     if (status == MOE_OK) {
         announce(&work);
         status = train(&work);
+        if (status == MOE_OK || has_diverged())
+            moe_leave_report(session, &work.folder);
     }
     if (status == MOE_OK)
         status = moe_session_agree(session, report(&work));

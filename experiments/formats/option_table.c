@@ -16,7 +16,8 @@ enum {
     BENCH = MOE_FOR_BENCH,
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
-    PREDICT = MOE_FOR_PREDICT,
+    REPORT = MOE_FOR_REPORT,
+    PREDICT = MOE_FOR_PREDICT | REPORT, /* a report takes all that predict does */
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -161,6 +162,13 @@ const moe_option moe_option_table[] = {
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
 
     /* A name that is above too means this row to the commands named here, and that row everywhere else. */
+    {"out", TEXT(page, PATH, "FILE"), USE(NULL, REPORT, UNSAVED), .help = "the HTML page", .group = "the report"},
+    {"figures", TEXT(figures, PATH, "DIR"), USE(NULL, REPORT, UNSAVED),
+     .help = "write each plot there, as SVG and CSV"},
+    {"x-axis", CHOICE(x_axis, "tokens|flops|hours|steps"), USE("tokens", REPORT, UNSAVED),
+     .help = "what curves are drawn against"},
+    {"force", SWITCH(force), USE(NULL, REPORT, UNSAVED), .help = "overwrite files that no report wrote"},
+
     {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
      .help =
          "pcie3x1 to pcie5x16, with +p2p or +nvlink; a bus bandwidth (6GB/s); a profile; or the output of "

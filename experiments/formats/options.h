@@ -16,6 +16,7 @@ enum {
     MOE_FOR_BENCH = 8,
     MOE_FOR_SWEEP = 1 << 14, /* its own options; it takes those of train too */
     MOE_FOR_PREDICT = 64,
+    MOE_FOR_REPORT = 1 << 15,
     MOE_FOR_PROFILE = 128,
     MOE_FOR_DOCTOR = 256
 };
@@ -23,6 +24,7 @@ enum {
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
 enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
+enum { MOE_X_TOKENS, MOE_X_FLOPS, MOE_X_HOURS, MOE_X_STEPS };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
 /* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
@@ -102,6 +104,9 @@ typedef struct {
     int64_t min_bytes, max_bytes;
     char *replay;
     char *topology;
+
+    char *page, *figures; /* the first is the --out of report */
+    int x_axis; /* MOE_X_* */
 
     moe_strings link;
     char *card;

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void write_text(FILE *out, const char *text)
+void moe_csv_write_text(FILE *out, const char *text)
 {
     const char first = text[strspn(text, " \t\r\n")];
     const bool is_risky = (first && strchr("=+-@", first)) || text[0] == '\t' || text[0] == '\r';
@@ -33,7 +33,7 @@ static void write_cells(FILE *out, json_t *columns, const json_t *values)
         const json_t *value = json_object_get(values, json_object_iter_key(at));
         fputc(',', out);
         if (json_is_string(value))
-            write_text(out, json_string_value(value));
+            moe_csv_write_text(out, json_string_value(value));
         else if (json_is_boolean(value))
             fputs(json_is_true(value) ? "true" : "false", out);
         else if (json_is_integer(value))
@@ -58,7 +58,7 @@ static void write_rows(FILE *out, const moe_sweep *sweep, json_t *options, json_
                                      run->folder};
         for (size_t i = 0; i < sizeof texts / sizeof *texts; i++) {
             fputs(i ? "," : "", out);
-            write_text(out, texts[i]);
+            moe_csv_write_text(out, texts[i]);
         }
         write_cells(out, options, run->options);
         write_cells(out, results, run->results);

@@ -165,6 +165,7 @@ void moe_summary_print(FILE *stream, const moe_summary *summary)
     print_file(stream, summary->folder->config);
     print_file(stream, summary->folder->trace);
     print_file(stream, summary->folder->checkpoint);
+    print_file(stream, summary->folder->report);
     if (tally->kept_checkpoints > 0)
         fprintf(stream, "  and %d kept checkpoint%s beside them, as checkpoint-STEP.h5\n",
                 tally->kept_checkpoints, plural(tally->kept_checkpoints));

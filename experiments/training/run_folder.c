@@ -35,6 +35,7 @@ moe_status moe_run_folder_name(moe_run_folder *folder, const char *path)
     join(path, "config.ini", folder->config);
     join(path, "trace.h5", folder->trace);
     join(path, "checkpoint.h5", folder->checkpoint);
+    join(path, "report.html", folder->report);
     return MOE_OK;
 }
 
@@ -130,7 +131,7 @@ void moe_run_folder_release(moe_run_folder *folder)
     folder->lock = -1;
 }
 
-static moe_status make_folders(const char *path)
+moe_status moe_make_folders(const char *path, const char *option)
 {
     for (size_t end = 1; end <= strlen(path); end++) {
         if (path[end] != '/' && path[end] != '\0')
@@ -138,14 +139,18 @@ static moe_status make_folders(const char *path)
         char parent[PATH_MAX];
         snprintf(parent, sizeof parent, "%.*s", (int)end, path);
         if (!moe_file_exists(parent) && mkdir(parent, ACCESSPERMS) != 0 && errno != EEXIST)
-            return MOE_REFUSE("cannot make the folder %s: %s; choose another --out", parent, strerror(errno));
+            return MOE_REFUSE("cannot make the folder %s: %s; choose another %s", parent, strerror(errno),
+                              option);
     }
+    struct stat facts;
+    if (stat(path, &facts) == 0 && !S_ISDIR(facts.st_mode))
+        return MOE_REFUSE("%s is not a folder; choose another %s", path, option);
     return MOE_OK;
 }
 
 moe_status moe_run_folder_make(moe_run_folder *folder)
 {
-    MOE_TRY(make_folders(folder->path));
+    MOE_TRY(moe_make_folders(folder->path, "--out"));
     return moe_run_folder_claim(folder, MOE_FOLDER_OVERWRITE);
 }
 
@@ -164,10 +169,14 @@ static moe_status remove_files(const moe_run_folder *folder, const char *pattern
 moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, const char *config_text)
 {
     if (folder->lock < 0) {
-        MOE_TRY(make_folders(folder->path));
+        MOE_TRY(moe_make_folders(folder->path, "--out"));
         /* Whatever is in it by now is another run's. */
         MOE_TRY(moe_run_folder_claim(folder, MOE_FOLDER_NEW));
     }
+    /* A report can be made again, so it alone does not hold a folder, and is no reason to fail. */
+    unlinkat(folder->lock, "report.html" MOE_DRAFT_SUFFIX, 0);
+    if (use == MOE_FOLDER_OVERWRITE)
+        unlink(folder->report);
     for (int index = 0; index < RESULTS; index++) {
         char drafts[LONGEST_NAME];
         snprintf(drafts, sizeof drafts, "%s" MOE_DRAFT_SUFFIX, results[index]);

@@ -15,7 +15,7 @@ typedef enum {
 
 typedef struct {
     const char *path; /* the caller's */
-    char config[PATH_MAX], trace[PATH_MAX], checkpoint[PATH_MAX];
+    char config[PATH_MAX], trace[PATH_MAX], checkpoint[PATH_MAX], report[PATH_MAX];
     int lock; /* -1 unless this process holds it */
 } moe_run_folder;
 
@@ -35,6 +35,9 @@ moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, cons
 
 /* For results other than a run's: makes the folder if need be, and locks it. */
 moe_status moe_run_folder_make(moe_run_folder *folder);
+
+/* Makes a folder, and those above it that are missing. A refusal names `option`, such as "--out". */
+moe_status moe_make_folders(const char *path, const char *option);
 
 bool moe_file_exists(const char *path);
 

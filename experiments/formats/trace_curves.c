@@ -1,0 +1,243 @@
+#include "experiments/formats/trace_reading.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { BLOCK_ROWS = 2048, SETTLING_STEPS = 20 };
+
+moe_status moe_curve_begin(moe_curve_maker *maker, moe_trace_curve *curve, int64_t rows, int stretches)
+{
+    *maker = (moe_curve_maker){.curve = curve};
+    curve->rows_each = MAX(1, (rows + stretches - 1) / stretches);
+    curve->stretches = calloc((size_t)stretches, sizeof *curve->stretches);
+    return curve->stretches ? MOE_OK : MOE_FAIL("out of memory for the trace");
+}
+
+void moe_curve_add(moe_curve_maker *maker, int64_t row, int64_t step, double value)
+{
+    moe_trace_curve *curve = maker->curve;
+    while (curve->count <= row / curve->rows_each) {
+        curve->stretches[curve->count++] = (moe_stretch){(double)step, NAN, NAN, NAN};
+        maker->first_step = (double)step;
+        maker->finite = 0;
+    }
+    moe_stretch *stretch = &curve->stretches[curve->count - 1];
+    stretch->step = (maker->first_step + (double)step) / 2;
+    if (!isfinite(value))
+        return;
+    maker->finite++;
+    stretch->mean =
+        maker->finite == 1 ? value : stretch->mean + (value - stretch->mean) / (double)maker->finite;
+    stretch->low = fmin(stretch->low, value);
+    stretch->high = fmax(stretch->high, value);
+}
+
+moe_status moe_read_rows(moe_hdf5_dataset *dataset, int64_t first, int64_t count, void *values)
+{
+    return moe_hdf5_read(dataset, moe_hdf5_rows(dataset, first, count), values);
+}
+
+/* The running mean of the loss, and of its distance from that. */
+typedef struct {
+    double mean, scatter;
+} loss_level;
+
+/* A spike is a rise of over a tenth of the loss, and over eight times its usual scatter. */
+static void watch_loss(moe_trace_curves *trace, loss_level *level, int64_t row, int64_t step, double loss)
+{
+    const double rise = loss - level->mean;
+    if (row >= SETTLING_STEPS && rise > fmax(level->mean / 10, 8 * level->scatter) &&
+        rise > trace->spike_loss - trace->loss_before_spike) {
+        trace->spike_step = step;
+        trace->spike_loss = loss;
+        trace->loss_before_spike = level->mean;
+    }
+    level->mean += rise / (double)MIN(row + 1, SETTLING_STEPS);
+    level->scatter += row > 0 ? (fabs(rise) - level->scatter) / (double)MIN(row, SETTLING_STEPS) : 0;
+}
+
+static void watch_evaluation(moe_trace_curves *trace, int64_t step, double loss)
+{
+    trace->val_step = step;
+    trace->val_loss = loss;
+    if (!(trace->best_val_loss <= loss)) {
+        trace->best_val_step = step;
+        trace->best_val_loss = loss;
+    }
+}
+
+static moe_status read_curve(moe_trace_history *file, moe_series series, moe_curve_kind kind, int stretches,
+                             moe_trace_curves *trace)
+{
+    const bool is_evaluation = kind == MOE_CURVE_VAL_LOSS;
+    const bool can_diverge = is_evaluation || kind == MOE_CURVE_LOSS || kind == MOE_CURVE_GRADIENT_NORM;
+    moe_hdf5_dataset *scale = &file->series[is_evaluation ? MOE_SERIES_EVAL_STEP : MOE_SERIES_TRAIN_STEP];
+    const int64_t rows = file->rows[moe_series_cadence(series)];
+    moe_curve_maker maker;
+    MOE_TRY(moe_curve_begin(&maker, &trace->curves[kind], rows, stretches));
+    int64_t steps[BLOCK_ROWS] = {0};
+    double values[BLOCK_ROWS] = {0}, sum = 0;
+    loss_level level = {0};
+    for (int64_t row = 0; row < rows; row++) {
+        if (row % BLOCK_ROWS == 0) {
+            MOE_TRY(moe_read_rows(scale, row, MIN(BLOCK_ROWS, rows - row), steps));
+            MOE_TRY(moe_read_rows(&file->series[series], row, MIN(BLOCK_ROWS, rows - row), values));
+        }
+        const int64_t step = steps[row % BLOCK_ROWS];
+        const double value = values[row % BLOCK_ROWS];
+        sum += isfinite(value) ? value : 0;
+        moe_curve_add(&maker, row, step, kind == MOE_CURVE_ELAPSED_SECONDS ? sum : value);
+        trace->last_step = MAX(trace->last_step, step);
+        if (!isfinite(value) && can_diverge && (trace->diverged_step == 0 || step < trace->diverged_step))
+            trace->diverged_step = step;
+        if (isfinite(value) && kind == MOE_CURVE_LOSS)
+            watch_loss(trace, &level, row, step, value);
+        if (isfinite(value) && is_evaluation)
+            watch_evaluation(trace, step, value);
+    }
+    return MOE_OK;
+}
+
+/* Each row of [step, layer] gives its sum times `scale`. */
+static moe_status reduce_layers(moe_hdf5_dataset *steps, moe_hdf5_dataset *values, int64_t rows, double scale,
+                                moe_curve_maker *maker)
+{
+    const int64_t layers = values->shape[1], batch = BLOCK_ROWS / layers;
+    int64_t step[BLOCK_ROWS];
+    double block[BLOCK_ROWS];
+    for (int64_t first = 0; first < rows; first += batch) {
+        const int64_t count = MIN(batch, rows - first);
+        MOE_TRY(moe_read_rows(steps, first, count, step));
+        MOE_TRY(moe_read_rows(values, first, count, block));
+        for (int64_t row = 0; row < count && step[row] > 0; row++) {
+            double sum = 0;
+            for (int64_t layer = 0; layer < layers; layer++)
+                sum += block[row * layers + layer];
+            moe_curve_add(maker, first + row, step[row], scale * sum);
+        }
+    }
+    return MOE_OK;
+}
+
+/* Older traces have no /router. */
+static moe_status read_router_curve(moe_hdf5_file *file, const char *name, double scale, int stretches,
+                                    moe_trace_curve *curve)
+{
+    moe_hdf5_dataset steps = {0}, values = {0};
+    moe_status status = MOE_OK;
+    if (moe_hdf5_open_dataset(file, "/router/step", MOE_HDF5_INT64, &steps) == MOE_OK &&
+        moe_hdf5_open_dataset(file, name, MOE_HDF5_FLOAT64, &values) == MOE_OK && steps.dimensions == 1 &&
+        values.dimensions == 2 && values.shape[1] >= 1 && values.shape[1] <= BLOCK_ROWS) {
+        const int64_t rows = MIN(steps.shape[0], values.shape[0]);
+        moe_curve_maker maker;
+        status = moe_curve_begin(&maker, curve, rows, stretches);
+        if (status == MOE_OK)
+            status = reduce_layers(&steps, &values, rows, scale, &maker);
+    }
+    return moe_hdf5_close_dataset(&steps, moe_hdf5_close_dataset(&values, status));
+}
+
+static moe_status read_curves(moe_trace_history *file, int stretches, moe_trace_curves *trace)
+{
+    static const moe_series sources[] = {[MOE_CURVE_LOSS] = MOE_SERIES_LOSS,
+                                         [MOE_CURVE_VAL_LOSS] = MOE_SERIES_EVAL_LOSS,
+                                         [MOE_CURVE_GRADIENT_NORM] = MOE_SERIES_GRADIENT_NORM,
+                                         [MOE_CURVE_LEARNING_RATE] = MOE_SERIES_LEARNING_RATE,
+                                         [MOE_CURVE_BALANCE_LOSS] = MOE_SERIES_BALANCE_LOSS,
+                                         [MOE_CURVE_Z_LOSS] = MOE_SERIES_Z_LOSS,
+                                         [MOE_CURVE_STEP_SECONDS] = MOE_SERIES_STEP_SECONDS,
+                                         [MOE_CURVE_ELAPSED_SECONDS] = MOE_SERIES_STEP_SECONDS};
+    for (moe_curve_kind kind = 0; kind < sizeof sources / sizeof *sources; kind++)
+        MOE_TRY(read_curve(file, sources[kind], kind, stretches, trace));
+    MOE_TRY(read_router_curve(file->file, "/router/entropy", 1.0 / trace->options.layers, stretches,
+                              &trace->curves[MOE_CURVE_ENTROPY]));
+    return read_router_curve(file->file, "/router/dead_experts", 1, stretches,
+                             &trace->curves[MOE_CURVE_DEAD_EXPERTS]);
+}
+
+static moe_status read_description(moe_hdf5_file *file, const char *path, moe_trace_curves *trace,
+                                   moe_trace_shape *shape)
+{
+    char *text = NULL, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES] = {{0}};
+    MOE_TRY(moe_hdf5_get_text(file, "/", "config", &text));
+    moe_status status = moe_options_read_text(&trace->options, text, path, MOE_SOURCE_STORED);
+    free(text);
+    MOE_TRY(status);
+    MOE_TRY(moe_hdf5_get_text(file, "/", "device", &text));
+    trace->is_on_gpus = strcmp(text, "cuda") == 0;
+    free(text);
+    if (moe_hdf5_get_text(file, "/", "path", &text) == MOE_OK) {
+        snprintf(trace->path, sizeof trace->path, "%s", text);
+        free(text);
+    }
+    int count = 0;
+    MOE_TRY(moe_hdf5_get_list(file, "/", "device_names", MOE_HDF5_NAME, names, MOE_MAX_RANKS, &count));
+    snprintf(trace->device_name, sizeof trace->device_name, "%.*s", MOE_HDF5_NAME_BYTES - 1, names[0]);
+    MOE_TRY(moe_hdf5_get_number(file, "/", "ranks", MOE_HDF5_INT32, &trace->ranks));
+
+    moe_hdf5_dataset sample = {0};
+    status = moe_hdf5_open_dataset(file, "/routing/sample", MOE_HDF5_INT32, &sample);
+    *shape = (moe_trace_shape){.layers = trace->options.layers,
+                               .experts = trace->options.experts,
+                               .top_k = (int)sample.shape[3],
+                               .ranks = 1, /* until the rows are read */
+                               .sample_tokens = (int)sample.shape[2]};
+    if (status == MOE_OK && (shape->experts < 1 || shape->top_k < 1 || shape->sample_tokens < 1))
+        status = MOE_REFUSE("%s is damaged: it has no experts, or no sample of tokens", path);
+    return moe_hdf5_close_dataset(&sample, status);
+}
+
+moe_status moe_trace_curves_read(const char *path, moe_trace_budget budget, moe_trace_curves *trace)
+{
+    *trace = (moe_trace_curves){.val_loss = NAN, .best_val_loss = NAN};
+    moe_options_init(&trace->options);
+    moe_hdf5_file *described = NULL;
+    moe_trace_shape shape = {0};
+    MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &described));
+    MOE_TRY(moe_hdf5_close(described, read_description(described, path, trace, &shape)));
+
+    moe_trace_history file;
+    moe_status status = moe_trace_history_open(&file, path, shape, INT64_MAX);
+    trace->shared_gpu = file.shared_gpu != 0;
+    if (status == MOE_OK)
+        status = read_curves(&file, budget.stretches, trace);
+    if (status == MOE_OK && file.rows[MOE_EACH_TRACED_STEP] > 0)
+        status = moe_trace_read_load(&file, budget, trace);
+    if (status == MOE_OK && file.rows[MOE_EACH_TRACED_STEP] > 0)
+        status = moe_trace_read_times(&file, path, trace);
+    moe_trace_history_close(&file);
+    return status;
+}
+
+void moe_trace_curves_free(moe_trace_curves *trace)
+{
+    moe_options_destroy(&trace->options);
+    for (moe_curve_kind kind = 0; kind < MOE_TRACE_CURVES; kind++)
+        free(trace->curves[kind].stretches);
+    free(trace->load.last_steps);
+    free(trace->load.shares);
+    free(trace->load.recent);
+    free(trace->load.dropped);
+    free(trace->times.bytes);
+    *trace = (moe_trace_curves){0};
+}
+
+double moe_trace_seconds_at(const moe_trace_curves *trace, double step)
+{
+    const moe_trace_curve *curve = &trace->curves[MOE_CURVE_ELAPSED_SECONDS];
+    double before = 0, seconds = 0;
+    for (int index = 0; index < curve->count; index++) {
+        /* A stretch's highest sum is that at its last step. */
+        const moe_stretch *stretch = &curve->stretches[index];
+        const double last = index + 1 < curve->count ? stretch->step + (double)(curve->rows_each - 1) / 2
+                                                     : (double)trace->last_step;
+        if (step <= last && last > before)
+            return seconds + (stretch->high - seconds) * (step - before) / (last - before);
+        before = last;
+        seconds = stretch->high;
+    }
+    return seconds;
+}

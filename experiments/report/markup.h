@@ -1,0 +1,14 @@
+/* Any bytes as text in HTML and SVG. */
+#pragma once
+
+#include <stdio.h>
+
+/* Fit for an element's content and for a quoted attribute. Control characters, and bytes that are not UTF-8,
+ * become U+FFFD. */
+void moe_write_escaped(FILE *stream, const char *text);
+
+/* In pixels, of Helvetica and its like, erring on the wide side. */
+double moe_text_width(const char *text, double font_size);
+
+/* Escaped, and with its middle left out if it is wider than `width`. */
+void moe_write_fitted(FILE *stream, const char *text, double font_size, double width);

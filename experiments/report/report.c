@@ -1,0 +1,173 @@
+/* From paths to a report's contents. */
+#include "experiments/formats/profile_file.h"
+#include "experiments/formats/sweep_file.h"
+#include "experiments/formats/trace_layout.h"
+#include "experiments/report/topics.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { MOST_DETAILED_RUNS = 8 };
+
+typedef enum { RUN, SWEEP, PROFILE, KINDS } source_kind;
+
+static const struct {
+    const char *file;
+    const moe_hdf5_format *format;
+} kinds[KINDS] = {[RUN] = {"trace.h5", &moe_trace_format},
+                  [SWEEP] = {MOE_SWEEP_FILE, &moe_sweep_format},
+                  [PROFILE] = {"profile.h5", &moe_profile_format}};
+
+typedef struct {
+    source_kind kind;
+    const char *name, *path; /* as the user knows it, and of its file */
+    struct stat facts;
+} source;
+
+typedef struct {
+    moe_contents *contents;
+    const moe_report_request *request;
+    source *sources;
+    int count, counts[KINDS];
+} gathering;
+
+/* A file that is given twice counts once. */
+static void add_source(gathering *all, source found)
+{
+    for (const source *other = all->sources; other < all->sources + all->count; other++)
+        if (other->facts.st_dev == found.facts.st_dev && other->facts.st_ino == found.facts.st_ino)
+            return;
+    all->sources[all->count++] = found;
+    all->counts[found.kind]++;
+}
+
+static moe_status look_in_folder(gathering *all, const char *path)
+{
+    int length = (int)strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    bool has_any = false;
+    for (source_kind kind = 0; kind < KINDS; kind++) {
+        source found = {.kind = kind,
+                        .name = moe_contents_text(all->contents, "%.*s", length, path),
+                        .path = moe_contents_text(all->contents, "%.*s/%s", length, path, kinds[kind].file)};
+        if (stat(found.path, &found.facts) != 0 || !S_ISREG(found.facts.st_mode))
+            continue;
+        add_source(all, found);
+        has_any = true;
+    }
+    return has_any
+               ? MOE_OK
+               : MOE_REFUSE("%s holds no trace.h5, sweep.h5 or profile.h5; give the --out folder of a run, a "
+                            "sweep or a profile",
+                            path);
+}
+
+static moe_status look_at(gathering *all, const char *path)
+{
+    source found = {.name = moe_contents_text(all->contents, "%s", path), .path = path};
+    if (stat(path, &found.facts) != 0)
+        return MOE_REFUSE("cannot open %s: %s; give the --out folder of a run, a sweep or a profile", path,
+                          strerror(errno));
+    if (S_ISDIR(found.facts.st_mode))
+        return look_in_folder(all, path);
+    const char *slash = strrchr(path, '/');
+    for (; found.kind < KINDS && S_ISREG(found.facts.st_mode); found.kind++) {
+        moe_hdf5_file *file = NULL;
+        /* One with a known name is left to its reader, which says what is wrong with it. */
+        if (strcmp(slash ? slash + 1 : path, kinds[found.kind].file) == 0 ||
+            moe_hdf5_open(path, kinds[found.kind].format, &file) == MOE_OK) {
+            add_source(all, found);
+            return moe_hdf5_close(file, MOE_OK);
+        }
+    }
+    return MOE_REFUSE(
+        "%s is not a trace, a sweep or a profile that this build reads; give the --out folder of one", path);
+}
+
+static const char *suffix_for(const gathering *all, const char *name)
+{
+    return all->count > 1 ? moe_contents_text(all->contents, ": %s", name) : "";
+}
+
+static moe_status describe_runs(gathering *all, const moe_reported_run *runs, int count)
+{
+    moe_contents *contents = all->contents;
+    const moe_report_request *request = all->request;
+    moe_add_run_comparison(contents, runs, count);
+    for (int index = 0; index < count; index++)
+        moe_add_run_findings(contents, &runs[index]);
+    if (count > 1)
+        moe_add_run_table(contents, runs, count);
+    moe_add_run_curves(contents, runs, count, "");
+    for (const moe_reported_run *run = runs; run < runs + count && run < runs + MOST_DETAILED_RUNS; run++) {
+        moe_add_run_details(contents, run, suffix_for(all, run->name));
+        if (request->add_to_run)
+            MOE_TRY(
+                request->add_to_run(request->context, contents, run->path, run->name, run->trace.is_on_gpus));
+    }
+    if (count > MOST_DETAILED_RUNS)
+        moe_note(contents, "details_left_out", NULL,
+                 "Only the first %d runs have figures of their own here. Report on another alone to see its.",
+                 MOST_DETAILED_RUNS);
+    return MOE_OK;
+}
+
+static moe_status add_runs(gathering *all)
+{
+    moe_reported_run *runs = calloc((size_t)all->counts[RUN] + 1, sizeof *runs);
+    if (!runs)
+        return MOE_FAIL("out of memory for the report");
+    int count = 0;
+    for (const source *found = all->sources; found < all->sources + all->count; found++)
+        if (found->kind == RUN)
+            runs[count++] = (moe_reported_run){.name = found->name, .path = found->path};
+    moe_status status = moe_runs_read(all->request, runs, count);
+    if (status == MOE_OK)
+        status = describe_runs(all, runs, count);
+    moe_runs_free(runs, count);
+    free(runs);
+    return status;
+}
+
+moe_status moe_report_gather(const moe_report_request *request, moe_contents *contents)
+{
+    *contents = (moe_contents){0};
+    gathering all = {.contents = contents,
+                     .request = request,
+                     .sources =
+                         moe_contents_allocate(contents, (size_t)request->count * KINDS, sizeof(source))};
+    if (!all.sources)
+        return MOE_FAIL("out of memory for the report");
+    for (int index = 0; index < request->count; index++)
+        MOE_TRY(look_at(&all, request->paths[index]));
+    if (all.count == 0)
+        return MOE_REFUSE("a report needs the folder of a run, a sweep or a profile");
+    contents->title = moe_contents_text(contents, "moerig report: %s%s", all.sources[0].name,
+                                        request->count > 1 && all.count > 1
+                                            ? moe_contents_text(contents, " and %d more", all.count - 1)
+                                            : "");
+
+    MOE_TRY(add_runs(&all));
+    for (const source *found = all.sources; found < all.sources + all.count; found++) {
+        if (found->kind == SWEEP)
+            MOE_TRY(
+                moe_add_sweep(contents, request, found->path, found->name, suffix_for(&all, found->name)));
+        if (found->kind == PROFILE)
+            MOE_TRY(moe_add_profile(contents, found->path, found->name, suffix_for(&all, found->name)));
+    }
+    return contents->lacks_memory ? MOE_FAIL("out of memory for the report") : MOE_OK;
+}
+
+moe_status moe_report_write(const char *const *paths, int count, const char *out)
+{
+    const moe_report_request request = {.paths = paths, .count = count, .out = out};
+    moe_contents contents;
+    moe_status status = moe_report_gather(&request, &contents);
+    if (status == MOE_OK)
+        status = moe_report_save(&request, &contents);
+    moe_contents_free(&contents);
+    return status;
+}

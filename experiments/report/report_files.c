@@ -1,0 +1,119 @@
+/* From a report's contents to its files. Only what an earlier report wrote is replaced unasked. */
+#include "experiments/report/page.h"
+#include "experiments/report/report.h"
+#include "experiments/training/run_folder.h"
+#include "runtime/durable.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static const char svg_opening[] = "<!-- moerig figure -->\n";
+
+static bool begins_with(const char *path, const char *opening)
+{
+    char found[64] = "";
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    const size_t length = fread(found, 1, strlen(opening), file);
+    fclose(file);
+    return length == strlen(opening) && memcmp(found, opening, length) == 0;
+}
+
+/* A file is a report's if `witness`, which is checked before it, begins with `opening`. */
+static moe_status check_file(const char *path, const char *witness, const char *opening, bool force,
+                             const char *option)
+{
+    struct stat facts;
+    if (stat(path, &facts) != 0)
+        return MOE_OK;
+    if (!S_ISREG(facts.st_mode))
+        return MOE_REFUSE("%s is %s; choose another %s", path,
+                          S_ISDIR(facts.st_mode) ? "a folder, where a file is to go" : "not a plain file",
+                          option);
+    if (force || facts.st_size == 0 || begins_with(witness, opening))
+        return MOE_OK;
+    return MOE_REFUSE(
+        "%s exists, and moerig report did not write it; overwrite it with --force, or choose another %s",
+        path, option);
+}
+
+typedef struct {
+    char svg[PATH_MAX], csv[PATH_MAX];
+} figure_paths;
+
+static moe_status name_files(const char *folder, const moe_figure *figure, figure_paths *paths)
+{
+    if (snprintf(paths->svg, PATH_MAX, "%s/%s.svg", folder, figure->name) >= PATH_MAX ||
+        snprintf(paths->csv, PATH_MAX, "%s/%s.csv", folder, figure->name) >= PATH_MAX)
+        return MOE_REFUSE("the path %.60s... is too long; choose a shorter one", folder);
+    return MOE_OK;
+}
+
+static moe_status check_figure(const moe_report_request *request, const moe_figure *figure)
+{
+    figure_paths paths;
+    MOE_TRY(name_files(request->figures, figure, &paths));
+    MOE_TRY(check_file(paths.svg, paths.svg, svg_opening, request->force, "--figures"));
+    return check_file(paths.csv, paths.svg, svg_opening, request->force, "--figures");
+}
+
+typedef enum { PAGE, SVG, CSV } file_kind;
+
+static moe_status save(const char *path, file_kind kind, const void *what)
+{
+    char *text = NULL;
+    size_t length = 0;
+    FILE *stream = open_memstream(&text, &length);
+    if (!stream)
+        return MOE_FAIL("out of memory for the report");
+    fputs(kind == SVG ? svg_opening : "", stream);
+    if (kind == PAGE)
+        moe_page_write(stream, what);
+    else
+        (kind == SVG ? moe_figure_write_svg : moe_figure_write_csv)(stream, what);
+    const bool is_whole = !ferror(stream);
+    const moe_status status = fclose(stream) == 0 && is_whole ? moe_replace_text(path, text)
+                                                              : MOE_FAIL("out of memory for the report");
+    free(text);
+    return status;
+}
+
+static moe_status save_figure(const moe_report_request *request, const moe_figure *figure)
+{
+    figure_paths paths;
+    MOE_TRY(name_files(request->figures, figure, &paths));
+    MOE_TRY(save(paths.svg, SVG, figure));
+    return save(paths.csv, CSV, figure);
+}
+
+static moe_status each_figure(const moe_report_request *request, const moe_contents *contents,
+                              moe_status (*act)(const moe_report_request *, const moe_figure *))
+{
+    for (const moe_section *section = contents->sections; section && request->figures;
+         section = section->next)
+        for (const moe_figure *figure = section->figures; figure; figure = figure->next)
+            MOE_TRY(act(request, figure));
+    return MOE_OK;
+}
+
+moe_status moe_report_save(const moe_report_request *request, const moe_contents *contents)
+{
+    char draft[PATH_MAX];
+    if (request->out) {
+        MOE_TRY(moe_draft_path(request->out, draft));
+        if (request->out[strlen(request->out) - 1] == '/')
+            return MOE_REFUSE("%s names a folder; give --out a file, such as report.html", request->out);
+        MOE_TRY(check_file(request->out, request->out, moe_page_opening, request->force, "--out"));
+    }
+    MOE_TRY(each_figure(request, contents, check_figure));
+    if (request->figures)
+        MOE_TRY(moe_make_folders(request->figures, "--figures"));
+    if (request->out) {
+        MOE_TRY(moe_make_folders(dirname(draft), "--out"));
+        MOE_TRY(save(request->out, PAGE, contents));
+    }
+    return each_figure(request, contents, save_figure);
+}

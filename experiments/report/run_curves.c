@@ -1,0 +1,236 @@
+/* Runs side by side: a table, and their curves overlaid. */
+#include "experiments/formats/option_table.h"
+#include "experiments/report/topics.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { MOST_NAMED = 12 };
+
+static const double LOGARITHMIC_SPAN = 30;
+
+typedef struct {
+    const char *section; /* on the first row of each */
+    moe_curve_kind kind;
+    const char *name, *title, *label, *caption;
+    bool is_from_zero, may_be_logarithmic, needs_experts;
+} curve_figure;
+
+static const curve_figure figures[] = {
+    {"Loss", MOE_CURVE_LOSS, "loss", "Training loss", "cross-entropy (nats/token)",
+     "Without the balance loss and the z-loss.", .may_be_logarithmic = true},
+    {NULL, MOE_CURVE_VAL_LOSS, "validation-loss", "Validation loss", "cross-entropy (nats/token)",
+     "On the held-out data.", .may_be_logarithmic = true},
+    {"Routing", MOE_CURVE_IMBALANCE, "imbalance", "Load imbalance", "MaxVio (multiple of mean load)",
+     "(busiest expert − mean) / mean, at each step, averaged over layers. 0 is even.", .is_from_zero = true,
+     .needs_experts = true},
+    {NULL, MOE_CURVE_DROPPED_PERCENT, "drops", "Dropped assignments", "dropped (% of assignments)",
+     "Those over an expert's capacity, in all layers.", .is_from_zero = true},
+    {NULL, MOE_CURVE_BALANCE_LOSS, "balance-loss", "Balance loss", "balance loss (1 when even)",
+     "Without its coefficient, averaged over layers.", .needs_experts = true},
+    {NULL, MOE_CURVE_ENTROPY, "entropy", "Router entropy", "entropy (nats)", "Averaged over layers.",
+     .needs_experts = true},
+    {NULL, MOE_CURVE_DEAD_EXPERTS, "dead-experts", "Dead experts", "dead in all layers (experts)",
+     "Those that got no token in a step.", .is_from_zero = true, .needs_experts = true},
+    {NULL, MOE_CURVE_Z_LOSS, "z-loss", "Router z-loss", "z-loss (squared logits)",
+     "The mean of logsumexp(logits)², without its coefficient.", .may_be_logarithmic = true,
+     .needs_experts = true},
+    {"Training", MOE_CURVE_GRADIENT_NORM, "gradient-norm", "Gradient norm", "norm (L2, unitless)",
+     "Before clipping.", .is_from_zero = true, .may_be_logarithmic = true},
+    {NULL, MOE_CURVE_STEP_SECONDS, "step-time", "Step time", "time of a step (s)",
+     "On rank 0, without evaluations and checkpoints.", .is_from_zero = true, .may_be_logarithmic = true},
+    {NULL, MOE_CURVE_LEARNING_RATE, "learning-rate", "Learning rate", "learning rate (unitless)",
+     "As scheduled.", .is_from_zero = true},
+};
+
+typedef struct {
+    moe_contents *contents;
+    const moe_reported_run *runs;
+    int count;
+} overlay;
+
+static bool shows(const curve_figure *what, const moe_reported_run *run)
+{
+    return run->trace.curves[what->kind].count > 0 &&
+           !(what->needs_experts && run->trace.options.experts == 1) &&
+           !(what->kind == MOE_CURVE_STEP_SECONDS && run->trace.shared_gpu);
+}
+
+static int count_seeds(const overlay *all, int leader)
+{
+    int seeds = 0;
+    for (int index = leader; index < all->count; index++)
+        seeds += all->runs[index].leader == leader;
+    return seeds;
+}
+
+static double final_loss(const moe_reported_run *run)
+{
+    return isnan(run->trace.val_loss) ? INFINITY : run->trace.val_loss;
+}
+
+/* Where there are too many to tell apart, only those with the lowest losses are named. */
+static bool is_named(const overlay *all, int leader)
+{
+    int better = 0;
+    for (int index = 0; index < all->count; index++) {
+        const double own = final_loss(&all->runs[leader]), other = final_loss(&all->runs[index]);
+        better += all->runs[index].leader == index && (other < own || (other == own && index < leader));
+    }
+    return all->runs[leader].leader == leader && better < MOST_NAMED;
+}
+
+static const char *plot_name(const overlay *all, int leader)
+{
+    const moe_reported_run *run = &all->runs[leader];
+    const int seeds = count_seeds(all, leader);
+    if (seeds == 1)
+        return all->count > 1 ? run->name : "";
+    return run->point ? run->point : moe_contents_text(all->contents, "%s (%d seeds)", run->name, seeds);
+}
+
+/* With several seeds the range is theirs; with one it is that of the stretch's steps, which keeps spikes. */
+static moe_point point_at(const overlay *all, int leader, moe_curve_kind kind, int index)
+{
+    const int seeds = count_seeds(all, leader);
+    moe_point point = {0, 0, NAN, NAN};
+    for (const moe_reported_run *run = all->runs + leader; run < all->runs + all->count; run++) {
+        if (run->leader != leader)
+            continue;
+        const moe_stretch *stretch = &run->trace.curves[kind].stretches[index];
+        point.x += moe_run_x(run, stretch->step) / seeds;
+        point.y += stretch->mean / seeds;
+        if (seeds > 1 || run->trace.curves[kind].rows_each > 1) {
+            point.low = fmin(point.low, seeds > 1 ? stretch->mean : stretch->low);
+            point.high = fmax(point.high, seeds > 1 ? stretch->mean : stretch->high);
+        }
+    }
+    return point;
+}
+
+static const char *caption_of(const overlay *all, const curve_figure *what)
+{
+    int64_t rows_each = 1;
+    bool has_seeds = false, has_stretches = false, is_sampled = false;
+    for (int index = 0; index < all->count; index++) {
+        const moe_trace_curves *trace = &all->runs[index].trace;
+        const int64_t each = trace->curves[what->kind].rows_each;
+        rows_each = each > rows_each ? each : rows_each;
+        has_seeds |= count_seeds(all, index) > 1;
+        has_stretches |= count_seeds(all, index) == 1 && each > 1;
+        is_sampled |= trace->load.is_sampled &&
+                      (what->kind == MOE_CURVE_IMBALANCE || what->kind == MOE_CURVE_DROPPED_PERCENT);
+    }
+    return moe_contents_text(
+        all->contents, "%s%s%s%s", what->caption,
+        rows_each == 1 ? ""
+                       : moe_contents_text(all->contents, " A point is the mean of %s %lld records.",
+                                           is_sampled ? "a sample of up to" : "up to", (long long)rows_each),
+        !has_stretches ? ""
+        : has_seeds    ? " A lone run's band spans their extremes."
+                       : " The band spans their extremes.",
+        has_seeds ? " Seeds are averaged, with a band from the lowest to the highest." : "");
+}
+
+static bool spans_decades(const moe_figure *figure)
+{
+    double low = INFINITY, high = 0;
+    for (const moe_plot *plot = figure->plots; plot; plot = plot->next)
+        for (const moe_point *point = plot->points; point < plot->points + plot->count; point++) {
+            low = fmin(low, fmin(point->y, point->low));
+            high = fmax(high, fmax(point->y, point->high));
+        }
+    return low > 0 && high > LOGARITHMIC_SPAN * low;
+}
+
+static void add_curves(const overlay *all, const curve_figure *what)
+{
+    bool is_wanted = false;
+    int most_points = 0;
+    for (const moe_reported_run *run = all->runs; run < all->runs + all->count; run++) {
+        const int points = run->trace.curves[what->kind].count;
+        is_wanted |=
+            shows(what, run) && (what->kind != MOE_CURVE_DROPPED_PERCENT || run->trace.load.has_drops);
+        most_points = points > most_points ? points : most_points;
+    }
+    if (!is_wanted)
+        return;
+    const bool has_markers = what->kind == MOE_CURVE_VAL_LOSS && most_points <= 16;
+    moe_figure *figure = moe_add_figure(
+        all->contents, (moe_figure){.kind = MOE_FIGURE_CURVES,
+                                    .has_markers = has_markers,
+                                    .name = what->name,
+                                    .title = what->title,
+                                    .caption = caption_of(all, what),
+                                    .x = moe_run_axis(all->runs),
+                                    .y = {.label = what->label, .is_from_zero = what->is_from_zero}});
+    for (int leader = 0, named = 0; leader < all->count; leader++) {
+        const int style = is_named(all, leader) ? named++ : MOE_STYLE_GREY;
+        if (all->runs[leader].leader != leader || !shows(what, &all->runs[leader]))
+            continue;
+        const int count = all->runs[leader].trace.curves[what->kind].count;
+        moe_point *points = moe_add_plot(all->contents, figure, plot_name(all, leader), style, count);
+        for (int index = 0; points && index < count; index++)
+            points[index] = point_at(all, leader, what->kind, index);
+    }
+    if (figure && what->may_be_logarithmic && spans_decades(figure)) {
+        figure->y.scale = MOE_SCALE_LOG;
+        figure->caption = moe_contents_text(all->contents, "%s The scale is logarithmic.", figure->caption);
+    }
+}
+
+void moe_add_run_curves(moe_contents *contents, const moe_reported_run *runs, int count, const char *suffix)
+{
+    const overlay all = {contents, runs, count};
+    for (size_t index = 0; index < sizeof figures / sizeof *figures; index++) {
+        if (figures[index].section)
+            moe_add_section(contents, moe_contents_text(contents, "%s%s", figures[index].section, suffix));
+        add_curves(&all, &figures[index]);
+    }
+}
+
+/* A run's values of the options in which the runs differ. */
+static const char *differences(const overlay *all, const moe_reported_run *run)
+{
+    const char *text = "";
+    for (const moe_option *option = moe_option_table; option < moe_option_table + moe_option_count;
+         option++) {
+        if (option->life == MOE_OPTION_UNSAVED || option->type > MOE_OPTION_CHOICE)
+            continue;
+        char own[MOE_OPTION_TEXT_BYTES], other[MOE_OPTION_TEXT_BYTES];
+        moe_option_format(&run->trace.options, option, own);
+        bool differs = false;
+        for (int index = 0; index < all->count && !differs; index++) {
+            moe_option_format(&all->runs[index].trace.options, option, other);
+            differs = strcmp(own, other) != 0;
+        }
+        if (differs)
+            text = moe_contents_text(all->contents, "%s%s%s=%s", text, text[0] ? " " : "", option->name, own);
+    }
+    return text;
+}
+
+void moe_add_run_table(moe_contents *contents, const moe_reported_run *runs, int count)
+{
+    moe_add_section(contents, "Runs");
+    moe_table *table =
+        moe_add_table(contents, count,
+                      (const char *const[]){"run", "state", "steps", "validation loss", "tokens/s",
+                                            "imbalance", "options that differ", NULL});
+    for (const moe_reported_run *run = runs; run < runs + count; run++) {
+        moe_add_cell(contents, table, "%s", run->name);
+        moe_add_cell(contents, table, "%s",
+                     run->trace.diverged_step > 0 ? "diverged"
+                     : moe_run_is_finished(run)   ? "finished"
+                     : run->is_live               ? "live"
+                                                  : "stopped");
+        moe_add_cell(contents, table, "%lld", (long long)run->trace.last_step);
+        moe_add_cell(contents, table, "%s", moe_decimal_words(run->trace.val_loss, 4).text);
+        moe_add_cell(contents, table, "%s",
+                     run->trace.shared_gpu
+                         ? "shared GPU"
+                         : moe_count_words(moe_run_step_tokens(run) / moe_run_step_seconds(run)).text);
+        moe_add_cell(contents, table, "%s", moe_decimal_words(moe_run_imbalance(run), 2).text);
+        moe_add_cell(contents, table, "%s", differences(&(overlay){contents, runs, count}, run));
+    }
+}

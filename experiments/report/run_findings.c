@@ -1,0 +1,244 @@
+/* What a run's trace shows, in words. docs/report.md lists the thresholds. */
+#include "experiments/report/topics.h"
+
+#include <math.h>
+
+static const double OVERFIT_NATS = 0.02, OVERLOAD = 2, MANY_DROPS = 0.05, SLOW_RANK = 1.25;
+
+static void find_progress(moe_contents *contents, const moe_reported_run *run)
+{
+    const moe_trace_curves *trace = &run->trace;
+    const long long step = trace->last_step, steps = trace->options.steps;
+    const moe_words tokens = moe_count_words((double)step * moe_run_step_tokens(run));
+    const char *loss =
+        trace->val_step == 0 ? "It has no validation loss yet."
+        : moe_run_is_finished(run)
+            ? moe_contents_text(contents, "The validation loss is %.4f nats a token.", trace->val_loss)
+            : moe_contents_text(contents, "The validation loss was %.4f nats a token at step %lld.",
+                                trace->val_loss, (long long)trace->val_step);
+    if (trace->diverged_step > 0)
+        moe_warn(
+            contents, "diverged", run->name,
+            "Training diverged at step %lld of %lld, where the loss or its gradient is not finite. Try a "
+            "lower --lr.",
+            (long long)trace->diverged_step, steps);
+    else if (moe_run_is_finished(run))
+        moe_note(contents, "finished", run->name, "The run finished %lld step%s, of %s tokens in all. %s",
+                 step, moe_plural((double)step), tokens.text, loss);
+    else if (step == 0)
+        moe_note(contents, run->is_live ? "live" : "stopped", run->name, "The run %s.",
+                 run->is_live ? "is live, and has recorded no step yet"
+                              : "stopped before it recorded a step");
+    else if (run->is_live)
+        moe_note(contents, "live", run->name, "The run is live, at step %lld of %lld, after %s tokens. %s",
+                 step, steps, tokens.text, loss);
+    else
+        moe_warn(contents, "stopped", run->name, "The run stopped at step %lld of %lld, after %s tokens. %s",
+                 step, steps, tokens.text, loss);
+}
+
+static void find_loss_trouble(moe_contents *contents, const moe_reported_run *run)
+{
+    const moe_trace_curves *trace = &run->trace;
+    if (trace->val_loss > trace->best_val_loss + OVERFIT_NATS)
+        moe_warn(contents, "overfit", run->name,
+                 "The validation loss was lowest at step %lld, at %.4f, and has since risen by %.4g nats.",
+                 (long long)trace->best_val_step, trace->best_val_loss,
+                 trace->val_loss - trace->best_val_loss);
+    if (trace->spike_step > 0)
+        moe_warn(contents, "spike", run->name,
+                 "The loss jumps from about %.3g to %.3g at step %lld (%s tokens).", trace->loss_before_spike,
+                 trace->spike_loss, (long long)trace->spike_step,
+                 moe_count_words((double)trace->spike_step * moe_run_step_tokens(run)).text);
+}
+
+static double sum_of(const double *values, int count)
+{
+    double sum = 0;
+    for (int index = 0; index < count; index++)
+        sum += values[index];
+    return sum;
+}
+
+static void find_busiest(moe_contents *contents, const moe_reported_run *run, const char *window)
+{
+    const double *load = run->trace.load.recent;
+    const int experts = run->trace.options.experts;
+    int busiest = 0;
+    double most = 0;
+    for (int first = 0; first < run->trace.options.layers * experts; first += experts) {
+        const double even = sum_of(load + first, experts) / experts;
+        for (int index = first; index < first + experts; index++)
+            if (load[index] / even > most) {
+                most = load[index] / even;
+                busiest = index;
+            }
+    }
+    const double percent = 100 * load[busiest] / moe_run_step_tokens(run);
+    if (most > 0)
+        (most >= OVERLOAD ? moe_warn : moe_note)(contents, "busiest_expert", run->name,
+                                                 "Layer %d sends %.*f%% of its tokens to expert %d, which is "
+                                                 "%.2f times an even share and the most of "
+                                                 "any layer. The mean imbalance is %.2f, %s.",
+                                                 busiest / experts, percent < 10, percent, busiest % experts,
+                                                 most, moe_run_imbalance(run), window);
+}
+
+static void find_idle(moe_contents *contents, const moe_reported_run *run, const char *window)
+{
+    const int layers = run->trace.options.layers, experts = run->trace.options.experts;
+    int all = 0, most = 0, worst = 0;
+    for (int layer = 0; layer < layers; layer++) {
+        int idle = 0;
+        for (int expert = 0; expert < experts; expert++)
+            idle += run->trace.load.recent[layer * experts + expert] == 0;
+        all += idle;
+        worst = idle > most ? layer : worst;
+        most = idle > most ? idle : most;
+    }
+    if (all > 0)
+        moe_warn(contents, "idle_experts", run->name,
+                 "%d of the %d experts of all layers got no token %s. Layer %d has the most, with %d.", all,
+                 layers * experts, window, worst, most);
+}
+
+static void find_drops(moe_contents *contents, const moe_reported_run *run, const char *window)
+{
+    const moe_trace_load *load = &run->trace.load;
+    const int layers = run->trace.options.layers, experts = run->trace.options.experts;
+    const double share = sum_of(load->dropped, layers) / sum_of(load->recent, layers * experts);
+    int worst = 0;
+    for (int layer = 1; layer < layers; layer++)
+        worst = load->dropped[layer] > load->dropped[worst] ? layer : worst;
+    if (share > 0)
+        (share >= MANY_DROPS ? moe_warn : moe_note)(
+            contents, "drops", run->name,
+            "The capacity limit dropped %.3g%% of the assignments %s. Layer %d lost the most, %.3g%%.",
+            100 * share, window, worst,
+            100 * load->dropped[worst] / sum_of(load->recent + (size_t)worst * experts, experts));
+}
+
+static double compute_seconds(const moe_trace_times *times, int rank)
+{
+    double seconds = 0;
+    for (int part = 0; part < MOE_PARTS; part++)
+        seconds += times->part_seconds[part][rank];
+    return seconds;
+}
+
+static void find_time_shares(moe_contents *contents, const moe_reported_run *run)
+{
+    const moe_trace_times *times = &run->trace.times;
+    const double exposed = sum_of(times->exposed_seconds, times->ranks);
+    double compute = 0, waits = 0;
+    int slowest = 0, largest = 0;
+    for (int rank = 0; rank < times->ranks; rank++) {
+        compute += compute_seconds(times, rank);
+        waits += fmin(times->wait_seconds[rank], times->exposed_seconds[rank]);
+        slowest = compute_seconds(times, rank) > compute_seconds(times, slowest) ? rank : slowest;
+    }
+    for (int part = 1; part < MOE_PARTS; part++)
+        if (sum_of(times->part_seconds[part], times->ranks) >
+            sum_of(times->part_seconds[largest], times->ranks))
+            largest = part;
+    if (!(compute > 0))
+        return;
+    const double percent = 100 / (compute + exposed);
+    const char *communication =
+        times->ranks == 1
+            ? ""
+            : moe_contents_text(contents,
+                                " Communication takes %.0f%%: %.0f%% in transfers, and %.0f%% "
+                                "in waiting for a slower rank.",
+                                exposed * percent, (exposed - waits) * percent, waits * percent);
+    moe_note(contents, "time", run->name,
+             "The largest part of the compute is the %s, with %.0f%% of a step.%s", moe_part_names[largest],
+             sum_of(times->part_seconds[largest], times->ranks) * percent, communication);
+    const double others =
+        times->ranks > 1 ? (compute - compute_seconds(times, slowest)) / (times->ranks - 1) : 0;
+    if (others > 0 && compute_seconds(times, slowest) >= SLOW_RANK * others)
+        moe_warn(contents, "slow_rank", run->name,
+                 "Rank %d computes for %.2f times as long as the others do, so they wait for it.", slowest,
+                 compute_seconds(times, slowest) / others);
+}
+
+static void find_speed(moe_contents *contents, const moe_reported_run *run)
+{
+    const moe_trace_curves *trace = &run->trace;
+    const double seconds = moe_run_step_seconds(run);
+    if (trace->shared_gpu) {
+        moe_warn(
+            contents, "shared_gpu", run->name,
+            "Ranks shared a GPU and took turns on it. The run's times say nothing about speed or links, so "
+            "they are left out.");
+        return;
+    }
+    const int ranks = trace->times.rows > 0 ? trace->times.ranks : trace->ranks;
+    if (seconds > 0)
+        moe_note(contents, "speed", run->name,
+                 "A typical step takes %s, which is %s tokens/s, on %d %s%s (%s).",
+                 moe_seconds_words(seconds).text, moe_count_words(moe_run_step_tokens(run) / seconds).text,
+                 ranks, trace->is_on_gpus ? "GPU" : "CPU rank", moe_plural(ranks), trace->device_name);
+    if (trace->times.other_ranks_until > 0)
+        moe_note(contents, "resumed", run->name,
+                 "The run was resumed on another number of ranks. Its speed and traffic are those after step "
+                 "%lld.",
+                 (long long)trace->times.other_ranks_until);
+    if (trace->times.rows > 0)
+        find_time_shares(contents, run);
+}
+
+void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run)
+{
+    find_progress(contents, run);
+    find_loss_trouble(contents, run);
+    const int rows = run->trace.load.recent_rows;
+    const char *window =
+        moe_contents_text(contents, "over the last %d traced step%s", rows, moe_plural(rows));
+    if (rows > 0 && run->trace.options.experts > 1) {
+        find_busiest(contents, run, window);
+        find_idle(contents, run, window);
+    }
+    if (rows > 0)
+        find_drops(contents, run, window);
+    find_speed(contents, run);
+}
+
+static double mean_val_loss(const moe_reported_run *runs, int count, int leader, int *seeds)
+{
+    double sum = 0;
+    *seeds = 0;
+    for (int index = leader; index < count; index++)
+        if (runs[index].leader == leader) {
+            sum += runs[index].trace.val_loss;
+            ++*seeds;
+        }
+    return *seeds > 0 && runs[leader].trace.diverged_step == 0 ? sum / *seeds : NAN;
+}
+
+void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count)
+{
+    struct {
+        const moe_reported_run *run;
+        double loss;
+        int seeds;
+    } best = {NULL, INFINITY, 0}, next = best, own;
+    for (int index = 0; index < count; index++) {
+        own.run = &runs[index];
+        own.loss = mean_val_loss(runs, count, index, &own.seeds);
+        next = own.loss < best.loss ? best : own.loss < next.loss ? own : next;
+        best = own.loss < best.loss ? own : best;
+    }
+    if (!best.run || !next.run)
+        return;
+    const double tokens = (double)best.run->trace.val_step * moe_run_step_tokens(best.run);
+    const double next_tokens = (double)next.run->trace.val_step * moe_run_step_tokens(next.run);
+    moe_note(contents, "best_run", NULL,
+             "%s has the lowest validation loss, %.4f%s. Next is %s, with %.4f.%s", best.run->name, best.loss,
+             best.seeds > 1 ? moe_contents_text(contents, " as the mean of %d seeds", best.seeds) : "",
+             next.run->name, next.loss,
+             tokens == next_tokens
+                 ? ""
+                 : moe_contents_text(contents, " They saw different numbers of tokens: %s and %s.",
+                                     moe_count_words(tokens).text, moe_count_words(next_tokens).text));
+}

@@ -1,0 +1,150 @@
+/* Reading the runs of a report, and the figures that several of its parts need. */
+#include "experiments/formats/trace_digest.h"
+#include "experiments/report/topics.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+/* Shared among the runs, so that neither the page's size nor its time grows much with their number. */
+enum { ALL_STRETCHES = 2400, MOST_STRETCHES = 400, FEWEST_STRETCHES = 24 };
+enum { ALL_LOAD_CELLS = 300000, ALL_LOAD_READS = 12000 };
+
+static bool is_locked(const char *trace)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", trace);
+    const int folder = open(dirname(path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0)
+        return false;
+    const bool is_held = flock(folder, LOCK_SH | LOCK_NB) != 0;
+    close(folder);
+    return is_held;
+}
+
+bool moe_run_is_finished(const moe_reported_run *run)
+{
+    return run->trace.diverged_step == 0 && run->trace.last_step >= run->trace.options.steps &&
+           run->trace.val_step == run->trace.last_step;
+}
+
+/* Whether two runs' curves can be averaged point by point. */
+static bool are_alike(const moe_reported_run *a, const moe_reported_run *b)
+{
+    if (!moe_run_is_finished(a) || !moe_run_is_finished(b) || a->trace.shared_gpu != b->trace.shared_gpu)
+        return false;
+    for (moe_curve_kind kind = 0; kind < MOE_TRACE_CURVES; kind++) {
+        const moe_trace_curve *first = &a->trace.curves[kind], *second = &b->trace.curves[kind];
+        if (first->count != second->count || first->rows_each != second->rows_each ||
+            (first->count > 0 && first->stretches[0].step != second->stretches[0].step))
+            return false;
+    }
+    return true;
+}
+
+static bool has_seed(const moe_reported_run *runs, int count, int leader, int64_t seed)
+{
+    for (int index = leader; index < count; index++)
+        if (runs[index].leader == leader && runs[index].trace.options.seed == seed)
+            return true;
+    return false;
+}
+
+static moe_status find_leaders(moe_reported_run *runs, int count)
+{
+    char **configs = (char **)calloc((size_t)count + 1, sizeof *configs);
+    moe_status status = configs ? MOE_OK : MOE_FAIL("out of memory for the report");
+    for (int index = 0; index < count && status == MOE_OK; index++) {
+        moe_reported_run *run = &runs[index];
+        moe_options unseeded = run->trace.options;
+        unseeded.seed = 0;
+        status = moe_options_write_text(&unseeded, &configs[index]);
+        run->leader = index;
+        for (int other = 0; other < index && run->leader == index && status == MOE_OK; other++)
+            if (runs[other].leader == other && strcmp(configs[other], configs[index]) == 0 &&
+                are_alike(run, &runs[other]) && !has_seed(runs, index, other, run->trace.options.seed))
+                run->leader = other;
+    }
+    for (int index = 0; configs && index < count; index++)
+        free(configs[index]);
+    free((void *)configs);
+    return status;
+}
+
+moe_status moe_runs_read(const moe_report_request *request, moe_reported_run *runs, int count)
+{
+    for (moe_reported_run *run = runs; run < runs + count; run++) {
+        const moe_trace_budget budget = {MIN(MOST_STRETCHES, MAX(FEWEST_STRETCHES, ALL_STRETCHES / count)),
+                                         ALL_LOAD_CELLS / count, ALL_LOAD_READS / count};
+        run->is_live = !request->has_ended && is_locked(run->path);
+        run->x_axis = request->x_axis;
+        MOE_TRY(moe_trace_curves_read(run->path, budget, &run->trace));
+        if (run->x_axis == MOE_X_FLOPS)
+            MOE_TRY(request->count_flops(&run->trace.options, &run->token_flops));
+    }
+    return find_leaders(runs, count);
+}
+
+void moe_runs_free(moe_reported_run *runs, int count)
+{
+    for (int index = 0; index < count; index++)
+        moe_trace_curves_free(&runs[index].trace);
+}
+
+double moe_run_step_tokens(const moe_reported_run *run)
+{
+    return (double)run->trace.options.batch * run->trace.options.context;
+}
+
+double moe_run_step_seconds(const moe_reported_run *run)
+{
+    const moe_trace_curve *curve = &run->trace.curves[MOE_CURVE_STEP_SECONDS];
+    double seconds[MOST_STRETCHES];
+    int count = 0;
+    for (const moe_stretch *stretch = curve->stretches; stretch < curve->stretches + curve->count; stretch++)
+        if (stretch->mean > 0 && stretch->step > (double)run->trace.times.other_ranks_until)
+            seconds[count++] = stretch->mean;
+    return count > 0 && !run->trace.shared_gpu ? moe_median(seconds, count) : NAN;
+}
+
+double moe_run_imbalance(const moe_reported_run *run)
+{
+    const int layers = run->trace.options.layers, experts = run->trace.options.experts;
+    if (!run->trace.load.recent)
+        return NAN;
+    double sum = 0;
+    for (int layer = 0; layer < layers; layer++) {
+        double total = 0, most = 0;
+        for (int expert = 0; expert < experts; expert++) {
+            total += run->trace.load.recent[layer * experts + expert];
+            most = fmax(most, run->trace.load.recent[layer * experts + expert]);
+        }
+        sum += most * experts / total - 1;
+    }
+    return sum / layers;
+}
+
+double moe_run_x(const moe_reported_run *run, double step)
+{
+    if (run->x_axis == MOE_X_HOURS)
+        return moe_trace_seconds_at(&run->trace, step) / 3600;
+    if (run->x_axis == MOE_X_STEPS)
+        return step;
+    return step * moe_run_step_tokens(run) * (run->x_axis == MOE_X_FLOPS ? run->token_flops : 1);
+}
+
+moe_axis moe_run_axis(const moe_reported_run *run)
+{
+    static const char *const labels[] = {[MOE_X_TOKENS] = "training data (tokens)",
+                                         [MOE_X_FLOPS] = "training compute (FLOPs)",
+                                         [MOE_X_HOURS] = "training time (hours)",
+                                         [MOE_X_STEPS] = "training length (steps)"};
+    return (moe_axis){
+        .label = labels[run->x_axis], .is_from_zero = true, .is_whole = run->x_axis != MOE_X_HOURS};
+}
