@@ -1,11 +1,13 @@
 #include "experiments/commands/sweep.h"
 
 #include "experiments/commands/launch.h"
+#include "experiments/commands/report.h"
 #include "experiments/report/sweep_summary.h"
 
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static moe_status prepare(moe_options *options)
 {
@@ -62,8 +64,10 @@ static moe_status begin_folder(moe_sweep_work *work)
         if (moe_file_exists(path))
             return MOE_REFUSE("another sweep has just used %s; run this one again", work->folder.path);
     }
-    if (work->session->options.force)
+    if (work->session->options.force) {
         MOE_TRY(moe_sweep_clear(work));
+        unlink(work->folder.report);
+    }
     return moe_sweep_save_table(work);
 }
 
@@ -105,6 +109,7 @@ static moe_status sweep(moe_sweep_work *work)
     MOE_TRY(begin_folder(work));
     announce(work);
     MOE_TRY(moe_sweep_train(work));
+    moe_leave_report(work->session, &work->folder);
     return report(work);
 }
 

@@ -181,7 +181,7 @@ void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder)
         char path[PATH_MAX];
         struct stat facts;
         snprintf(path, sizeof path, "%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", files[i]);
-        if (stat(path, &facts) == 0)
+        if (stat(path, &facts) == 0 && S_ISREG(facts.st_mode))
             fprintf(stream, "  %9s  %s\n", moe_bytes_words((double)facts.st_size).text, path);
     }
 }

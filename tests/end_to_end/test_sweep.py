@@ -189,6 +189,17 @@ def test_a_sweep_inside_its_data_does_not_become_data(moerig: Moerig) -> None:
     assert column(moerig, "val_loss", "books/grid") == column(moerig, "val_loss")
 
 
+def test_a_sweep_leaves_a_report_and_loses_nothing_if_it_cannot(moerig: Moerig) -> None:
+    command, page = f"{SWEEP} --vary experts=2,3", moerig.folder / "grid/report.html"
+    assert b"grid/report.html" in moerig.output(command)
+    assert "experts=3" in page.read_text()
+    page.unlink()
+    page.mkdir()
+    done = moerig.attempt(f"{command} --seeds 2")
+    assert (done.returncode, column(moerig, "status")) == (0, ["finished"] * 4)
+    assert b"Warning: the results are safe" in done.stderr
+
+
 def test_checkpoints_stay_when_asked(moerig: Moerig) -> None:
     command = f"{SWEEP} --vary experts=2 --checkpoint-every 2"
     moerig.output(f"{command} --out dropped")
