@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.end_to_end.command import Moerig
-from tests.end_to_end.training_runs import PATIENCE_SECONDS, prose
+from tests.end_to_end.training_runs import prose
 
 WIDTH = 32
 TINY = (
@@ -68,4 +68,3 @@ def live(moerig: Moerig, command: str, threads: str | None = "1") -> Iterator[su
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait(PATIENCE_SECONDS)

@@ -46,7 +46,7 @@ def hold(folder: Path) -> int:
 
 
 def assert_all_end(folder: Path) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + 30
     while processes_in(folder):
         assert time.monotonic() < deadline, "a process outlived the sweep"
         time.sleep(0.02)
@@ -89,7 +89,8 @@ def test_no_process_outlives_a_killed_sweep(moerig: Moerig, kill: Callable[[int,
         wait_until(process, has(moerig, "ranks=2*/trace.h5"))
         assert len(processes_in(moerig.folder)) == 6  # the sweep, two runs, mpirun and two ranks
         kill(process.pid, signal.SIGKILL)
-    assert_all_end(moerig.folder)
+        process.wait()
+        assert_all_end(moerig.folder)
 
 
 @pytest.mark.parametrize(("kill", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
