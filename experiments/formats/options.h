@@ -14,13 +14,17 @@ enum {
     MOE_FOR_EVAL = 2,
     MOE_FOR_GENERATE = 4,
     MOE_FOR_BENCH = 8,
+    MOE_FOR_SWEEP = 1 << 14, /* its own options; it takes those of train too */
     MOE_FOR_PREDICT = 64,
+    MOE_FOR_REPORT = 1 << 15,
     MOE_FOR_PROFILE = 128,
     MOE_FOR_DOCTOR = 256
 };
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
+enum { MOE_X_TOKENS, MOE_X_FLOPS, MOE_X_HOURS, MOE_X_STEPS };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
 /* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
@@ -37,7 +41,7 @@ typedef struct {
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
 
-enum { MOE_MAX_OPTIONS = 96 };
+enum { MOE_MAX_OPTIONS = 160 };
 
 /* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
  * moe_plan_training (commands/command.h) chooses those marked "planned". */
@@ -92,12 +96,21 @@ typedef struct {
     int tokens;
     double temperature;
 
+    moe_strings vary;
+    int seeds, jobs;
+    int match; /* MOE_MATCH_* */
+    bool keep_checkpoints;
+    bool no_last_checkpoint;
+
     int tracing; /* MOE_TRACING_* */
     bool loopback;
 
     int64_t min_bytes, max_bytes;
     char *replay;
     char *topology;
+
+    char *page, *figures; /* the first is the --out of report */
+    int x_axis; /* MOE_X_* */
 
     moe_strings link;
     char *card;
@@ -111,7 +124,7 @@ typedef struct {
 void moe_options_init(moe_options *options);
 void moe_options_destroy(moe_options *options);
 
-/* Reads the words after a command's name, then the --config that they name. `command` is one MOE_FOR_* bit.
+/* Reads the words after a command's name, then the --config that they name. `command` has MOE_FOR_* bits.
  * The preset is left to presets/presets.h. */
 moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words);
 
