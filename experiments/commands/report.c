@@ -63,9 +63,8 @@ static moe_status make(const moe_options *options, moe_report_request request, m
     request.context = &by;
     MOE_TRY(moe_report_gather(&request, contents));
     if (by.runs == 0 && asks_for_prediction(options))
-        return MOE_REFUSE(
-            "a prediction starts from a run, but none was given; add a run's folder, or leave out "
-            "--link and the options that go with it");
+        return MOE_REFUSE("a prediction starts from a run, but none was given; add a run's folder, or leave "
+                          "out --link and the options that go with it");
     return moe_report_save(&request, contents);
 }
 

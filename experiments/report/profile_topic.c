@@ -71,8 +71,7 @@ static void find_rates(moe_contents *contents, const moe_profile *profile, const
             half++;
         moe_note(contents, "bandwidth", name,
                  "On %s, an all-to-all of %d %s ranks reaches %.3g GB/s of bus bandwidth at %s, and half of "
-                 "that by "
-                 "%s.%s",
+                 "that by %s.%s",
                  route_name(contents, path), profile->ranks, profile->is_on_gpus ? "GPU" : "CPU",
                  peak_rate(profile, path), moe_bytes_words((double)path->even[path->sizes - 1].bytes).text,
                  moe_bytes_words((double)path->even[half].bytes).text,
@@ -114,10 +113,9 @@ static void add_by_size(moe_contents *contents, const moe_profile *profile, size
         (moe_figure){.kind = MOE_FIGURE_POINTS,
                      .name = by_size[row].name,
                      .title = by_size[row].title,
-                     .caption = moe_contents_text(contents,
-                                                  "%s Medians; a whisker reaches the 95th percentile of "
-                                                  "the time.",
-                                                  by_size[row].caption),
+                     .caption = moe_contents_text(
+                         contents, "%s Medians; a whisker reaches the 95th percentile of the time.",
+                         by_size[row].caption),
                      .x = {.label = "message size for each rank (bytes)", .scale = MOE_SCALE_BYTES},
                      .y = {.label = by_size[row].label,
                            .scale = by_size[row].value == microseconds ? MOE_SCALE_LOG : MOE_SCALE_LINEAR,
@@ -168,8 +166,7 @@ moe_status moe_add_profile(moe_contents *contents, const char *path, const char 
     if (profile->shares_gpu) {
         moe_warn(contents, "shared_gpu", name,
                  "Ranks shared a GPU and took turns on it. The profile's times say nothing about any link, "
-                 "so they "
-                 "are left out.");
+                 "so they are left out.");
     } else if (profile->path_count == 0) {
         moe_note(contents, "no_path", name, "The profile measured no path between ranks.");
     } else {

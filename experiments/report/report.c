@@ -58,11 +58,10 @@ static moe_status look_in_folder(gathering *all, const char *path)
         add_source(all, found);
         has_any = true;
     }
-    return has_any
-               ? MOE_OK
-               : MOE_REFUSE("%s holds no trace.h5, sweep.h5 or profile.h5; give the --out folder of a run, a "
-                            "sweep or a profile",
-                            path);
+    return has_any ? MOE_OK
+                   : MOE_REFUSE("%s holds no trace.h5, sweep.h5 or profile.h5; give the --out folder of a "
+                                "run, a sweep or a profile",
+                                path);
 }
 
 static moe_status look_at(gathering *all, const char *path)
@@ -101,13 +100,15 @@ static moe_status describe_runs(gathering *all, const moe_reported_run *runs, in
         moe_add_run_findings(contents, &runs[index]);
     if (count > 1)
         moe_add_run_table(contents, runs, count);
-    moe_add_run_curves(contents, runs, count, "");
+    moe_add_run_curves(contents, runs, count, count > 1 ? MOE_ALL_CURVES : MOE_LOSS_CURVES, "");
     for (const moe_reported_run *run = runs; run < runs + count && run < runs + MOST_DETAILED_RUNS; run++) {
         moe_add_run_details(contents, run, suffix_for(all, run->name));
         if (request->add_to_run)
             MOE_TRY(
                 request->add_to_run(request->context, contents, run->path, run->name, run->trace.is_on_gpus));
     }
+    if (count == 1) /* whose own figures say more, and so come first */
+        moe_add_run_curves(contents, runs, count, MOE_OTHER_CURVES, "");
     if (count > MOST_DETAILED_RUNS)
         moe_note(contents, "details_left_out", NULL,
                  "Only the first %d runs have figures of their own here. Report on another alone to see its.",

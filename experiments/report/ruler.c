@@ -71,7 +71,7 @@ static void add_log_ticks(moe_ruler *ruler, int intervals)
 static void add_byte_ticks(moe_ruler *ruler, int intervals)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
-    const int stride = (int)fmax(1, ceil(log2(ruler->high / ruler->low) / intervals));
+    const int stride = 2 * (int)fmax(1, ceil(log2(ruler->high / ruler->low) / intervals / 2));
     for (int power = (int)fmax(0, ceil(log2(ruler->low))); power < 60; power += stride) {
         moe_words words;
         snprintf(words.text, sizeof words.text, "%d %s", 1 << power % 10, units[power / 10]);

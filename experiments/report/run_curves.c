@@ -22,8 +22,8 @@ static const curve_figure figures[] = {
     {NULL, MOE_CURVE_VAL_LOSS, "validation-loss", "Validation loss", "cross-entropy (nats/token)",
      "On the held-out data.", .may_be_logarithmic = true},
     {"Routing", MOE_CURVE_IMBALANCE, "imbalance", "Load imbalance", "MaxVio (multiple of mean load)",
-     "(busiest expert − mean) / mean, at each step, averaged over layers. 0 is even.", .is_from_zero = true,
-     .needs_experts = true},
+     "(busiest expert − mean) / mean, at each step, averaged over layers. 0 is even. Drops count as load.",
+     .is_from_zero = true, .needs_experts = true},
     {NULL, MOE_CURVE_DROPPED_PERCENT, "drops", "Dropped assignments", "dropped (% of assignments)",
      "Those over an expert's capacity, in all layers.", .is_from_zero = true},
     {NULL, MOE_CURVE_BALANCE_LOSS, "balance-loss", "Balance loss", "balance loss (1 when even)",
@@ -35,7 +35,7 @@ static const curve_figure figures[] = {
     {NULL, MOE_CURVE_Z_LOSS, "z-loss", "Router z-loss", "z-loss (squared logits)",
      "The mean of logsumexp(logits)², without its coefficient.", .may_be_logarithmic = true,
      .needs_experts = true},
-    {"Training", MOE_CURVE_GRADIENT_NORM, "gradient-norm", "Gradient norm", "norm (L2, unitless)",
+    {"Optimiser and speed", MOE_CURVE_GRADIENT_NORM, "gradient-norm", "Gradient norm", "norm (L2, unitless)",
      "Before clipping.", .is_from_zero = true, .may_be_logarithmic = true},
     {NULL, MOE_CURVE_STEP_SECONDS, "step-time", "Step time", "time of a step (s)",
      "On rank 0, without evaluations and checkpoints.", .is_from_zero = true, .may_be_logarithmic = true},
@@ -179,10 +179,15 @@ static void add_curves(const overlay *all, const curve_figure *what)
     }
 }
 
-void moe_add_run_curves(moe_contents *contents, const moe_reported_run *runs, int count, const char *suffix)
+void moe_add_run_curves(moe_contents *contents, const moe_reported_run *runs, int count, unsigned which,
+                        const char *suffix)
 {
     const overlay all = {contents, runs, count};
     for (size_t index = 0; index < sizeof figures / sizeof *figures; index++) {
+        const bool is_loss =
+            figures[index].kind == MOE_CURVE_LOSS || figures[index].kind == MOE_CURVE_VAL_LOSS;
+        if (!(which & (is_loss ? MOE_LOSS_CURVES : MOE_OTHER_CURVES)))
+            continue;
         if (figures[index].section)
             moe_add_section(contents, moe_contents_text(contents, "%s%s", figures[index].section, suffix));
         add_curves(&all, &figures[index]);

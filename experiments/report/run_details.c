@@ -25,7 +25,7 @@ static void add_load_history(moe_contents *contents, const moe_reported_run *run
                 load->is_sampled ? " A column is the mean of a sample of its steps." : "",
                 stride > 1 ? moe_contents_text(contents, " One layer in %d is shown.", stride) : ""),
             .is_wide = true,
-            .x = moe_run_axis(run),
+            .x = {.label = moe_run_axis(run).label, .is_whole = moe_run_axis(run).is_whole},
             .y = {.label = "expert"},
             .grid = {ratio_label, panels, experts, load->columns, .edges = edges, .is_ratio = true}});
     if (!figure || !edges)
@@ -80,16 +80,18 @@ static void add_rank_times(moe_contents *contents, const moe_trace_times *times)
     for (int rank = 0; marks && rank < times->ranks; rank++)
         marks[rank] = (moe_tick){rank, moe_contents_text(contents, "rank %d", rank)};
     moe_figure *figure = moe_add_figure(
-        contents, (moe_figure){.kind = MOE_FIGURE_BARS,
-                               .name = "time",
-                               .title = "Where each rank's time goes",
-                               .caption = moe_contents_text(contents, "%s%s", timed_steps(contents, times),
-                                                            times->ranks == 1
-                                                                ? ""
-                                                                : " Transfers are those that compute did not "
-                                                                  "hide; waiting is for a slower rank."),
-                               .x = {.label = "rank", .marks = marks, .mark_count = times->ranks},
-                               .y = {.label = "time in a step (ms)", .is_from_zero = true}});
+        contents,
+        (moe_figure){
+            .kind = MOE_FIGURE_BARS,
+            .name = "time",
+            .title = "Where each rank's time goes",
+            .caption = moe_contents_text(
+                contents, "%s%s", timed_steps(contents, times),
+                times->ranks == 1
+                    ? ""
+                    : " Transfers are those that compute did not hide; waiting is for a slower rank."),
+            .x = {.label = "rank", .marks = marks, .mark_count = times->ranks},
+            .y = {.label = "time in a step (ms)", .is_from_zero = true}});
     for (int piece = 0; piece < (times->ranks > 1 ? PIECES : MOE_PARTS); piece++) {
         const char *name = piece < MOE_PARTS ? moe_part_names[piece]
                            : piece == WAITS  ? "waiting"

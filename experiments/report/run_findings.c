@@ -17,11 +17,10 @@ static void find_progress(moe_contents *contents, const moe_reported_run *run)
             : moe_contents_text(contents, "The validation loss was %.4f nats a token at step %lld.",
                                 trace->val_loss, (long long)trace->val_step);
     if (trace->diverged_step > 0)
-        moe_warn(
-            contents, "diverged", run->name,
-            "Training diverged at step %lld of %lld, where the loss or its gradient is not finite. Try a "
-            "lower --lr.",
-            (long long)trace->diverged_step, steps);
+        moe_warn(contents, "diverged", run->name,
+                 "Training diverged at step %lld of %lld, where the loss or its gradient is not finite. Try "
+                 "a lower --lr.",
+                 (long long)trace->diverged_step, steps);
     else if (moe_run_is_finished(run))
         moe_note(contents, "finished", run->name, "The run finished %lld step%s, of %s tokens in all. %s",
                  step, moe_plural((double)step), tokens.text, loss);
@@ -76,12 +75,12 @@ static void find_busiest(moe_contents *contents, const moe_reported_run *run, co
     }
     const double percent = 100 * load[busiest] / moe_run_step_tokens(run);
     if (most > 0)
-        (most >= OVERLOAD ? moe_warn : moe_note)(contents, "busiest_expert", run->name,
-                                                 "Layer %d sends %.*f%% of its tokens to expert %d, which is "
-                                                 "%.2f times an even share and the most of "
-                                                 "any layer. The mean imbalance is %.2f, %s.",
-                                                 busiest / experts, percent < 10, percent, busiest % experts,
-                                                 most, moe_run_imbalance(run), window);
+        (most >= OVERLOAD ? moe_warn : moe_note)(
+            contents, "busiest_expert", run->name,
+            "Layer %d sends %.*f%% of its tokens to expert %d, which is %.2f times an even share and the "
+            "most of any layer. The mean imbalance is %.2f, %s%s.",
+            busiest / experts, percent < 10, percent, busiest % experts, most, moe_run_imbalance(run), window,
+            run->trace.load.has_drops ? ", counting drops as load" : "");
 }
 
 static void find_idle(moe_contents *contents, const moe_reported_run *run, const char *window)
@@ -148,8 +147,8 @@ static void find_time_shares(moe_contents *contents, const moe_reported_run *run
         times->ranks == 1
             ? ""
             : moe_contents_text(contents,
-                                " Communication takes %.0f%%: %.0f%% in transfers, and %.0f%% "
-                                "in waiting for a slower rank.",
+                                " Communication takes %.0f%%: %.0f%% in transfers, and %.0f%% in waiting for "
+                                "a slower rank.",
                                 exposed * percent, (exposed - waits) * percent, waits * percent);
     moe_note(contents, "time", run->name,
              "The largest part of the compute is the %s, with %.0f%% of a step.%s", moe_part_names[largest],
@@ -167,10 +166,9 @@ static void find_speed(moe_contents *contents, const moe_reported_run *run)
     const moe_trace_curves *trace = &run->trace;
     const double seconds = moe_run_step_seconds(run);
     if (trace->shared_gpu) {
-        moe_warn(
-            contents, "shared_gpu", run->name,
-            "Ranks shared a GPU and took turns on it. The run's times say nothing about speed or links, so "
-            "they are left out.");
+        moe_warn(contents, "shared_gpu", run->name,
+                 "Ranks shared a GPU and took turns on it. The run's times say nothing about speed or links, "
+                 "so they are left out.");
         return;
     }
     const int ranks = trace->times.rows > 0 ? trace->times.ranks : trace->ranks;

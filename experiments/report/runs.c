@@ -85,6 +85,9 @@ moe_status moe_runs_read(const moe_report_request *request, moe_reported_run *ru
         run->is_live = !request->has_ended && is_locked(run->path);
         run->x_axis = request->x_axis;
         MOE_TRY(moe_trace_curves_read(run->path, budget, &run->trace));
+        if (run->x_axis == MOE_X_HOURS && run->trace.shared_gpu)
+            return MOE_REFUSE(
+                "the ranks of %s shared a GPU, so its hours say nothing; choose another --x-axis", run->name);
         if (run->x_axis == MOE_X_FLOPS)
             MOE_TRY(request->count_flops(&run->trace.options, &run->token_flops));
     }

@@ -42,15 +42,20 @@ static int shade_of(const layout *in, double value)
     return (int)lround(fmin(fmax(share, 0), 1) * (SHADES - 1));
 }
 
+/* For ratios, the least of 2, 4 and 8 that leaves no more than one cell in fifty off the scale. */
 static double top_of_scale(const moe_grid *grid)
 {
+    const size_t count = (size_t)grid->panels * grid->rows * grid->columns;
+    size_t beyond_two = 0, beyond_four = 0;
     double most = 0;
-    for (size_t index = 0; index < (size_t)grid->panels * grid->rows * grid->columns; index++) {
-        const double value = grid->cells[index];
-        if (isfinite(value) && value >= 0)
-            most = fmax(most, grid->is_ratio ? fmax(value, 1 / value) : value);
+    for (const float *cell = grid->cells; cell < grid->cells + count; cell++) {
+        most = isfinite(*cell) ? fmax(most, *cell) : most;
+        beyond_two += *cell > 2 || *cell < 0.5;
+        beyond_four += *cell > 4 || *cell < 0.25;
     }
-    return grid->is_ratio ? (most <= 2 ? 2 : most <= 4 ? 4 : 8) : most > 0 ? most : 1;
+    if (grid->is_ratio)
+        return 50 * beyond_two <= count ? 2 : 50 * beyond_four <= count ? 4 : 8;
+    return most > 0 ? most : 1;
 }
 
 static void draw_shade(const layout *in, const float *cells, int shade)
@@ -149,7 +154,7 @@ static void draw_panel(const layout *in, int panel, double x, double y)
     fputs("</g>\n", in->stream);
     draw_values(in, cells, x, y);
 
-    const moe_ruler rows = index_ruler(grid->rows, y, in->height, 15);
+    const moe_ruler rows = index_ruler(grid->rows, y, in->height, grid->rows > 32 ? 24 : 15);
     for (int tick = 0; tick < rows.count; tick++) {
         const double middle = moe_ruler_place(&rows, rows.ticks[tick].value);
         moe_svg_line(in->stream, x - 3, middle, x, middle, "#555");
@@ -174,7 +179,7 @@ static void draw_key(const layout *in)
         ruler = (moe_ruler){.scale = MOE_SCALE_LOG, .low = 1 / in->most, .high = in->most};
         const int octaves = (int)log2(in->most);
         for (int octave = -octaves; octave <= octaves; octave++, ruler.count++) {
-            const char *bound = in->most < 8 ? "" : octave == -octaves ? "≤" : octave == octaves ? "≥" : "";
+            const char *bound = octave == -octaves ? "≤" : octave == octaves ? "≥" : "";
             ruler.ticks[ruler.count].value = ldexp(1, octave);
             snprintf(ruler.ticks[ruler.count].words.text, sizeof(moe_words), "%s%s%d", bound,
                      octave < 0 ? "1/" : "", 1 << MAX(octave, -octave));

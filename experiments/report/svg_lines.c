@@ -25,6 +25,7 @@ typedef struct {
     FILE *stream;
     const moe_figure *figure;
     moe_ruler x, y;
+    double shift; /* of the plot being drawn, so that whiskers at one tick lie side by side */
 } frame;
 
 static bool is_drawn(const frame *in, const moe_plot *plot, int index)
@@ -40,7 +41,8 @@ static bool has_range(const frame *in, const moe_plot *plot, int index)
 
 static void write_vertex(const frame *in, char command, double x, double y)
 {
-    fprintf(in->stream, "%c%.1f %.1f", command, moe_ruler_place(&in->x, x), moe_ruler_place(&in->y, y));
+    fprintf(in->stream, "%c%.1f %.1f", command, moe_ruler_place(&in->x, x) + in->shift,
+            moe_ruler_place(&in->y, y));
 }
 
 /* Its outline keeps a spike of one stretch in sight. */
@@ -67,7 +69,7 @@ static void draw_band(const frame *in, const moe_plot *plot)
 static void draw_marker(const frame *in, const moe_plot *plot, int index)
 {
     const moe_point *point = &plot->points[index];
-    const double x = moe_ruler_place(&in->x, point->x);
+    const double x = moe_ruler_place(&in->x, point->x) + in->shift;
     if (has_range(in, plot, index) && (in->figure->kind == MOE_FIGURE_POINTS || plot->count == 1))
         fprintf(in->stream, "<path d=\"M%.1f %.1fh8m-4 0V%.1fm-4 0h8\" fill=\"none\" stroke=\"%s\"/>\n",
                 x - 4, moe_ruler_place(&in->y, point->low), moe_ruler_place(&in->y, point->high),
@@ -137,8 +139,10 @@ void moe_svg_draw_lines(FILE *stream, const moe_figure *figure)
     const double margin = figure->x.mark_count > 0                                   ? 0.08
                           : figure->kind == MOE_FIGURE_POINTS || figure->has_markers ? 0.03
                                                                                      : 0.005;
-    frame in = {stream, figure, moe_ruler_make(&figure->x, x.low, x.high, 7, margin),
-                moe_ruler_make(&figure->y, y.low, y.high, 7, 0.04)};
+    frame in = {.stream = stream,
+                .figure = figure,
+                .x = moe_ruler_make(&figure->x, x.low, x.high, 7, margin),
+                .y = moe_ruler_make(&figure->y, y.low, y.high, 7, 0.04)};
     double label_width = 28;
     for (int tick = 0; tick < in.y.count; tick++)
         label_width = fmax(label_width, moe_text_width(moe_ruler_label(&in.y, tick), MOE_SMALL_FONT));
@@ -156,9 +160,17 @@ void moe_svg_draw_lines(FILE *stream, const moe_figure *figure)
             draw_plot(&in, plot);
         else if (figure->kind == MOE_FIGURE_CURVES)
             draw_band(&in, plot);
+    int named = 0;
     for (const moe_plot *plot = figure->plots; plot; plot = plot->next)
-        if (plot->style != MOE_STYLE_GREY)
+        named += plot->style != MOE_STYLE_GREY;
+    const double pitch =
+        figure->x.mark_count > 0 ? fmin(7, 80 / fmax(2, figure->x.mark_count) / fmax(1, named)) : 0;
+    in.shift = -pitch * (named - 1) / 2;
+    for (const moe_plot *plot = figure->plots; plot; plot = plot->next)
+        if (plot->style != MOE_STYLE_GREY) {
             draw_plot(&in, plot);
+            in.shift += pitch;
+        }
 }
 
 static double piece(const moe_plot *plot, int bar)

@@ -188,17 +188,18 @@ static void add_against(moe_contents *contents, moe_sweep_points points, int opt
     const bool is_disturbed = measure == MOE_MEASURE_SPEED && points.sweep->jobs > 1;
     moe_figure *figure = moe_add_figure(
         contents,
-        (moe_figure){.kind = MOE_FIGURE_POINTS,
-                     .name = file_name(contents, measures[measure].name, axis.label),
-                     .title = moe_contents_text(contents, "%s against %s%s", measures[measure].title,
-                                                axis.label, is_disturbed ? " (disturbed by --jobs)" : ""),
-                     .caption =
-                         has_seeds ? "The mean of the seeds that finished, with a whisker from the lowest to "
-                                     "the highest."
-                                   : "One finished run a point.",
-                     .is_unjoined = !are_numbers,
-                     .x = axis,
-                     .y = {.label = measures[measure].label, .is_from_zero = measure != MOE_MEASURE_LOSS}});
+        (moe_figure){
+            .kind = MOE_FIGURE_POINTS,
+            .name = file_name(contents, measures[measure].name, axis.label),
+            .title = moe_contents_text(contents, "%s against %s%s", measures[measure].title, axis.label,
+                                       is_disturbed ? " (disturbed by --jobs)" : ""),
+            .caption =
+                has_seeds
+                    ? "The mean of the seeds that finished, with a whisker from the lowest to the highest."
+                    : "One finished run a point.",
+            .is_unjoined = !are_numbers,
+            .x = axis,
+            .y = {.label = measures[measure].label, .is_from_zero = measure != MOE_MEASURE_LOSS}});
     if (figure)
         add_lines(contents, figure, points, option, measure);
 }

@@ -26,6 +26,23 @@ static const moe_sweep_point *lowest(moe_sweep_points points, moe_measure measur
     return found;
 }
 
+static const char *judge_lead(moe_contents *contents, moe_sweep_points points, const moe_sweep_point *best,
+                              const moe_sweep_point *next)
+{
+    const double worst_seed = best->measures[MOE_MEASURE_LOSS].high;
+    if (isnan(worst_seed) || isnan(next->measures[MOE_MEASURE_LOSS].low))
+        return "With one seed, that cannot be told from chance.";
+    int rivals = 0;
+    for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++)
+        rivals += point != best && fmin(point->measures[MOE_MEASURE_LOSS].low,
+                                        point->measures[MOE_MEASURE_LOSS].y) <= worst_seed;
+    if (rivals == 0)
+        return "Each of its seeds beats every other run.";
+    return moe_contents_text(contents,
+                             "Its seeds overlap those of %d other point%s, so the lead may be chance.",
+                             rivals, moe_plural(rivals));
+}
+
 static void find_best(moe_contents *contents, moe_sweep_points points, const char *name)
 {
     const moe_sweep_point *best = lowest(points, MOE_MEASURE_LOSS, 1, NULL);
@@ -34,15 +51,10 @@ static void find_best(moe_contents *contents, moe_sweep_points points, const cha
         return;
     const moe_point own = best->measures[MOE_MEASURE_LOSS];
     const int seeds = best->statuses[MOE_SWEEP_FINISHED];
-    const char *rival = "";
-    if (next) {
-        const moe_point other = next->measures[MOE_MEASURE_LOSS];
-        rival = moe_contents_text(contents, " Next is %s, %.4f higher. %s", next->name, other.y - own.y,
-                                  isnan(own.high) || isnan(other.low)
-                                      ? "With one seed, that cannot be told from chance."
-                                  : own.high < other.low ? "Their seeds do not overlap."
-                                                         : "Their seeds overlap, so that may be chance.");
-    }
+    const char *rival = next ? moe_contents_text(contents, " Next is %s, %.4f higher. %s", next->name,
+                                                 next->measures[MOE_MEASURE_LOSS].y - own.y,
+                                                 judge_lead(contents, points, best, next))
+                             : "";
     moe_note(contents, "best_point", name, "The lowest validation loss is %.4f, at %s%s.%s", own.y,
              point_name(best),
              seeds > 1 ? moe_contents_text(contents, " (the mean of %d seeds, from %.4f to %.4f)", seeds,
@@ -71,8 +83,7 @@ static void find_speeds(moe_contents *contents, moe_sweep_points points, const c
     if (shared > 0)
         moe_warn(contents, "shared_gpu", name,
                  "At %d point%s, ranks shared a GPU. Such times say nothing about speed or links, so they "
-                 "are left "
-                 "out.",
+                 "are left out.",
                  shared, moe_plural(shared));
 }
 
@@ -193,7 +204,7 @@ static moe_status add_curves(moe_contents *contents, const moe_report_request *r
     const int count = list_runs(contents, points, path, name, runs);
     const moe_status status = moe_runs_read(request, runs, count);
     if (status == MOE_OK)
-        moe_add_run_curves(contents, runs, count, suffix);
+        moe_add_run_curves(contents, runs, count, MOE_ALL_CURVES, suffix);
     if (status == MOE_BAD_INPUT)
         moe_warn(contents, "curves_left_out", name, "The curves are left out: %s.", moe_error_message());
     moe_runs_free(runs, count);

@@ -37,8 +37,11 @@ void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run);
 void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count);
 void moe_add_run_table(moe_contents *contents, const moe_reported_run *runs, int count);
 
+enum { MOE_LOSS_CURVES = 1, MOE_OTHER_CURVES = 2, MOE_ALL_CURVES = 3 };
+
 /* All the runs overlaid. `suffix` ends the sections' titles. */
-void moe_add_run_curves(moe_contents *contents, const moe_reported_run *runs, int count, const char *suffix);
+void moe_add_run_curves(moe_contents *contents, const moe_reported_run *runs, int count, unsigned which,
+                        const char *suffix);
 void moe_add_run_details(moe_contents *contents, const moe_reported_run *run, const char *suffix);
 
 /* `path` is the file's. */

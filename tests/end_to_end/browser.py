@@ -44,9 +44,9 @@ class Browser:
         commands, self.commands = os.pipe()
         self.answers, answers = os.pipe()
         ends = [fcntl.fcntl(end, fcntl.F_DUPFD, 10) for end in (commands, answers)]
+        on_pipes = ["bash", "-c", f'exec "$0" "$@" 3<&{ends[0]} 4>&{ends[1]}']
         self.process = subprocess.Popen(
-            ["bash", "-c", f'exec "$0" "$@" 3<&{ends[0]} 4>&{ends[1]}', program, *FLAGS]
-            + [f"--user-data-dir={profile}"],
+            [*on_pipes, program, *FLAGS, f"--user-data-dir={profile}"],
             pass_fds=ends,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

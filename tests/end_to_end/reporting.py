@@ -24,12 +24,18 @@ class Reporter:
 
     def attempt(self, *words: object) -> subprocess.CompletedProcess[str]:
         command = [self.program, "report", *map(str, words)]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=120)
+        return subprocess.run(command, cwd=self.folder, capture_output=True, errors="replace", timeout=120)
 
     def answer(self, *words: object) -> dict[str, Any]:
         done = self.attempt(*words, "--json")
         assert done.returncode == 0, done.stderr
         answer: dict[str, Any] = json.loads(done.stdout)
+        return answer
+
+    def predict(self, *words: object) -> dict[str, Any]:
+        answer: dict[str, Any] = json.loads(
+            subprocess.check_output([self.program, "predict", *map(str, words), "--json"])
+        )
         return answer
 
     def findings(self, *words: object) -> dict[str, str]:
@@ -95,7 +101,14 @@ def make_run(
     traced, evaluated = np.arange(every, steps + 1, every), np.arange(1, 5) * steps // 4
     evaluated = evaluated[evaluated > 0]
     rows, exchanges = len(traced), (len(traced), layers, 5, ranks)
-    constants = {"loss": 2, "balance_loss": 1, "z_loss": 2, "grad_norm": 1, "learning_rate": 1e-3, "seconds": 0.1}
+    constants = {
+        "loss": 2,
+        "balance_loss": 1,
+        "z_loss": 2,
+        "grad_norm": 1,
+        "learning_rate": 1e-3,
+        "seconds": 0.1,
+    }
     datasets: dict[str, tuple[tuple[int, ...], Any]] = {
         "train/step": ((steps,), np.arange(1, steps + 1)),
         **{f"train/{name}": ((steps,), float(value)) for name, value in constants.items()},
@@ -118,10 +131,14 @@ def make_run(
     data = data or {}
     if "router/entropy" in data:
         datasets["router/step"] = ((rows,), traced)
-        datasets |= {f"router/{name}": ((rows, layers), 0.0) for name in ("entropy", "z_loss", "dead_experts")}
+        datasets |= {
+            f"router/{name}": ((rows, layers), 0.0) for name in ("entropy", "z_loss", "dead_experts")
+        }
     assert data.keys() <= datasets.keys()
     usual = {"device": "cpu", "device_names": ["Abacus"], "transport": "mpi", "shared_gpu": 0}
-    with create(run / "trace.h5", format="moerig trace", config=config, ranks=ranks, **usual | attributes) as trace:
+    with create(
+        run / "trace.h5", format="moerig trace", config=config, ranks=ranks, **usual | attributes
+    ) as trace:
         for name, (shape, value) in datasets.items():
             values = np.broadcast_to(data.get(name, value), shape)
             is_large = name.startswith("load/") and values.size > 1e6  # then stored as train would
@@ -136,7 +153,9 @@ def make_long_run(run: Path, layers: int = 12, every: int = 50) -> Path:
     steps = np.arange(1, 100_001)
     loss = 2 + 8 / steps**0.3 + random.normal(0, 0.03, len(steps))
     loss[61_233] = 9
-    drift = random.normal(0, 0.05, (100, layers, 128)).cumsum(axis=0).repeat(len(steps) // every // 100, axis=0)
+    drift = (
+        random.normal(0, 0.05, (100, layers, 128)).cumsum(axis=0).repeat(len(steps) // every // 100, axis=0)
+    )
     data: dict[str, ArrayLike] = {
         "train/loss": loss,
         "train/grad_norm": random.lognormal(0, 0.3, len(steps)),
@@ -153,7 +172,13 @@ def make_profile(folder: Path, shared_gpu: int = 0) -> Path:
     seconds = np.outer([1, 4], 20e-6 + sizes / 40e9)
     pairs = np.array([40.0, 10.0])[:, None, None] * np.ones((4, 4))
     pairs[1, 3, 0] = 2
-    attributes = {"format": "moerig profile", "ranks": 4, "hosts": 1, "device": "cuda", "shared_gpu": shared_gpu}
+    attributes = {
+        "format": "moerig profile",
+        "ranks": 4,
+        "hosts": 1,
+        "device": "cuda",
+        "shared_gpu": shared_gpu,
+    }
     with create(folder / "profile.h5", **attributes) as profile:
         profile["asked"] = fixed(["nvlink", "pcie-host"])
         for group in ("all_to_all", "skewed", "all_reduce"):
@@ -166,4 +191,42 @@ def make_profile(folder: Path, shared_gpu: int = 0) -> Path:
         for path, verdict, reason in [("pcie-p2p", "absent", "no peers"), ("sockets", "hung", HOSTILE)]:
             tried = profile.create_group(f"tried/{path}")
             tried.attrs["verdict"], tried.attrs["reason"] = fixed(verdict), fixed(reason)
+    return folder
+
+
+def make_sweep(folder: Path, jobs: int = 1, values: tuple[object, ...] = (1, 2, 4, 8, 16)) -> Path:
+    """Five points of two seeds. The ranks of the fourth shared a GPU."""
+    statuses = ["skipped"] * 2 + ["finished", "diverged"] + ["finished"] * 4 + ["failed"] * 2
+    losses = [np.nan, np.nan, 2.2, 0.1, 1.95, 2.15, 1.8, 2.0, np.nan, np.nan]
+    columns: dict[str, Any] = {
+        "point": [f"experts={value}" for value in values for _ in range(2)],
+        "folder": [f"run{index}" for index in range(10)],
+        "status": statuses,
+        "reason": ["" if status == "finished" else HOSTILE for status in statuses],
+        "seed": [0.0, 1.0] * 5,
+        "results/val_loss": losses,
+        "results/tokens_per_s": [np.nan] * 2 + [1000, 1, 700, 900, 9999, 9999] + [np.nan] * 2,
+        "results/shared_gpu": [0.0] * 6 + [1.0] * 2 + [0.0] * 2,
+    }
+    kinds = {"seed": "integer", "results/shared_gpu": "boolean"}
+    attributes = {
+        "format": "moerig sweep",
+        "varied": "experts",
+        "match": "active",
+        "jobs": jobs,
+        "base": HOSTILE,
+    }
+    with create(folder / "sweep.h5", columns="point folder status reason seed", **attributes) as sweep:
+        sweep["run"] = np.arange(10)
+        for name, cells in columns.items():
+            sweep[name] = cells
+            sweep[name].attrs["kind"] = fixed(
+                kinds.get(name, "text" if isinstance(cells[0], str) else "real")
+            )
+        sweep["results"].attrs["columns"] = fixed("val_loss tokens_per_s shared_gpu")
+        sweep.create_group("options").attrs["columns"] = fixed("")
+    for index in range(4, 8):
+        make_run(
+            folder / f"run{index}", {"eval/loss": losses[index]}, experts=4 * (index // 2 - 1), seed=index % 2
+        )
     return folder

@@ -118,7 +118,12 @@ def test_a_killed_run_resumes_to_the_bits_of_an_unbroken_one(runner: Runner, che
     runner.train("whole", eval_every=4, **{**ENDLESS, "steps": steps})
     assert_same_bits(runner.checkpoint("run"), runner.checkpoint("whole"))
     assert_same_bits(runner.trace("run"), runner.trace("whole"))
-    assert sorted(os.listdir(runner.folder / "run")) == ["checkpoint.h5", "config.ini", "trace.h5"]
+    assert sorted(os.listdir(runner.folder / "run")) == [
+        "checkpoint.h5",
+        "config.ini",
+        "report.html",
+        "trace.h5",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,12 @@ def test_a_run_learns_and_its_json_agrees_with_its_trace(runner: Runner) -> None
     assert result["peak_bytes"] > 16 * result["parameters"]
     assert result["comm_share"] == 0
     assert result["transport"] in ("mpi", "nccl")
-    assert sorted(os.listdir(runner.folder / "run")) == ["checkpoint.h5", "config.ini", "trace.h5"]
+    assert sorted(os.listdir(runner.folder / "run")) == [
+        "checkpoint.h5",
+        "config.ini",
+        "report.html",
+        "trace.h5",
+    ]
 
 
 @pytest.mark.gpu
@@ -97,7 +102,7 @@ def test_a_diverging_run_stops_and_saves_nothing_that_is_not_finite(
         assert all(np.isfinite(values).all() for values in runner.checkpoint("run").values())
     else:
         assert not is_finite[-1]
-        assert sorted(os.listdir(runner.folder / "run")) == ["config.ini", "trace.h5"]
+        assert sorted(os.listdir(runner.folder / "run")) == ["config.ini", "report.html", "trace.h5"]
 
 
 def test_results_are_overwritten_only_with_force(runner: Runner) -> None:
@@ -111,6 +116,7 @@ def test_results_are_overwritten_only_with_force(runner: Runner) -> None:
         "checkpoint.h5",
         "config.ini",
         "notes.txt",
+        "report.html",
         "trace.h5",
     ]
     assert list(runner.trace("run")["train/step"]) == [1, 2]
