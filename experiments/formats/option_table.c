@@ -162,7 +162,8 @@ const moe_option moe_option_table[] = {
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
 
     /* A name that is above too means this row to the commands named here, and that row everywhere else. */
-    {"out", TEXT(page, PATH, "FILE"), USE(NULL, REPORT, UNSAVED), .help = "the HTML page", .group = "the report"},
+    {"out", TEXT(page, PATH, "FILE"), USE(NULL, REPORT, UNSAVED), .help = "the HTML page",
+     .group = "the report"},
     {"figures", TEXT(figures, PATH, "DIR"), USE(NULL, REPORT, UNSAVED),
      .help = "write each plot there, as SVG and CSV"},
     {"x-axis", CHOICE(x_axis, "tokens|flops|hours|steps"), USE("tokens", REPORT, UNSAVED),

@@ -106,7 +106,7 @@ typedef struct {
     char *topology;
 
     char *page, *figures; /* the first is the --out of report */
-    int x_axis; /* MOE_X_* */
+    int x_axis;           /* MOE_X_* */
 
     moe_strings link;
     char *card;

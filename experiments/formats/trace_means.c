@@ -184,9 +184,10 @@ static moe_status add_times(moe_trace_history *file, int64_t row, int exchanges,
         times->allreduce_bytes += (double)bytes[rank] / times->rows;
     MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_BYTES], row, 1, room));
     for (int exchange = 0; exchange < exchanges; exchange++)
-        for (int pair = 0; pair < ranks * ranks; pair++)
-            times->bytes[pair] +=
-                (double)bytes[(exchange * stride + pair / ranks) * stride + pair % ranks] / times->rows;
+        for (int source = 0; source < ranks; source++)
+            for (int destination = 0; destination < ranks; destination++)
+                times->bytes[source * ranks + destination] +=
+                    (double)bytes[(exchange * stride + source) * stride + destination] / times->rows;
     return moe_read_rows(&file->series[MOE_SERIES_COMM_STEP], row, 1, &times->last_step);
 }
 

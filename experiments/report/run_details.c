@@ -89,7 +89,7 @@ static void add_rank_times(moe_contents *contents, const moe_trace_times *times)
                 contents, "%s%s", timed_steps(contents, times),
                 times->ranks == 1
                     ? ""
-                    : " Transfers are those that compute did not hide; waiting is for a slower rank."),
+                    : " Transfers, of tokens and of gradients, are those that compute did not hide."),
             .x = {.label = "rank", .marks = marks, .mark_count = times->ranks},
             .y = {.label = "time in a step (ms)", .is_from_zero = true}});
     for (int piece = 0; piece < (times->ranks > 1 ? PIECES : MOE_PARTS); piece++) {

@@ -147,9 +147,8 @@ static void find_time_shares(moe_contents *contents, const moe_reported_run *run
         times->ranks == 1
             ? ""
             : moe_contents_text(contents,
-                                " Communication takes %.0f%%: %.0f%% in transfers, and %.0f%% in waiting for "
-                                "a slower rank.",
-                                exposed * percent, (exposed - waits) * percent, waits * percent);
+                                " Communication takes %.0f%%, including %.0f%% of waiting for a slower rank.",
+                                exposed * percent, waits * percent);
     moe_note(contents, "time", run->name,
              "The largest part of the compute is the %s, with %.0f%% of a step.%s", moe_part_names[largest],
              sum_of(times->part_seconds[largest], times->ranks) * percent, communication);

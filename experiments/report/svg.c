@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { NARROW = 560, WIDE = 1144, EDGE = 8, KEY_WIDTH = 30, LEGEND_LINE = 18 };
+enum { NARROW = 560, WIDE = 1144, EDGE = 8, KEY_WIDTH = 30, PATCH_KEY_WIDTH = 18, LEGEND_LINE = 18 };
 
 /* Okabe and Ito's colours, which stay apart under the common kinds of colour blindness. */
 static const char *const colours[] = {"#0072b2", "#d55e00", "#009e73", "#cc79a7",
@@ -131,7 +131,7 @@ void moe_svg_patch(FILE *stream, const moe_figure *figure, int style, const doub
 static void draw_key(FILE *stream, const moe_figure *figure, int style, double x, double y)
 {
     if (figure->kind == MOE_FIGURE_BARS) {
-        moe_svg_patch(stream, figure, style, (double[]){x + 8, y - 6, KEY_WIDTH - 12, 12}, NULL);
+        moe_svg_patch(stream, figure, style, (double[]){x, y - 6, PATCH_KEY_WIDTH - 4, 12}, NULL);
         return;
     }
     fprintf(stream, "<path d=\"M%.1f %.1fh%d\"", x, y, KEY_WIDTH - 4);
@@ -147,6 +147,7 @@ static void draw_key(FILE *stream, const moe_figure *figure, int style, double x
 double moe_svg_legend(FILE *stream, const moe_figure *figure)
 {
     const double right = moe_svg_width(figure) - EDGE;
+    const double key = figure->kind == MOE_FIGURE_BARS ? PATCH_KEY_WIDTH : KEY_WIDTH;
     double x = EDGE, y = MOE_TITLE_HEIGHT;
     bool has_grey = false;
     for (const moe_plot *plot = figure->plots; plot; plot = plot->next) {
@@ -155,16 +156,16 @@ double moe_svg_legend(FILE *stream, const moe_figure *figure)
         if (!name[0] || (is_grey && has_grey))
             continue;
         has_grey |= is_grey;
-        const double width = fmin(moe_text_width(name, MOE_FONT), right - EDGE - KEY_WIDTH);
-        if (x > EDGE && x + KEY_WIDTH + width > right) {
+        const double width = fmin(moe_text_width(name, MOE_FONT), right - EDGE - key);
+        if (x > EDGE && x + key + width > right) {
             x = EDGE;
             y += LEGEND_LINE;
         }
         if (stream) {
             draw_key(stream, figure, plot->style, x, y + 8);
-            moe_svg_text(stream, (moe_svg_label){.x = x + KEY_WIDTH, .y = y + 12, .width = width}, name);
+            moe_svg_text(stream, (moe_svg_label){.x = x + key, .y = y + 12, .width = width}, name);
         }
-        x += KEY_WIDTH + width + 10;
+        x += key + width + 10;
     }
     return x > EDGE ? y + LEGEND_LINE : y;
 }

@@ -195,6 +195,16 @@ static void draw_key(const layout *in)
                  in->grid->label);
 }
 
+/* Whole pixels, so that all rows look alike. */
+static int row_height(const moe_grid *grid)
+{
+    if (grid->rows <= 4)
+        return MIN(60, 120 / grid->rows);
+    if (grid->rows <= 32 && grid->edges)
+        return 160 / grid->rows;
+    return MAX(grid->rows <= 256 ? 2 : 1, MIN(30, 256 / grid->rows));
+}
+
 void moe_svg_draw_grid(FILE *stream, const moe_figure *figure)
 {
     const moe_grid *grid = &figure->grid;
@@ -206,8 +216,7 @@ void moe_svg_draw_grid(FILE *stream, const moe_figure *figure)
                  .title_height = grid->titles[0] ? PANEL_TITLE : 0};
     const double pitch = floor((moe_svg_width(figure) - LEFT) / in.across);
     in.width = pitch - ROW_LABELS - RIGHT;
-    in.height = grid->rows * (grid->rows <= 4 ? 30 : MAX(grid->rows <= 256 ? 2 : 1, 256 / grid->rows));
-    in.height = grid->edges && grid->rows > 4 && grid->rows <= 32 ? floor(in.height * 0.625) : in.height;
+    in.height = grid->rows * row_height(grid);
     const int down = (grid->panels + in.across - 1) / in.across;
     const double top = MOE_TITLE_HEIGHT + KEY_HEIGHT - 10, step = in.title_height + in.height + TICKS;
 

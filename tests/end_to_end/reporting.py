@@ -23,7 +23,7 @@ class Reporter:
     folder: Path
 
     def attempt(self, *words: object) -> subprocess.CompletedProcess[str]:
-        command = [self.program, "report", *map(str, words)]
+        command = [str(self.program), "report", *map(str, words)]
         return subprocess.run(command, cwd=self.folder, capture_output=True, errors="replace", timeout=120)
 
     def answer(self, *words: object) -> dict[str, Any]:

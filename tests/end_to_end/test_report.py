@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -65,7 +66,7 @@ def test_it_says_where_time_and_bytes_go_on_the_latest_ranks(report: Reporter) -
     run = make_run(report.folder / "run", data, ranks=3)
     found = report.findings(run)
     assert "after step 50" in found["resumed"]
-    assert "the experts" in found["time"] and "25% in transfers" in found["time"]
+    assert "the experts" in found["time"] and re.search("takes 3[78]%, including 1[23]%", found["time"])
     assert "! Rank 1 computes for 1.50 times" in found["slow_rank"]
     report.figures(run)
     milliseconds = {(row[0], row[1]): float(row[2]) for row in report.rows("time")[1:]}
