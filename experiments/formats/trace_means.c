@@ -92,7 +92,7 @@ static moe_status read_load(load_reader *reader, moe_trace_budget budget)
 {
     const int64_t values = (int64_t)reader->layers * reader->experts, rows = reader->rows;
     const int64_t each = reader->drops.curve->rows_each;
-    const int64_t affordable = (int64_t)budget.load_reads * CHUNK_VALUES / MAX(values, CHUNK_VALUES / 4);
+    const int64_t affordable = (int64_t)budget.load_reads * CHUNK_VALUES / MAX(values, CHUNK_VALUES / 2);
     const int64_t taken = MIN(each, MAX(1, affordable / budget.stretches));
     reader->load->is_sampled = taken < each;
     if (!reader->load->is_sampled)

@@ -37,10 +37,10 @@ static const char *judge_lead(moe_contents *contents, moe_sweep_points points, c
         rivals += point != best && fmin(point->measures[MOE_MEASURE_LOSS].low,
                                         point->measures[MOE_MEASURE_LOSS].y) <= worst_seed;
     if (rivals == 0)
-        return "Each of its seeds beats every other run.";
-    return moe_contents_text(contents,
-                             "Its seeds overlap those of %d other point%s, so the lead may be chance.",
-                             rivals, moe_plural(rivals));
+        return "Each seed of the best beats every other run.";
+    return moe_contents_text(
+        contents, "The seeds of the best overlap those of %d other point%s, so the lead may be chance.",
+        rivals, moe_plural(rivals));
 }
 
 static void find_best(moe_contents *contents, moe_sweep_points points, const char *name)

@@ -191,7 +191,7 @@ def test_a_sweep_shows_its_spread_and_what_went_wrong(report: Reporter) -> None:
     found = report.findings(sweep)
     assert "1.9000, at experts=8 (the mean of 2 seeds, from 1.8000 to 2.0000)" in found["best_point"]
     assert (
-        "Next is experts=4, 0.1500 higher. Its seeds overlap those of 1 other point," in found["best_point"]
+        "Next is experts=4, 0.1500 higher. The seeds of the best overlap those of 1 " in found["best_point"]
     )
     assert "fastest is experts=2, at 1.00k tokens/s, and the slowest is experts=4" in found["fastest_point"]
     assert "! At experts=2, 1 of 2 runs diverged" in found["diverged"]
