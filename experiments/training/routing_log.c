@@ -24,12 +24,6 @@ typedef struct {
     float *weights;
 } parcel_view;
 
-/* The choices that the model keeps for each token. Some may name no expert. */
-static int choice_slots(const moe_model_config *config)
-{
-    return config->top_k;
-}
-
 static size_t parcel_bytes(const moe_routing_log *log, size_t tokens)
 {
     return tokens * (3 + 2 * (size_t)log->shape.layers * log->shape.slots) * sizeof *log->parcel;
@@ -53,7 +47,7 @@ static moe_status build(moe_routing_log *log, moe_model *model, const char *path
     log->world = moe_model_rank(model)->world;
     log->shape = (moe_routing_shape){.tokens = tokens,
                                      .layers = config->layers,
-                                     .slots = choice_slots(config),
+                                     .slots = moe_model_choices_each(config, false),
                                      .experts = config->experts,
                                      .context = config->context};
     log->choices = calloc(pass_tokens * log->shape.slots, sizeof *log->choices);
