@@ -8,6 +8,7 @@
 
 #include "kernels/dense_args.h"
 #include "kernels/expert_args.h"
+#include "kernels/qk_norm_args.h"
 #include "runtime/device.h"
 
 typedef struct moe_backend moe_backend;
@@ -24,6 +25,8 @@ typedef struct {
     X(embed_backward, moe_embed_backward_args) \
     X(norm, moe_norm_args)                     \
     X(norm_backward, moe_norm_backward_args)   \
+    X(qk_norm, moe_qk_norm_args)               \
+    X(qk_norm_backward, moe_qk_norm_args)      \
     X(rotate, moe_attention_args)              \
     X(attention, moe_attention_args)           \
     X(attention_backward, moe_attention_args)  \

@@ -38,6 +38,7 @@ typedef struct {
 } moe_command;
 
 extern const moe_command moe_doctor_command;
+extern const moe_command moe_export_command;
 extern const moe_command moe_train_command, moe_eval_command, moe_generate_command, moe_bench_command;
 
 extern const moe_command moe_profile_command, moe_trial_command, moe_predict_command;

@@ -46,10 +46,12 @@ static moe_status print_result(const moe_session *session, const moe_evaluation_
 static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span *span)
 {
     const moe_options *options = &session->options;
-    MOE_TRY(moe_trained_open(session, trained));
+    MOE_TRY(moe_trained_open(session, options->arguments.items[0], trained));
     MOE_TRY(moe_session_agree(session, open_data(options, trained, span)));
     moe_say_skipped(session, span->corpus);
-    const int context = moe_options_given(options, "context") ? options->context : trained->config.context;
+    const int context = moe_options_given(options, "context")
+                            ? options->context
+                            : moe_trained_usual_context(&trained->config, !trained->checkpoint);
     if (context > trained->config.context)
         moe_say(session, "Warning: the model was trained on a context of %d, and may do badly beyond it",
                 trained->config.context);

@@ -153,8 +153,11 @@ static moe_status print_json(const generation *work, double seconds)
 static moe_status generate(generation *work)
 {
     moe_session *session = work->session;
-    MOE_TRY(moe_trained_open(session, &work->trained));
+    MOE_TRY(moe_trained_open(session, session->options.arguments.items[0], &work->trained));
     MOE_TRY(moe_session_agree(session, read_prompt(work)));
+    if (!work->trained.checkpoint) /* a folder's context may be far more than fits, or is needed */
+        work->trained.config.context =
+            MIN(work->trained.config.context, work->count + session->options.tokens);
     MOE_TRY(moe_trained_load(session, &work->trained, MOE_USE_GENERATION, 1));
     if (work->first > 0)
         moe_say(session, "Note: the model sees only the last %d of the prompt's %d tokens",

@@ -26,10 +26,18 @@ moe_status moe_model_config_from_options(const moe_options *options, moe_model_c
                                  .vocab = options->vocab,
                                  .heads = options->heads,
                                  .kv_heads = options->kv_heads,
+                                 .head_size = options->head_size,
+                                 .qk_norm = options->qk_norm,
+                                 .tied_embeddings = options->tied_embeddings,
+                                 .rotary_base = (float)options->rotary_base,
+                                 .norm_epsilon = (float)options->norm_epsilon,
                                  .experts = options->experts,
                                  .expert_width = options->expert_width,
                                  .top_k = options->top_k};
-    return moe_model_config_complete(config);
+    MOE_TRY(moe_model_config_complete(config));
+    if (options->renormalise != MOE_RENORMALISE_AUTO)
+        config->renormalise = options->renormalise == MOE_RENORMALISE_ON;
+    return MOE_OK;
 }
 
 static void choose_autos(moe_options *options)

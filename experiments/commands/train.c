@@ -1,4 +1,5 @@
 #include "experiments/commands/command.h"
+#include "experiments/commands/init.h"
 #include "experiments/commands/launch.h"
 #include "experiments/report/progress.h"
 #include "experiments/report/summary.h"
@@ -18,6 +19,7 @@ typedef struct {
     char *config_text;
     moe_checkpoint *checkpoint; /* while a run is being resumed from it */
     moe_run_state resumed;      /* at step 0 for a new run */
+    moe_trained origin;         /* while the model of --init is being read */
     moe_model *model;
     moe_training_outcome outcome;
 } job;
@@ -34,7 +36,10 @@ static moe_status prepare(moe_options *options)
                           options->resume ? "resume" : "keep-every");
     moe_run_folder folder;
     MOE_TRY(moe_run_folder_name(&folder, options->out));
-    return options->resume ? moe_resume_options(options, &folder) : MOE_OK;
+    if (options->resume)
+        MOE_TRY(moe_resume_options(options, &folder));
+    const bool has_weights = options->resume && moe_file_exists(folder.checkpoint);
+    return options->init && !has_weights ? moe_init_options(options) : MOE_OK;
 }
 
 static moe_status claim_folder(job *work)
@@ -57,6 +62,7 @@ static moe_status open_checkpoint(job *work)
     MOE_TRY(moe_session_agree(
         session, moe_checkpoint_open(session->world, work->folder.checkpoint, &work->checkpoint)));
     work->resumed = *moe_checkpoint_state(work->checkpoint);
+    MOE_TRY(moe_session_agree(session, moe_init_check_resumed(&session->options, work->resumed.options)));
     return moe_session_agree(session, moe_resume_check(work->checkpoint, &work->folder, &session->options,
                                                        &work->plan.model.config, &work->plan.dataset));
 }
@@ -64,6 +70,11 @@ static moe_status open_checkpoint(job *work)
 static moe_status fill_model(job *work)
 {
     moe_session *session = work->session;
+    if (work->origin.name) {
+        const moe_status filled = moe_trained_fill(session, &work->origin, work->model);
+        moe_trained_close(session, &work->origin, filled);
+        return filled;
+    }
     if (!work->checkpoint)
         return moe_parameters_initialise(moe_model_parameters(work->model), session->rank.backend,
                                          (uint64_t)session->options.seed);
@@ -83,6 +94,8 @@ static moe_status set_up(job *work)
     MOE_TRY(moe_session_agree(session, moe_options_write_text(&session->options, &work->config_text)));
     if (session->options.resume)
         MOE_TRY(open_checkpoint(work));
+    if (session->options.init && !work->checkpoint)
+        MOE_TRY(moe_init_open(session, &work->origin));
     MOE_TRY(moe_session_open_rank(session, work->plan.expert_ranks));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &work->plan.model, &work->model)));
     return moe_session_agree(session, fill_model(work));
@@ -235,6 +248,7 @@ static moe_status run(moe_session *session)
         moe_model_destroy(work.model);
     moe_tally_destroy(&work.outcome.tally);
     moe_checkpoint_close(work.checkpoint);
+    moe_trained_close(session, &work.origin, status);
     moe_dataset_close(&work.plan.dataset);
     moe_run_folder_release(&work.folder);
     free(work.config_text);

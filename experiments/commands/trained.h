@@ -1,22 +1,41 @@
-/* The trained model that a command's MODEL argument names. */
+/* The trained model that a MODEL names: a run, one of its checkpoints, or a Hugging Face folder. */
 #pragma once
 
 #include "experiments/commands/command.h"
+#include "experiments/hugging_face/folder.h"
 #include "experiments/training/checkpoint.h"
 
 typedef struct {
-    moe_checkpoint *checkpoint;
+    const char *name;
+    moe_checkpoint *checkpoint; /* NULL for a folder */
+    moe_hf_folder folder;
     moe_model_config config; /* as stored; the command may change its context before loading */
     bool reads_text;         /* its ids are bytes */
     moe_model *model;
 } moe_trained;
 
-/* Both are collective, and their failures are agreed. Opening reads no tensor; loading opens the rank. */
-moe_status moe_trained_open(moe_session *session, moe_trained *trained);
+/* All three are collective, and their failures are agreed. Opening reads no tensor. Loading opens the rank
+ * and makes a model that only runs. Filling gives the weights, and nothing else, to the caller's model. */
+moe_status moe_trained_open(moe_session *session, const char *name, moe_trained *trained);
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences);
+moe_status moe_trained_fill(moe_session *session, const moe_trained *trained, moe_model *model);
 
 /* Follows moe_trained_open, whatever happens. `status` is the command's. */
 void moe_trained_close(const moe_session *session, moe_trained *trained, moe_status status);
+
+/* The context for a command that is given none: a run's own; for a folder, whose own is often far more than
+ * fits, at most 2,048. */
+int moe_trained_usual_context(const moe_model_config *config, bool is_folder);
+
+/* What a MODEL says of itself, read with no world. */
+typedef struct {
+    moe_model_config config;
+    bool is_folder, is_dense;
+    moe_options
+        options; /* a run's, or else the defaults; moe_options_destroy follows, even after a failure */
+} moe_trained_facts;
+
+moe_status moe_trained_peek(const char *name, moe_trained_facts *facts);
 
 /* The fewest of this host's GPUs that hold the model for generation; 1 on the CPU, or when in doubt. It needs
  * no world. */

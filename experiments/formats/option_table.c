@@ -14,6 +14,7 @@ enum {
     EVAL = MOE_FOR_EVAL,
     GENERATE = MOE_FOR_GENERATE,
     BENCH = MOE_FOR_BENCH,
+    EXPORT = MOE_FOR_EXPORT,
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
     PREDICT = MOE_FOR_PREDICT,
@@ -40,6 +41,8 @@ const moe_option moe_option_table[] = {
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
     {"force", SWITCH(force), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "overwrite the results in --out"},
+    {"init", TEXT(init, PATH, "MODEL"), USE(NULL, TRAIN, FREE),
+     .help = "start from the weights of a run or a Hugging Face folder; a dense model is upcycled"},
     {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL | PROFILE | DOCTOR, FREE),
      .help = "processes; auto is one for each GPU, or up to 4 on the CPU, but 1 for bench, and for generate "
              "if the "
@@ -71,6 +74,14 @@ const moe_option moe_option_table[] = {
     {"heads", INT(heads, 1, 1024), USE("4", TRAIN, FIXED), .help = "query heads"},
     {"kv-heads", INT(kv_heads, 1, 1024), USE("auto", TRAIN, FIXED),
      .help = "key and value heads; auto is --heads"},
+    {"head-size", INT(head_size, 2, 1 << 16), USE("auto", TRAIN, FIXED), .help = "auto is --width / --heads"},
+    {"qk-norm", CHOICE(qk_norm, "none|head|projection"), USE("none", TRAIN, FIXED),
+     .help = "RMSNorm of queries and keys: of each head, as in Qwen3, or of all together, as in OLMoE"},
+    {"rotary-base", REAL(rotary_base, 1, 1e30), USE("10000", TRAIN, FIXED),
+     .help = "of the rotary positions"},
+    {"norm-epsilon", REAL(norm_epsilon, 1e-30, 1), USE("1e-5", TRAIN, FIXED), .help = "of every RMSNorm"},
+    {"tied-embeddings", SWITCH(tied_embeddings), USE(NULL, TRAIN, FIXED),
+     .help = "the classifier shares the embedding's weights"},
     {"width", INT(width, 1, 1 << 16), USE("128", TRAIN, FIXED), .help = "of a token's vector"},
     {"context", INT(context, 1, 1 << 20), USE("64", TRAIN | EVAL, FIXED),
      .help = "tokens in a sequence; eval's default is the model's"},
@@ -81,6 +92,8 @@ const moe_option moe_option_table[] = {
      .help = "in each layer; auto is one for each rank, or 4 with fewer than 3 ranks", .group = "experts"},
     {"expert-width", INT(expert_width, 1, 1 << 16), USE("auto", TRAIN, FIXED),
      .help = "an expert's hidden size; auto is twice --width"},
+    {"renormalise", CHOICE(renormalise, "auto|on|off"), USE("auto", TRAIN, FIXED),
+     .help = "scale a token's chosen weights to sum to 1; auto is on if --top-k is above 1"},
     {"top-k", INT(top_k, 1, MOE_MAX_TOP_K), USE("auto", TRAIN, FIXED),
      .help = "experts for each token; auto is 2, or 1 with one expert"},
     {"router", CHOICE(router, "softmax"), USE("softmax", TRAIN, FIXED), .help = "the gate"},
@@ -146,6 +159,15 @@ const moe_option moe_option_table[] = {
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
 
     /* A name that is above too means this row to the commands named here, and that row everywhere else. */
+    {"out", TEXT(out, PATH, "DIR"), USE(NULL, EXPORT, UNSAVED), .help = "the folder for the model",
+     .group = "export"},
+    {"force", SWITCH(force), USE(NULL, EXPORT, UNSAVED), .help = "replace a model that is in --out"},
+    {"dtype", CHOICE(dtype, "fp32|bf16|fp16|auto"), USE("auto", EXPORT, UNSAVED),
+     .help = "of the weights; auto loses nothing: fp32 for a run, and a folder's own"},
+    {"shard-size", SIZE(shard_bytes), USE("5GB", EXPORT, UNSAVED), .help = "the most in one file of weights"},
+    {"json", SWITCH(json), USE(NULL, EXPORT, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, EXPORT, UNSAVED), .help = "print this help"},
+
     {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
      .help =
          "pcie3x1 to pcie5x16, with +p2p or +nvlink; a bus bandwidth (6GB/s); a profile; or the output of "

@@ -14,6 +14,7 @@ enum {
     MOE_FOR_EVAL = 2,
     MOE_FOR_GENERATE = 4,
     MOE_FOR_BENCH = 8,
+    MOE_FOR_EXPORT = 4096,
     MOE_FOR_PREDICT = 64,
     MOE_FOR_PROFILE = 128,
     MOE_FOR_DOCTOR = 256
@@ -21,6 +22,7 @@ enum {
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_RENORMALISE_AUTO, MOE_RENORMALISE_ON, MOE_RENORMALISE_OFF };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
 /* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
@@ -37,7 +39,7 @@ typedef struct {
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
 
-enum { MOE_MAX_OPTIONS = 96 };
+enum { MOE_MAX_OPTIONS = 128 };
 
 /* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
  * moe_plan_training (commands/command.h) chooses those marked "planned". */
@@ -59,7 +61,13 @@ typedef struct {
     int trained_on; /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
 
     int layers, heads, width, context;
-    int kv_heads; /* auto, planned */
+    int kv_heads;  /* auto, planned */
+    int head_size; /* auto */
+    int qk_norm;   /* MOE_QK_NORM_* */
+    bool tied_embeddings;
+    double rotary_base, norm_epsilon;
+    int renormalise; /* MOE_RENORMALISE_* */
+    char *init;
     double dropout;
 
     int experts, expert_width, top_k; /* auto, planned */
@@ -87,6 +95,9 @@ typedef struct {
     char *prompt;
     int tokens;
     double temperature;
+
+    int dtype; /* a moe_float_type */
+    int64_t shard_bytes;
 
     int tracing; /* MOE_TRACING_* */
     bool loopback;

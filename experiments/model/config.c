@@ -55,8 +55,10 @@ moe_status moe_model_config_check(const moe_model_config *config)
     if (config->head_size < 2 || config->head_size % 2 != 0 || config->head_size > MOST_WIDTH / config->heads)
         return MOE_REFUSE(
             "the head size is %d, but rotary positions need an even one, and all heads together "
-            "at most %d; change --width or --heads",
+            "at most %d; change --head-size, --width or --heads",
             config->head_size, MOST_WIDTH);
+    if (config->qk_norm < MOE_QK_NORM_NONE || config->qk_norm > MOE_QK_NORM_PROJECTION)
+        return MOE_REFUSE("qk-norm is %d, which is no kind that this version knows", config->qk_norm);
     if (!(config->rotary_base > 0) || !(config->norm_epsilon > 0))
         return MOE_REFUSE("the rotary base (%g) and the norm's epsilon (%g) must be above 0",
                           config->rotary_base, config->norm_epsilon);

@@ -5,9 +5,13 @@
 
 #include <stdbool.h>
 
+/* What one RMSNorm of queries or keys spans: a head, as in Qwen3, or all of a token's heads, as in OLMoE. */
+enum { MOE_QK_NORM_NONE, MOE_QK_NORM_HEAD, MOE_QK_NORM_PROJECTION };
+
 typedef struct {
     int layers, width, context, vocab;
     int heads, kv_heads, head_size;
+    int qk_norm; /* MOE_QK_NORM_* */
     int experts, expert_width, top_k;
     bool renormalise; /* a token's chosen weights are scaled to sum to 1 */
     bool tied_embeddings;

@@ -42,6 +42,7 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
         if (layer == 0 || use != MOE_USE_EVALUATION)
             block->qkv = moe_arena_take(arena, tokens, qkv_bytes);
     }
+    moe_qk_norms_lay_out(model, arena);
     model->final_norm = lay_out_norm(model, arena);
     model->residual = moe_arena_take(arena, tokens, config->width * sizeof(float));
     model->branch = moe_arena_take(arena, tokens, config->width * model->real_bytes);
@@ -112,6 +113,8 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
     };
     MOE_TRY(moe_stack_create(&stack, &model->stack));
     MOE_TRY(moe_parameters_create(&model->parameters, config, places, place));
+    if (options->is_lean)
+        moe_parameters_make_lean(&model->parameters, model->real_bytes);
     model->blocks = calloc(config->layers, sizeof *model->blocks);
     if (!model->blocks)
         return MOE_FAIL("out of host memory for %d layers", config->layers);

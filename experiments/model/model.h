@@ -14,6 +14,7 @@ typedef struct {
     int sequences;      /* the most in one pass on one rank; the same on all ranks; 1 for generation */
     size_t spare_bytes; /* as in moe_stack_shape; MOE_SPARE_BYTES suits most runs */
     bool loopback;      /* as in moe_stack_shape */
+    bool is_lean;       /* see moe_parameters_make_lean; not for training */
 } moe_model_options;
 
 /* Little for a card, but with it a small model never recomputes, however unevenly it routes. */

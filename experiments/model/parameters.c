@@ -1,11 +1,12 @@
 #include "experiments/model/parameters.h"
 
+#include "experiments/formats/floats.h"
 #include "router/placement.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { ALIGNMENT = 128, BLOCK_TENSORS = 7, OTHER_TENSORS = 3 };
+enum { ALIGNMENT = 128, BLOCK_TENSORS = 9, OTHER_TENSORS = 3 };
 
 static const float initial_deviation = 0.02F;
 
@@ -23,6 +24,7 @@ static const moe_tensor *add(moe_parameters *parameters, int layer, const char *
         (void)snprintf(tensor.name, sizeof tensor.name, "layers.%d.%s", layer, name);
     tensor.offset = parameters->count;
     parameters->count += (moe_tensor_count(&tensor) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    parameters->master_count = parameters->count;
     parameters->tensors[parameters->tensor_count] = tensor;
     return &parameters->tensors[parameters->tensor_count++];
 }
@@ -38,6 +40,16 @@ static moe_tensor for_each_expert(moe_tensor tensor, moe_placement placement, in
     tensor.first_expert = moe_placement_first(placement, place);
     tensor.held = moe_placement_count(placement, place);
     return tensor;
+}
+
+static void add_qk_norms(moe_parameters *parameters, const moe_model_config *config, int layer)
+{
+    const bool is_by_head = config->qk_norm == MOE_QK_NORM_HEAD;
+    moe_tensor gain = {.rows = 1, .held = 1, .mean = 1};
+    gain.columns = config->head_size * (is_by_head ? 1 : config->heads);
+    parameters->blocks[layer].query_norm = add(parameters, layer, "query_norm", gain);
+    gain.columns = config->head_size * (is_by_head ? 1 : config->kv_heads);
+    parameters->blocks[layer].key_norm = add(parameters, layer, "key_norm", gain);
 }
 
 moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
@@ -60,6 +72,8 @@ moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_con
     for (int layer = 0; layer < config->layers; layer++) {
         blocks[layer].attention_norm = add(parameters, layer, "attention_norm", gain);
         blocks[layer].experts_norm = add(parameters, layer, "experts_norm", gain);
+        if (config->qk_norm != MOE_QK_NORM_NONE)
+            add_qk_norms(parameters, config, layer);
     }
     parameters->final_norm = add(parameters, -1, "final_norm", gain);
     parameters->gain_end = parameters->count;
@@ -93,10 +107,16 @@ void moe_parameters_destroy(moe_parameters *parameters)
     *parameters = (moe_parameters){0};
 }
 
+void moe_parameters_make_lean(moe_parameters *parameters, size_t real_bytes)
+{
+    if (real_bytes != sizeof(float))
+        parameters->master_count = parameters->blocks[0].qkv->offset;
+}
+
 void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training)
 {
     const size_t count = parameters->count;
-    parameters->weights = moe_arena_take(arena, count, sizeof(float));
+    parameters->weights = moe_arena_take(arena, parameters->master_count, sizeof(float));
     parameters->operands =
         real_bytes == sizeof(float) ? parameters->weights : moe_arena_take(arena, count, real_bytes);
     if (!training)
@@ -121,25 +141,40 @@ int64_t moe_parameters_total(const moe_parameters *parameters)
     return moe_parameters_active(parameters, parameters->blocks[0].up->experts);
 }
 
+moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend, uint64_t seed,
+                               const moe_tensor *tensor)
+{
+    /* Keyed by name, so that adding a tensor to the table changes no other. */
+    uint64_t key = moe_random(seed, MOE_KEY_WEIGHTS);
+    for (const char *letter = tensor->name; *letter; letter++)
+        key = moe_random(key, (unsigned char)*letter);
+    return MOE_RUN(backend, draw, .values = parameters->weights + tensor->offset,
+                   .count = moe_tensor_count(tensor), .key = key,
+                   .first_index = (uint64_t)tensor->first_expert * tensor->rows * tensor->columns,
+                   .mean = tensor->mean, .deviation = tensor->deviation);
+}
+
 moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed)
 {
-    for (int index = 0; index < parameters->tensor_count; index++) {
-        const moe_tensor *tensor = &parameters->tensors[index];
-        /* Keyed by name, so that adding a tensor to the table changes no other. */
-        uint64_t key = moe_random(seed, MOE_KEY_WEIGHTS);
-        for (const char *letter = tensor->name; *letter; letter++)
-            key = moe_random(key, (unsigned char)*letter);
-        MOE_TRY(MOE_RUN(backend, draw, .values = parameters->weights + tensor->offset,
-                        .count = moe_tensor_count(tensor), .key = key,
-                        .first_index = (uint64_t)tensor->first_expert * tensor->rows * tensor->columns,
-                        .mean = tensor->mean, .deviation = tensor->deviation));
-    }
+    for (int index = 0; index < parameters->tensor_count; index++)
+        MOE_TRY(moe_parameters_draw(parameters, backend, seed, &parameters->tensors[index]));
     return moe_parameters_refresh(parameters, backend);
+}
+
+moe_status moe_parameters_store(const moe_parameters *parameters, moe_device *device, size_t offset,
+                                float *values, size_t count)
+{
+    const moe_float_type type = offset < parameters->master_count ? MOE_FP32 : MOE_BF16;
+    char *buffer = type == MOE_FP32 ? (char *)parameters->weights : parameters->operands;
+    moe_floats_narrow(type, values, count);
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, buffer + offset * moe_float_bytes(type), values,
+                            count * moe_float_bytes(type)));
+    return moe_device_finish(device);
 }
 
 moe_status moe_parameters_refresh(moe_parameters *parameters, moe_backend *backend)
 {
     const moe_convert_args all = {
-        .floats = parameters->weights, .reals = parameters->operands, .count = parameters->count};
+        .floats = parameters->weights, .reals = parameters->operands, .count = parameters->master_count};
     return backend->kernels->to_reals(backend, &all);
 }

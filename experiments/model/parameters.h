@@ -6,7 +6,8 @@
 #include "runtime/arena.h"
 
 /* Named "embedding", "final_norm", "head" (absent when tied), and under "layers.N.": "attention_norm",
- * "qkv", "attention_out", "experts_norm", "router", "up" and "down". A matrix is [outputs, inputs]. */
+ * "qkv", "attention_out", "experts_norm", "router", "up" and "down", and perhaps "query_norm" and
+ * "key_norm". A matrix is [outputs, inputs]. */
 typedef struct {
     char name[48];
     int rows, columns;      /* of one expert, for "up" and "down"; a norm's gain is one row */
@@ -18,6 +19,7 @@ typedef struct {
 
 typedef struct {
     const moe_tensor *attention_norm, *qkv, *attention_out, *experts_norm, *router, *up, *down;
+    const moe_tensor *query_norm, *key_norm; /* NULL if the model has none */
 } moe_block_tensors;
 
 /* The buffers hold the gains, then the dense matrices in the order of the forward pass, then the experts.
@@ -28,6 +30,7 @@ typedef struct {
     const moe_tensor *embedding, *final_norm, *head; /* the head is the embedding when tied */
     moe_block_tensors *blocks;                       /* [layers] */
     size_t gain_end, dense_end, count;
+    size_t master_count; /* the leading elements that `weights` holds: all, unless the model is lean */
 
     float *weights;
     void *operands; /* the weights as reals; on the CPU, `weights` itself */
@@ -38,6 +41,10 @@ typedef struct {
 moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
                                  int place);
 void moe_parameters_destroy(moe_parameters *parameters);
+
+/* Before laying out, for a model that is only run: where reals are not floats, keeps in fp32 only the tensors
+ * that kernels read so, the gains and the embedding. moe_parameters_store must then fill it. */
+void moe_parameters_make_lean(moe_parameters *parameters, size_t real_bytes);
 
 void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training);
 
@@ -50,6 +57,15 @@ int64_t moe_parameters_active(const moe_parameters *parameters, int top_k);
 
 /* Draws the initial weights, which depend on the seed, the tensor and the global index alone. */
 moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed);
+
+/* The same for one tensor. moe_parameters_refresh follows the last. */
+moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend, uint64_t seed,
+                               const moe_tensor *tensor);
+
+/* Sets `count` weights of one tensor, from `offset` on, to values in host memory, which it may overwrite.
+ * Waits for the device. moe_parameters_refresh follows the last. */
+moe_status moe_parameters_store(const moe_parameters *parameters, moe_device *device, size_t offset,
+                                float *values, size_t count);
 
 /* Brings the operands up to date, after `weights` has been written. */
 moe_status moe_parameters_refresh(moe_parameters *parameters, moe_backend *backend);

@@ -13,6 +13,7 @@ typedef struct {
 /* For training each block has its own; otherwise they share all but, for generation, `qkv`: the cache. */
 typedef struct {
     moe_norm_state attention_norm, experts_norm;
+    moe_norm_state qk_norms[2]; /* of the queries and the keys, which are normalised in place */
     void *qkv;
     void *mixed; /* attention's output */
     float *log_sums;
@@ -75,6 +76,11 @@ moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch);
 /* transformer.c: from the inputs to final_norm.out, and from norm_gradient to the gradients. */
 moe_status moe_transformer_forward(const moe_pass *pass);
 moe_status moe_transformer_backward(const moe_pass *pass);
+
+/* qk_norm.c: in place, on a pass's rows of qkv and on qkv_gradient. Without such norms they do nothing. */
+void moe_qk_norms_lay_out(moe_model *model, moe_arena *arena);
+moe_status moe_qk_norms_forward(const moe_pass *pass, int layer, void *qkv);
+moe_status moe_qk_norms_backward(const moe_pass *pass, int layer);
 
 /* head.c: from final_norm.out to the losses and, in training, to norm_gradient and the head's gradient;
  * and to the logits of a run of tokens. */

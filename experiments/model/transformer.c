@@ -117,6 +117,7 @@ static moe_status attend(const moe_pass *pass, int layer)
     const moe_attention_args attention = attention_args(pass, layer);
     void *uncached_qkv = moe_row(model, block->qkv, pass->cached, tensors->qkv->rows);
     MOE_TRY(linear(pass, tensors->qkv, block->attention_norm.out, uncached_qkv));
+    MOE_TRY(moe_qk_norms_forward(pass, layer, uncached_qkv));
     MOE_TRY(pass->backend->kernels->rotate(pass->backend, &attention));
     MOE_TRY(pass->backend->kernels->attention(pass->backend, &attention));
     return linear(pass, tensors->attention_out, block->mixed, model->branch);
@@ -131,6 +132,7 @@ static moe_status attend_backward(const moe_pass *pass, int layer)
     MOE_TRY(
         linear_backward(pass, tensors->attention_out, block->mixed, model->branch, model->mixed_gradient));
     MOE_TRY(pass->backend->kernels->attention_backward(pass->backend, &attention));
+    MOE_TRY(moe_qk_norms_backward(pass, layer));
     return linear_backward(pass, tensors->qkv, block->attention_norm.out, model->qkv_gradient,
                            model->norm_gradient);
 }

@@ -29,9 +29,12 @@ static const struct {
     {FIELD(vocab, INTEGER)},     {FIELD(heads, INTEGER)},     {FIELD(kv_heads, INTEGER)},
     {FIELD(head_size, INTEGER)}, {FIELD(experts, INTEGER)},   {FIELD(expert_width, INTEGER)},
     {FIELD(top_k, INTEGER)},     {FIELD(renormalise, FLAG)},  {FIELD(tied_embeddings, FLAG)},
-    {FIELD(rotary_base, REAL)},  {FIELD(norm_epsilon, REAL)},
+    {FIELD(rotary_base, REAL)},  {FIELD(norm_epsilon, REAL)}, {FIELD(qk_norm, INTEGER)},
 };
-enum { FIELDS = sizeof fields / sizeof *fields };
+enum {
+    FIELDS = sizeof fields / sizeof *fields,
+    REQUIRED_FIELDS = 14, /* older files lack the rest, which are then 0 */
+};
 
 static double value_of(const moe_model_config *config, int field)
 {
@@ -60,9 +63,11 @@ static moe_status read_config(moe_hdf5_file *file, moe_model_config *config)
         const field_kind kind = fields[field].kind;
         void *place = (char *)config + fields[field].offset;
         int32_t flag = 0;
-        MOE_TRY(moe_hdf5_get_number(file, "/model", fields[field].name,
-                                    kind == REAL ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
-                                    kind == FLAG ? &flag : place));
+        const moe_status status = moe_hdf5_get_number(file, "/model", fields[field].name,
+                                                      kind == REAL ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
+                                                      kind == FLAG ? &flag : place);
+        if (status != MOE_OK && field < REQUIRED_FIELDS)
+            return status;
         if (kind == FLAG)
             *(bool *)place = flag != 0;
     }
@@ -156,6 +161,25 @@ moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model)
     MOE_TRY(advise(moe_tensors_load(model, checkpoint->file)));
     return moe_world_agree(checkpoint->world, moe_parameters_refresh(moe_model_parameters(model),
                                                                      moe_model_rank(model)->backend));
+}
+
+moe_status moe_checkpoint_load_weights(moe_checkpoint *checkpoint, moe_model *model)
+{
+    MOE_TRY(advise(moe_tensors_load_weights(model, checkpoint->file)));
+    return moe_world_agree(checkpoint->world, moe_parameters_refresh(moe_model_parameters(model),
+                                                                     moe_model_rank(model)->backend));
+}
+
+moe_status moe_checkpoint_read_piece(moe_checkpoint *checkpoint, const moe_tensor *tensor, moe_piece piece,
+                                     float *values)
+{
+    const moe_stored_tensor stored = {
+        .name = tensor->name, .experts = tensor->experts, .rows = tensor->rows, .columns = tensor->columns};
+    moe_hdf5_dataset dataset = {0};
+    moe_status status = moe_stored_tensor_open(checkpoint->file, &stored, &dataset);
+    if (status == MOE_OK)
+        status = moe_piece_read(&dataset, piece, values);
+    return advise(moe_hdf5_close_dataset(&dataset, status));
 }
 
 const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint)

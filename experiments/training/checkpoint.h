@@ -17,6 +17,13 @@ moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint
  * A model for training also gets the optimiser's state. */
 moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model);
 
+/* The same without the optimiser's state, for a new run. */
+moe_status moe_checkpoint_load_weights(moe_checkpoint *checkpoint, moe_model *model);
+
+/* Reads some weights into host memory. For rank 0 alone. */
+moe_status moe_checkpoint_read_piece(moe_checkpoint *checkpoint, const moe_tensor *tensor, moe_piece piece,
+                                     float *values);
+
 /* What is stored beside the tensors, the same on every rank, until the checkpoint is closed. */
 const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint);
 const moe_run_state *moe_checkpoint_state(const moe_checkpoint *checkpoint);

@@ -50,6 +50,12 @@ bool moe_file_exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
+bool moe_same_file(const char *first, const char *second)
+{
+    struct stat a, b;
+    return stat(first, &a) == 0 && stat(second, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
 moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX])
 {
     moe_run_folder folder;

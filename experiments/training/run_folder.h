@@ -38,5 +38,8 @@ moe_status moe_run_folder_make(moe_run_folder *folder);
 
 bool moe_file_exists(const char *path);
 
+/* Whether two paths lead to one file or folder, which exists. */
+bool moe_same_file(const char *first, const char *second);
+
 /* The checkpoint that `run` stands for: itself if it is a file, or else the latest in it. */
 moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX]);

@@ -9,22 +9,23 @@ typedef struct {
     moe_device *device;
     moe_hdf5_file *file;
     bool is_saving;
+    const moe_parameters *parameters;
     float *staging; /* host memory for a piece */
 
     /* The tensor under way. */
     const moe_tensor *tensor;
-    float *values;
+    float *values; /* its flat buffer */
     moe_hdf5_dataset dataset;
 } stream;
 
-/* Where a piece is on this rank's device, or NULL if it is on another's. */
-static float *find_piece(const stream *flow, moe_piece piece)
+/* Where a piece is in this rank's flat buffers, or -1 if it is on another rank. */
+static ptrdiff_t find_piece(const stream *flow, moe_piece piece)
 {
     const moe_tensor *tensor = flow->tensor;
     const int held = piece.expert - tensor->first_expert;
     if (held < 0 || held >= tensor->held)
-        return NULL;
-    return flow->values + ((size_t)held * tensor->rows + piece.first_row) * tensor->columns;
+        return -1;
+    return (ptrdiff_t)tensor->offset + ((ptrdiff_t)held * tensor->rows + piece.first_row) * tensor->columns;
 }
 
 static size_t piece_bytes(const stream *flow, moe_piece piece)
@@ -47,7 +48,7 @@ static moe_status save_piece(stream *flow, moe_piece piece)
     const size_t bytes = piece_bytes(flow, piece);
     moe_status status = MOE_OK;
     if (world->group == 0 && world->place == owner) {
-        status = copy_now(flow->device, flow->staging, find_piece(flow, piece), bytes);
+        status = copy_now(flow->device, flow->staging, flow->values + find_piece(flow, piece), bytes);
         if (world->rank != 0)
             MOE_TRY(moe_world_send(world, 0, flow->staging, bytes));
     } else if (world->rank == 0) {
@@ -61,11 +62,14 @@ static moe_status save_piece(stream *flow, moe_piece piece)
 static moe_status load_piece(stream *flow, moe_piece piece)
 {
     const size_t bytes = piece_bytes(flow, piece);
-    float *home = find_piece(flow, piece);
+    const ptrdiff_t home = find_piece(flow, piece);
     moe_status status = flow->file ? moe_piece_read(&flow->dataset, piece, flow->staging) : MOE_OK;
     MOE_TRY(moe_world_broadcast(flow->world, MOE_TEAM_ALL, 0, flow->staging, bytes));
-    if (status == MOE_OK && home)
-        status = copy_now(flow->device, home, flow->staging, bytes);
+    if (status == MOE_OK && home >= 0)
+        status = flow->values == flow->parameters->weights
+                     ? moe_parameters_store(flow->parameters, flow->device, home, flow->staging,
+                                            bytes / sizeof(float))
+                     : copy_now(flow->device, flow->values + home, flow->staging, bytes);
     return moe_world_agree(flow->world, status);
 }
 
@@ -112,19 +116,23 @@ static moe_status allocate_staging(stream *flow, const moe_parameters *parameter
     return moe_device_allocate_host(flow->device, count * sizeof(float), (void **)&flow->staging);
 }
 
-static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_saving)
+static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_saving, moe_stored_kind end)
 {
     const moe_parameters *parameters = moe_model_parameters(model);
     float *const buffers[MOE_STORED_KINDS] = {[MOE_STORED_WEIGHTS] = parameters->weights,
                                               [MOE_STORED_FIRST_MOMENTS] = parameters->first_moments,
                                               [MOE_STORED_SECOND_MOMENTS] = parameters->second_moments};
     const moe_rank *rank = moe_model_rank(model);
-    stream flow = {.world = rank->world, .device = rank->device, .file = file, .is_saving = is_saving};
+    stream flow = {.world = rank->world,
+                   .device = rank->device,
+                   .file = file,
+                   .is_saving = is_saving,
+                   .parameters = parameters};
     moe_status status = moe_world_agree(flow.world, allocate_staging(&flow, parameters));
-    for (moe_stored_kind kind = 0; kind < MOE_STORED_KINDS && buffers[kind]; kind++)
+    for (moe_stored_kind kind = 0; kind < end && buffers[kind]; kind++)
         for (int index = 0; index < parameters->tensor_count && status == MOE_OK; index++) {
             flow.tensor = &parameters->tensors[index];
-            flow.values = buffers[kind] + flow.tensor->offset;
+            flow.values = buffers[kind];
             status = move_tensor(&flow, kind);
         }
     if (flow.staging)
@@ -134,10 +142,15 @@ static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_sa
 
 moe_status moe_tensors_save(moe_model *model, moe_hdf5_file *file)
 {
-    return move_tensors(model, file, true);
+    return move_tensors(model, file, true, MOE_STORED_KINDS);
 }
 
 moe_status moe_tensors_load(moe_model *model, moe_hdf5_file *file)
 {
-    return move_tensors(model, file, false);
+    return move_tensors(model, file, false, MOE_STORED_KINDS);
+}
+
+moe_status moe_tensors_load_weights(moe_model *model, moe_hdf5_file *file)
+{
+    return move_tensors(model, file, false, MOE_STORED_FIRST_MOMENTS);
 }

@@ -8,3 +8,4 @@
 
 moe_status moe_tensors_save(moe_model *model, moe_hdf5_file *file);
 moe_status moe_tensors_load(moe_model *model, moe_hdf5_file *file);
+moe_status moe_tensors_load_weights(moe_model *model, moe_hdf5_file *file); /* and no moments */

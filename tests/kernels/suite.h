@@ -17,6 +17,9 @@
     X(norm_matches_reference)                               \
     X(norm_backward_matches_reference)                      \
     X(norm_reference_has_the_right_slope)                   \
+    X(qk_norm_matches_reference)                            \
+    X(qk_norm_backward_matches_reference)                   \
+    X(qk_norm_reference_has_the_right_slope)                \
     X(cross_entropy_matches_reference)                      \
     X(cross_entropy_reference_has_the_right_slope)          \
     X(rotate_matches_reference)                             \

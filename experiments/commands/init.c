@@ -1,0 +1,163 @@
+#include "experiments/commands/init.h"
+
+#include "experiments/formats/option_table.h"
+#include "experiments/training/run_folder.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The options that the weights settle. Upcycling a dense model leaves those of the routing to the user. */
+static const struct {
+    const char *name;
+    bool is_routing;
+} settled[] = {
+    {"vocab", false},        {"layers", false},       {"heads", false},           {"kv-heads", false},
+    {"width", false},        {"head-size", false},    {"qk-norm", false},         {"rotary-base", false},
+    {"norm-epsilon", false}, {"expert-width", false}, {"tied-embeddings", false}, {"experts", true},
+    {"top-k", true},         {"renormalise", true},   {"router", true},
+};
+
+/* Puts the shape into the model's own options, with no "auto" left. */
+static void state_shape(moe_trained_facts *facts)
+{
+    const moe_model_config *config = &facts->config;
+    moe_options *own = &facts->options;
+    own->vocab = config->vocab;
+    own->layers = config->layers;
+    own->heads = config->heads;
+    own->kv_heads = config->kv_heads;
+    own->width = config->width;
+    own->head_size = config->head_size;
+    own->qk_norm = config->qk_norm;
+    own->rotary_base = moe_float_as_written(config->rotary_base);
+    own->norm_epsilon = moe_float_as_written(config->norm_epsilon);
+    own->tied_embeddings = config->tied_embeddings;
+    own->experts = config->experts;
+    own->expert_width = config->expert_width;
+    own->top_k = config->top_k;
+    own->renormalise = config->renormalise ? MOE_RENORMALISE_ON : MOE_RENORMALISE_OFF;
+}
+
+/* Whether the user, or the config of a run that starts again, gave more than "auto". */
+static bool is_chosen(const moe_options *options, const moe_option *option)
+{
+    char text[MOE_OPTION_TEXT_BYTES];
+    moe_option_format(options, option, text);
+    return moe_options_source(options, option->name) != MOE_SOURCE_DEFAULT && strcmp(text, "auto") != 0;
+}
+
+static moe_status take_default(moe_options *options, const char *name, const char *text)
+{
+    const moe_option *option = moe_option_find(name);
+    return is_chosen(options, option)
+               ? MOE_OK
+               : moe_option_set(options, option, text, moe_options_source(options, name), NULL);
+}
+
+static moe_status take_option(moe_options *options, const moe_options *own, const char *name)
+{
+    const moe_option *option = moe_option_find(name);
+    char given[MOE_OPTION_TEXT_BYTES], needed[MOE_OPTION_TEXT_BYTES];
+    moe_option_format(options, option, given);
+    moe_option_format(own, option, needed);
+    const bool agrees = option->type == MOE_OPTION_REAL
+                            ? (float)strtod(given, NULL) == (float)strtod(needed, NULL)
+                            : strcmp(given, needed) == 0;
+    if (is_chosen(options, option) && !agrees)
+        return MOE_REFUSE(
+            "%s is %s, but it is %s in the model to start from, %s; leave it out, or give --%s=%s", name,
+            given, needed, options->init, name, needed);
+    return take_default(options, name, needed);
+}
+
+static moe_status take_shape(moe_options *options, moe_trained_facts *facts)
+{
+    state_shape(facts);
+    for (size_t row = 0; row < sizeof settled / sizeof *settled; row++)
+        if (!facts->is_dense || !settled[row].is_routing)
+            MOE_TRY(moe_options_locate(options, take_option(options, &facts->options, settled[row].name)));
+    /* Copies of one feed-forward compute what it did only if their weights sum to 1. */
+    if (facts->is_dense)
+        MOE_TRY(take_default(options, "renormalise", "on"));
+    char context[MOE_OPTION_TEXT_BYTES];
+    snprintf(context, sizeof context, "%d", moe_trained_usual_context(&facts->config, facts->is_folder));
+    return take_default(options, "context", context);
+}
+
+static moe_status anchor(moe_options *options)
+{
+    char *absolute = realpath(options->init, NULL);
+    if (!absolute)
+        return MOE_REFUSE("cannot find %s: %s; check --init", options->init, strerror(errno));
+    free(options->init);
+    options->init = absolute;
+    return MOE_OK;
+}
+
+/* --force would remove the very checkpoint that the new run rests on. */
+static bool lies_in_out(const moe_options *options)
+{
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s", (int)(strrchr(options->init, '/') - options->init),
+             options->init);
+    return moe_same_file(options->init, options->out) ||
+           (moe_same_file(folder, options->out) && !moe_folder_holds(options->init, "."));
+}
+
+moe_status moe_init_options(moe_options *options)
+{
+    moe_trained_facts facts;
+    moe_status status = moe_trained_peek(options->init, &facts);
+    if (status == MOE_OK)
+        status = take_shape(options, &facts);
+    moe_options_destroy(&facts.options);
+    MOE_TRY(status);
+    MOE_TRY(anchor(options));
+    if (lies_in_out(options))
+        return MOE_REFUSE(
+            "%s holds the model to start from; choose another --out, or go on with --resume alone",
+            options->out);
+    return MOE_OK;
+}
+
+moe_status moe_init_check_resumed(const moe_options *options, const char *stored_text)
+{
+    if (!moe_options_given(options, "init"))
+        return MOE_OK;
+    moe_options stored;
+    moe_options_init(&stored);
+    moe_status status = moe_options_read_text(&stored, stored_text, options->out, MOE_SOURCE_STORED);
+    if (status == MOE_OK && (!stored.init || (strcmp(stored.init, options->init) != 0 &&
+                                              !moe_same_file(stored.init, options->init))))
+        status = MOE_REFUSE("the run in %s did not start from %s, and --resume goes on from its checkpoint; "
+                            "leave out --init, or start a new run in another folder",
+                            options->out, options->init);
+    moe_options_destroy(&stored);
+    return status;
+}
+
+static moe_status check_data(const moe_options *options, const moe_trained *trained)
+{
+    if (options->trained_on == MOE_TRAINED_ON_TEXT && !trained->reads_text)
+        return MOE_REFUSE("the data is text, but %s reads tokens; give a .bin file made with its tokenizer",
+                          trained->name);
+    return MOE_OK;
+}
+
+moe_status moe_init_open(moe_session *session, moe_trained *trained)
+{
+    const moe_options *options = &session->options;
+    MOE_TRY(moe_trained_open(session, options->init, trained));
+    MOE_TRY(moe_session_agree(session, check_data(options, trained)));
+    if (trained->checkpoint || trained->folder.config.family->experts_key)
+        return MOE_OK;
+    moe_say(session, "Upcycling a dense model: each of %d experts starts as a copy of its feed-forward",
+            options->experts);
+    if (options->renormalise == MOE_RENORMALISE_OFF)
+        moe_say(session, "Warning: with --renormalise off, the run starts above the dense model's loss");
+    else if (options->top_k == 1 && options->experts > 1)
+        moe_say(session, "Warning: at top-1 a renormalised weight is always 1, so the routers learn only to "
+                         "balance; give --top-k 2, or --renormalise off");
+    return MOE_OK;
+}

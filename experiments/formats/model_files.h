@@ -1,0 +1,21 @@
+/* The files of a downloaded model, which may be missing, cut short or stand-ins for the real ones. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <jansson.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX]);
+bool moe_folder_holds(const char *folder, const char *name);
+
+/* Opens a file for reading, and refuses a Git LFS pointer. After a failure, `*file` is -1. */
+moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes);
+
+/* `path` is for messages. */
+moe_status moe_model_file_read(int file, const char *path, int64_t first_byte, void *data, size_t bytes);
+
+/* Reads a file that holds one JSON object. The caller gives up the reference. */
+moe_status moe_model_file_json(const char *folder, const char *name, json_t **object);
