@@ -20,10 +20,12 @@ void moe_options_destroy(moe_options *options)
     for (int row = 0; row < moe_option_count; row++) {
         const moe_option *option = &moe_option_table[row];
         void *field = (char *)options + option->offset;
-        if (option->type == MOE_OPTION_PATHS)
+        if (option->type == MOE_OPTION_PATHS) {
             moe_strings_clear(field);
-        else if (option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH)
+        } else if (option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH) {
             free(*(char **)field);
+            *(char **)field = NULL; /* rows may share a field */
+        }
         free(options->origins[row].place);
     }
     moe_strings_clear(&options->arguments);

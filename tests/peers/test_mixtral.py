@@ -1,4 +1,4 @@
-"""The loss and every gradient on the CPU, against transformers' Mixtral on the same weights."""
+"""The loss and every gradient on the CPU, against transformers' Mixtral, OLMoE and Qwen3-MoE on the same weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from tests.experiments.model.driver import GENERATION, Case, Launch, Launcher, Tensors, assert_close
+from tests.experiments.model.driver import GENERATION, QK_NORM_HEAD, QK_NORM_PROJECTION, Case, Launch, Launcher, Tensors, assert_close
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -25,6 +25,8 @@ CASES = {
         layers=3, width=30, heads=3, kv_heads=1, context=131, experts=7, expert_width=77, top_k=3, batch=4
     ),
     "accumulation": Case(batch=8, pass_sequences=3, balance_loss=1),
+    "qwen3": Case(qk_norm=QK_NORM_HEAD, heads=4, kv_heads=2, head_size=24, pass_sequences=3),
+    "olmoe": Case(qk_norm=QK_NORM_PROJECTION, heads=4, kv_heads=2, batch=2),
     "preset_cpu": Case(
         layers=4, width=128, heads=4, kv_heads=4, experts=4, expert_width=256, context=64, vocab=256, batch=12
     ),
@@ -48,13 +50,22 @@ def parameters_by_our_names(model: Any) -> dict[str, list[Any]]:
             "up": [layer.mlp.experts.gate_up_proj],
             "down": [layer.mlp.experts.down_proj],
         }
+        if hasattr(attention, "q_norm"):
+            block |= {"query_norm": [attention.q_norm.weight], "key_norm": [attention.k_norm.weight]}
         names |= {f"layers.{index}.{name}": parts for name, parts in block.items()}
     assert sum(map(len, names.values())) == len(list(model.parameters()))
     return names
 
 
 def mixtral(case: Case, weights: Tensors) -> Any:
-    config = transformers.MixtralConfig(
+    family = {0: "mixtral", QK_NORM_HEAD: "qwen3_moe", QK_NORM_PROJECTION: "olmoe"}[case.qk_norm]
+    config = transformers.AutoConfig.for_model(
+        family,
+        head_dim=case.head_size or case.width // case.heads,
+        moe_intermediate_size=case.expert_width,
+        norm_topk_prob=True,
+        pad_token_id=None,
+        eos_token_id=None,
         vocab_size=case.vocab,
         hidden_size=case.width,
         intermediate_size=case.expert_width,
@@ -70,7 +81,7 @@ def mixtral(case: Case, weights: Tensors) -> Any:
         attn_implementation="eager",
         experts_implementation="eager",
     )
-    model = transformers.MixtralForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parts in parameters_by_our_names(model).items():
             pieces = torch.from_numpy(weights[name]).split([len(part) for part in parts])

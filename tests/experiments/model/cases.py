@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.experiments.model.driver import EVALUATION, GENERATION, Array, Case, Tensors
+from tests.experiments.model.driver import EVALUATION, GENERATION, QK_NORM_HEAD, QK_NORM_PROJECTION, Array, Case, Tensors
 
 STARVED_EXPERT = 3
 
@@ -65,6 +65,8 @@ AGREEING = {
     "groups_of_two_with_accumulation": replace(ACCUMULATION, expert_ranks=2),
     "groups_of_two_to_last_rank": replace(TO_LAST_RANK, expert_ranks=2),
     "groups_of_one": Case(expert_ranks=1),
+    "norms_of_wide_heads": Case(qk_norm=QK_NORM_HEAD, head_size=64, kv_heads=1, batch=5),
+    "norms_of_projections_with_accumulation": replace(ACCUMULATION, qk_norm=QK_NORM_PROJECTION),
 }
 
 # With every expert chosen, bf16's rounding cannot change the routing.

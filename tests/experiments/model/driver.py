@@ -15,6 +15,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 TRAINING, EVALUATION, GENERATION = range(3)
+QK_NORM_HEAD, QK_NORM_PROJECTION = 1, 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Case:
     expert_width: int = 72
     top_k: int = 2
     tied_embeddings: bool = False
+    head_size: int = 0  # 0 for width / heads
+    qk_norm: int = 0
 
     use: int = TRAINING
     batch: int = 8
@@ -60,7 +63,7 @@ class Case:
         return -(-(self.pass_sequences or self.batch) // ranks)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        width, head_size = self.width, self.width // self.heads
+        width, head_size = self.width, self.head_size or self.width // self.heads
         shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, width), "final_norm": (width,)}
         if not self.tied_embeddings:
             shapes["head"] = (self.vocab, width)
@@ -68,12 +71,15 @@ class Case:
             block: dict[str, tuple[int, ...]] = {
                 "attention_norm": (width,),
                 "qkv": ((self.heads + 2 * self.kv_heads) * head_size, width),
-                "attention_out": (width, width),
+                "attention_out": (width, self.heads * head_size),
                 "experts_norm": (width,),
                 "router": (self.experts, width),
                 "up": (self.experts, 2 * self.expert_width, width),
                 "down": (self.experts, width, self.expert_width),
             }
+            for name, heads in {"query_norm": self.heads, "key_norm": self.kv_heads}.items():
+                if self.qk_norm:
+                    block[name] = (head_size * (heads if self.qk_norm == QK_NORM_PROJECTION else 1),)
             shapes |= {f"layers.{layer}.{name}": shape for name, shape in block.items()}
         return shapes
 

@@ -278,6 +278,8 @@ static moe_status run_model(job *j)
                                    .vocab = integer(j, "vocab"),
                                    .heads = integer(j, "heads"),
                                    .kv_heads = integer(j, "kv_heads"),
+                                   .head_size = integer(j, "head_size"),
+                                   .qk_norm = integer(j, "qk_norm"),
                                    .experts = integer(j, "experts"),
                                    .expert_width = integer(j, "expert_width"),
                                    .top_k = integer(j, "top_k"),

@@ -1,0 +1,163 @@
+"""Hugging Face folders as MODEL: what is read, and what is refused. tests/peers compares with transformers."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from tests.end_to_end.command import Moerig
+from tests.end_to_end.model_folders import edit_json, edit_tensors, read_file, read_tensors, stored, write_file
+
+EVAL = "eval model --ranks 1 --data ids.bin"
+EMBEDDING = "model.embed_tokens.weight"
+EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def model(moerig: Moerig, token_run: Path) -> Path:
+    (300 + np.arange(200) % 40).astype("<u2").tofile(moerig.folder / "ids.bin")
+    moerig.output("export --out model", token_run)
+    return moerig.folder / "model"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_folder_has_the_loss_and_the_text_of_its_run(moerig: Moerig, token_run: Path, model: Path, ranks: int) -> None:
+    moerig.output("export model --out shards --shard-size 50KB")
+    assert len(list((moerig.folder / "shards").glob("model-*-of-*.safetensors"))) > 3
+    expected = moerig.json(f"eval {token_run} --ranks {ranks} --data ids.bin")
+    assert moerig.json(f"eval shards --ranks {ranks} --data ids.bin") == expected
+    made = moerig.json(f"generate shards --ranks {ranks} --prompt 337,338 --tokens 4 --temperature 0")
+    assert made["ids"] == [339, 300, 301, 302]
+
+
+def test_a_long_context_is_not_the_default(moerig: Moerig, model: Path) -> None:
+    edit_json(model / "config.json", {"max_position_embeddings": 1 << 20})
+    assert moerig.json(EVAL)["context"] == 2048
+    assert moerig.json("generate model --prompt 338 --tokens 2 --temperature 0")["ids"] == [339, 300]
+
+
+def test_settings_that_change_nothing_are_accepted(moerig: Moerig, model: Path) -> None:
+    expected = moerig.json(EVAL)
+    off = {"sliding_window": 16, "rope_scaling": {"type": "default"}, "attention_dropout": 0.0, "use_cache": False}
+    edit_json(model / "config.json", off)
+    edit_tensors(model, {"model.layers.0.self_attn.rotary_emb.inv_freq": stored(np.ones(16, np.float32))})
+    assert moerig.json(EVAL) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", "deepseek_v3"),
+        ("architectures", ["MixtralForSequenceClassification"]),
+        ("sliding_window", 8),
+        ("use_sliding_window", True),
+        ("layer_types", ["full_attention", "sliding_attention"]),
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
+        ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
+        ("attention_bias", True),
+        ("clip_qkv", 8.0),
+        ("mlp_only_layers", [0]),
+        ("decoder_sparse_step", 2),
+        ("norm_topk_prob", False),
+        ("hidden_act", "gelu"),
+        ("router_jitter_noise", 0.01),
+        ("quantization_config", {"quant_method": "fp8"}),
+        ("auto_map", {"AutoModel": "modeling.Model"}),
+        ("logit_softcapping", 30),
+        ("num_experts", 5),
+        ("hidden_size", "64"),
+        ("num_hidden_layers", None),
+        ("vocab_size", 1 << 40),
+        ("rms_norm_eps", 0),
+        ("tie_word_embeddings", "no"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(moerig: Moerig, model: Path, key: str, value: Any) -> None:
+    edit_json(model / "config.json", {key: value})
+    message = moerig.refusal(EVAL)
+    assert f"{key} is " in message
+    assert "model/config.json: " in message
+
+
+def edit_header(path: Path, name: str, changes: dict[str, Any]) -> None:
+    header, data = read_file(path)
+    header[name] |= changes
+    write_file(path, header, data)
+
+
+def put_pipe(path: Path) -> None:
+    path.unlink()
+    os.mkfifo(path)
+
+
+Damage = Callable[[Path], object]
+DAMAGE: dict[str, Damage] = {
+    "cut short: its": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "cut short within its header": lambda path: os.truncate(path, 100),
+    "is cut short;": lambda path: os.truncate(path, 0),
+    "2 bytes follow the last tensor": lambda path: os.truncate(path, path.stat().st_size + 2),
+    "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n"),
+    "not a safetensors file": lambda path: path.write_text("<!DOCTYPE html><html></html>"),
+    "damaged header": lambda path: path.write_bytes(path.read_bytes().replace(b'"shape"', b"'shape'", 1)),
+    "is not a file": put_pipe,
+    "holds neither": lambda path: path.rename(path.with_name("pytorch_model.bin")),
+    f"{EXPERT} has dtype F8_E4M3": lambda path: edit_header(path, EXPERT, {"dtype": "F8_E4M3"}),
+    f"{EXPERT} is given 8192 bytes": lambda path: edit_header(path, EXPERT, {"dtype": "F16"}),
+    f"{EXPERT} has no valid shape": lambda path: edit_header(path, EXPERT, {"shape": [1 << 62, 1 << 62]}),
+    "overlaps another tensor": lambda path: edit_header(path, EXPERT, {"data_offsets": [4, 8196]}),
+    f"{EXPERT} has the shape [32, 64], but config.json calls for [64, 32]": lambda path: edit_header(
+        path, EXPERT, {"shape": [32, 64]}
+    ),
+    f"lacks the tensor {EXPERT}": lambda path: edit_tensors(path.parent, {EXPERT: None}),
+    "holds the tensor lm_head.bias": lambda path: edit_tensors(
+        path.parent, {"lm_head.bias": stored(np.ones(3, np.float32))}
+    ),
+    "lm_head.weight differs": lambda path: edit_json(path.with_name("config.json"), {"tie_word_embeddings": True}),
+    "config.json:1: this is not JSON": lambda path: path.with_name("config.json").write_text("{"),
+    "cannot open model/config.json": lambda path: path.with_name("config.json").unlink(),
+    "only 4 experts": lambda path: edit_json(path.with_name("config.json"), {"num_experts_per_tok": 5}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_folder_is_refused(moerig: Moerig, model: Path, message: str) -> None:
+    DAMAGE[message](model / "model.safetensors")
+    assert message in moerig.refusal(EVAL)
+
+
+def test_shards_must_agree_with_their_index(moerig: Moerig, model: Path) -> None:
+    moerig.output("export model --out shards --shard-size 300KB")
+    shutil.rmtree(model)
+    (moerig.folder / "shards").rename(model)
+    first, second, *_ = sorted(model.glob("*.safetensors"))
+    for shard, message in [(second.name, f"puts {EMBEDDING} in"), (f"../model/{first.name}", "names no file")]:
+        edit_json(model / INDEX, {"weight_map": {EMBEDDING: shard}})
+        assert message in moerig.refusal(EVAL)
+    edit_json(model / INDEX, {"weight_map": {EMBEDDING: first.name, EXPERT: second.name}})
+    shutil.copy(first, second)
+    assert "is in both" in moerig.refusal(EVAL)
+    second.unlink()
+    assert f"cannot open model/{second.name}" in moerig.refusal(EVAL)
+
+
+def test_a_fault_in_one_ranks_expert_stops_all_with_one_message(moerig: Moerig, model: Path) -> None:
+    edit_tensors(model, {EXPERT: stored(np.full((64, 32), np.nan, np.float32))})
+    assert f"{EXPERT} holds a value that is not finite" in moerig.refusal("eval model --ranks 3 --data ids.bin")
+
+
+def test_a_tied_head_may_be_stored_as_a_copy(moerig: Moerig, model: Path) -> None:
+    edit_tensors(model, {"lm_head.weight": read_tensors(model)[EMBEDDING]})
+    untied = moerig.json(EVAL)
+    edit_json(model / "config.json", {"tie_word_embeddings": True})
+    assert moerig.json(EVAL) == untied
+
+
+def test_a_name_on_the_hub_is_told_from_a_folder(moerig: Moerig) -> None:
+    assert "hf download allenai/OLMoE-1B-7B-0924" in moerig.refusal("generate allenai/OLMoE-1B-7B-0924")
