@@ -1,0 +1,69 @@
+/* What an open tokenizer holds, and the way from ids back to text. */
+#include "experiments/formats/tokenizer_parts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *moe_tokenizer_json(const moe_tokenizer *tokenizer)
+{
+    return tokenizer->json;
+}
+
+int moe_tokenizer_vocab(const moe_tokenizer *tokenizer)
+{
+    return tokenizer->vocab;
+}
+
+const moe_added_token *moe_tokenizer_added(const moe_tokenizer *tokenizer, int *count)
+{
+    *count = tokenizer->added_count;
+    return tokenizer->added;
+}
+
+static int32_t find_added(const moe_tokenizer *tokenizer, const char *text)
+{
+    for (int i = 0; i < tokenizer->added_count; i++)
+        if (strcmp(tokenizer->added[i].text, text) == 0)
+            return tokenizer->added[i].id;
+    return -1;
+}
+
+int32_t moe_tokenizer_find(const moe_tokenizer *tokenizer, const char *text)
+{
+    const size_t bytes = strlen(text);
+    int32_t found = find_added(tokenizer, text);
+    for (int32_t id = 0; found < 0 && bytes > 0 && id < tokenizer->vocab; id++)
+        if (tokenizer->tokens[id].bytes == bytes && memcmp(tokenizer->tokens[id].text, text, bytes) == 0)
+            found = id;
+    return found;
+}
+
+int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer)
+{
+    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
+    int32_t id = -1;
+    for (size_t i = 0; id < 0 && i < sizeof names / sizeof *names; i++)
+        id = find_added(tokenizer, names[i]);
+    return id;
+}
+
+const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size_t *bytes)
+{
+    const bool exists = id >= 0 && id < tokenizer->vocab && tokenizer->tokens[id].text;
+    *bytes = exists ? tokenizer->tokens[id].bytes : 0;
+    return exists ? tokenizer->tokens[id].text : "";
+}
+
+moe_status moe_tokenizer_decode(const moe_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
+                                size_t *bytes)
+{
+    FILE *out = open_memstream(text, bytes);
+    if (!out)
+        return MOE_FAIL("out of memory");
+    for (size_t i = 0; i < count; i++) {
+        size_t length = 0;
+        const char *token = moe_tokenizer_token(tokenizer, ids[i], &length);
+        fwrite(token, 1, length, out);
+    }
+    return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
+}

@@ -1,0 +1,76 @@
+/* A byte-level BPE tokenizer, from the tokenizer.json of Hugging Face: see docs/data.md. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Its name in a run's folder, as in a Hugging Face one. */
+#define MOE_TOKENIZER_NAME "tokenizer.json"
+
+/* It never changes once open, so threads may share it. */
+typedef struct moe_tokenizer moe_tokenizer;
+
+/* From a file or the folder that holds one, or from JSON text, for which `name` stands in errors. What is not
+ * implemented is refused by name. A failure gives NULL, and closing NULL does nothing. */
+moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer);
+moe_status moe_tokenizer_read(const char *json, const char *name, moe_tokenizer **tokenizer);
+void moe_tokenizer_close(moe_tokenizer *tokenizer);
+
+/* The text that it was read from, unchanged. */
+const char *moe_tokenizer_json(const moe_tokenizer *tokenizer);
+
+/* One more than its largest id. */
+int moe_tokenizer_vocab(const moe_tokenizer *tokenizer);
+
+/* A token that is matched whole, before the text is split into words. */
+typedef struct {
+    char *text;
+    size_t bytes;
+    int32_t id;
+    bool is_special;
+    bool is_normalised; /* matched after the normaliser, not before */
+} moe_added_token;
+
+/* The longest come first. */
+const moe_added_token *moe_tokenizer_added(const moe_tokenizer *tokenizer, int *count);
+
+/* The id of the one token that stands for `text`, or -1. */
+int32_t moe_tokenizer_find(const moe_tokenizer *tokenizer, const char *text);
+
+/* The id of <|endoftext|>, or of an added token with another usual name for it, or -1. */
+int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer);
+
+/* The bytes of a token, which may be part of a character. An id that has no token has none. */
+const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size_t *bytes);
+
+/* The bytes of all the tokens, special ones too, and a zero after them. The caller frees the text. */
+moe_status moe_tokenizer_decode(const moe_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
+                                size_t *bytes);
+
+/* All zero is empty. The caller frees `items`. */
+typedef struct {
+    int32_t *items;
+    size_t count, capacity;
+    size_t dropped_bytes; /* of the text, for which the vocabulary has no token */
+} moe_ids;
+
+moe_status moe_ids_add(moe_ids *ids, const int32_t *items, size_t count);
+
+/* Adds the ids of `text`, which may be any bytes: a run of those that are not UTF-8 is a word of its own. */
+moe_status moe_tokenizer_encode(const moe_tokenizer *tokenizer, const char *text, size_t bytes, moe_ids *ids);
+
+/* The same for many texts, on one thread: an encoder remembers the words that it has met. */
+typedef struct moe_encoder moe_encoder;
+
+/* moe_encoder_destroy follows it, even after a failure. */
+moe_status moe_encoder_create(const moe_tokenizer *tokenizer, moe_encoder **encoder);
+void moe_encoder_destroy(moe_encoder *encoder);
+moe_status moe_encode(moe_encoder *encoder, const char *text, size_t bytes, moe_ids *ids);
+
+/* Finds the last place after `least` where the start of a longer text can be cut, so that the two parts have
+ * the ids of the whole. Gives 0 if there is none. */
+moe_status moe_encoder_find_cut(moe_encoder *encoder, const char *text, size_t bytes, size_t least,
+                                size_t *cut);

@@ -1,0 +1,273 @@
+/* Reads a tokenizer.json: its vocabulary, merges and added tokens. */
+#include "experiments/formats/tokenizer_parts.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+#include <utf8proc.h>
+
+enum { LARGEST_ID = (1 << 24) - 1, LARGEST_FILE_BYTES = 1 << 28, ALPHABET_END = 256 + 68 };
+
+#define DAMAGED "; the file is damaged, so fetch it again"
+
+/* The file spells a printable byte of Latin-1 as itself, and the other 68, in order, from U+0100 on. */
+static void make_alphabet(int bytes[ALPHABET_END])
+{
+    int spare = 256;
+    for (int byte = 0; byte < 256; byte++) {
+        const bool is_printable = (byte > ' ' && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+        bytes[byte] = is_printable ? byte : -1;
+        if (!is_printable)
+            bytes[spare++] = byte;
+    }
+}
+
+/* Whether all of `spelling` is in the alphabet. If so, `token` has its bytes. */
+static bool unspell(const char *spelling, const int alphabet[ALPHABET_END], moe_token_bytes *token)
+{
+    for (const char *at = spelling; *at;) {
+        utf8proc_int32_t code = 0;
+        at += utf8proc_iterate((const utf8proc_uint8_t *)at, -1, &code);
+        if (code < 0 || code >= ALPHABET_END || alphabet[code] < 0)
+            return false;
+        token->text[token->bytes++] = (char)alphabet[code];
+    }
+    return true;
+}
+
+static moe_status set_token(moe_token_bytes *token, const char *text)
+{
+    free(token->text);
+    *token = (moe_token_bytes){.text = strdup(text), .bytes = strlen(text)};
+    return token->text ? MOE_OK : MOE_FAIL("out of memory");
+}
+
+static moe_status count_id(moe_tokenizer *tokenizer, const char *token, const json_t *id)
+{
+    if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) > LARGEST_ID)
+        return MOE_REFUSE("the token '%.60s' has no id from 0 to %d" DAMAGED, token, LARGEST_ID);
+    tokenizer->vocab = MAX(tokenizer->vocab, (int)json_integer_value(id) + 1);
+    return MOE_OK;
+}
+
+static moe_status count_ids(moe_tokenizer *tokenizer, json_t *vocab, const json_t *added)
+{
+    for (void *at = json_object_iter(vocab); at; at = json_object_iter_next(vocab, at))
+        MOE_TRY(count_id(tokenizer, json_object_iter_key(at), json_object_iter_value(at)));
+    if (tokenizer->vocab == 0)
+        return MOE_REFUSE("its model has no vocab" DAMAGED);
+    for (size_t i = 0; i < json_array_size(added); i++) {
+        const json_t *token = json_array_get(added, i), *content = json_object_get(token, "content");
+        if (json_string_length(content) == 0)
+            return MOE_REFUSE("added token %zu has no content" DAMAGED, i);
+        MOE_TRY(count_id(tokenizer, json_string_value(content), json_object_get(token, "id")));
+    }
+    tokenizer->tokens = calloc((size_t)tokenizer->vocab, sizeof *tokenizer->tokens);
+    return tokenizer->tokens ? MOE_OK : MOE_FAIL("out of memory");
+}
+
+static moe_status read_vocab(moe_tokenizer *tokenizer, json_t *vocab)
+{
+    int alphabet[ALPHABET_END];
+    make_alphabet(alphabet);
+    memset(tokenizer->bpe.byte_ids, -1, sizeof tokenizer->bpe.byte_ids);
+    for (void *at = json_object_iter(vocab); at; at = json_object_iter_next(vocab, at)) {
+        const char *spelling = json_object_iter_key(at);
+        const int32_t id = (int32_t)json_integer_value(json_object_iter_value(at));
+        moe_token_bytes *token = &tokenizer->tokens[id];
+        if (token->text)
+            return MOE_REFUSE("two tokens have the id %d" DAMAGED, id);
+        MOE_TRY(set_token(token, spelling));
+        token->bytes = 0;
+        if (!unspell(spelling, alphabet, token))
+            MOE_TRY(set_token(token, spelling));
+        else if (token->bytes == 1)
+            tokenizer->bpe.byte_ids[(unsigned char)token->text[0]] = id;
+    }
+    return MOE_OK;
+}
+
+/* Without an unk_token, a byte that has no token is left out. */
+static moe_status check_bytes(const moe_tokenizer *tokenizer, const json_t *model)
+{
+    for (int byte = 0; byte < 256; byte++)
+        if (tokenizer->bpe.byte_ids[byte] < 0 && json_is_string(json_object_get(model, "unk_token")))
+            return MOE_REFUSE("byte %d has no token, and the unk_token that would stand for it is not "
+                              "implemented; set that to null in the file, to leave such bytes out",
+                              byte);
+    return MOE_OK;
+}
+
+static int32_t id_of(const json_t *vocab, const char *spelling)
+{
+    const json_t *id = json_object_get(vocab, spelling);
+    return id ? (int32_t)json_integer_value(id) : -1;
+}
+
+/* A merge is "left right", or ["left", "right"]. */
+static moe_status read_merge(moe_bpe *bpe, const json_t *vocab, const json_t *merge)
+{
+    const bool is_pair = json_array_size(merge) == 2;
+    const char *left = json_string_value(is_pair ? json_array_get(merge, 0) : merge);
+    const char *right = json_string_value(json_array_get(merge, 1));
+    if (!left || (is_pair ? !right : !strchr(left, ' ')))
+        return MOE_REFUSE("merge %d is not a pair of tokens" DAMAGED, bpe->ranks + 1);
+    const size_t left_bytes = is_pair ? strlen(left) : strcspn(left, " ");
+    right = is_pair ? right : left + left_bytes + 1;
+    char *both = NULL;
+    if (asprintf(&both, "%.*s%s", (int)left_bytes, left, right) < 0)
+        return MOE_FAIL("out of memory");
+    const int32_t id = id_of(vocab, both), right_id = id_of(vocab, right);
+    both[left_bytes] = '\0';
+    const int32_t left_id = id_of(vocab, both);
+    free(both);
+    if (id < 0 || left_id < 0 || right_id < 0)
+        return MOE_REFUSE("merge %d needs a token that is not in the vocab" DAMAGED, bpe->ranks + 1);
+    moe_bpe_add_merge(bpe, left_id, right_id, id);
+    return MOE_OK;
+}
+
+static moe_status read_merges(moe_bpe *bpe, const json_t *vocab, const json_t *merges)
+{
+    if (!json_is_array(merges))
+        return MOE_REFUSE("its model has no merges" DAMAGED);
+    MOE_TRY(moe_bpe_reserve(bpe, json_array_size(merges)));
+    for (size_t i = 0; i < json_array_size(merges); i++)
+        MOE_TRY(read_merge(bpe, vocab, json_array_get(merges, i)));
+    return MOE_OK;
+}
+
+static moe_status read_added_token(moe_tokenizer *tokenizer, const json_t *entry)
+{
+    const char *content = json_string_value(json_object_get(entry, "content"));
+    moe_added_token *token = &tokenizer->added[tokenizer->added_count++];
+    *token = (moe_added_token){.bytes = strlen(content),
+                               .id = (int32_t)json_integer_value(json_object_get(entry, "id")),
+                               .is_special = json_is_true(json_object_get(entry, "special")),
+                               .is_normalised = json_is_true(json_object_get(entry, "normalized"))};
+    if (token->is_normalised && tokenizer->uses_nfc)
+        MOE_TRY(moe_normalise(content, strlen(content), &token->text, &token->bytes));
+    else if (!(token->text = strdup(content)))
+        return MOE_FAIL("out of memory");
+    bool *seconds = tokenizer->begins_added[token->is_normalised][(unsigned char)token->text[0]];
+    for (int byte = 0; byte < 256; byte++)
+        seconds[byte] |= token->bytes == 1 || byte == (unsigned char)token->text[1];
+    return set_token(&tokenizer->tokens[token->id], content);
+}
+
+static int longest_first(const void *a, const void *b)
+{
+    const moe_added_token *first = a, *second = b;
+    return first->bytes == second->bytes ? first->id - second->id : first->bytes > second->bytes ? -1 : 1;
+}
+
+static moe_status read_added_tokens(moe_tokenizer *tokenizer, const json_t *added)
+{
+    tokenizer->added = calloc(json_array_size(added) + 1, sizeof *tokenizer->added);
+    if (!tokenizer->added)
+        return MOE_FAIL("out of memory");
+    for (size_t i = 0; i < json_array_size(added); i++)
+        MOE_TRY(read_added_token(tokenizer, json_array_get(added, i)));
+    qsort(tokenizer->added, (size_t)tokenizer->added_count, sizeof *tokenizer->added, longest_first);
+    return MOE_OK;
+}
+
+static moe_status read_root(moe_tokenizer *tokenizer, const json_t *root)
+{
+    const json_t *model = json_object_get(root, "model"), *added = json_object_get(root, "added_tokens");
+    json_t *vocab = json_object_get(model, "vocab");
+    if (!json_is_object(model))
+        return MOE_REFUSE("it describes no tokenizer; give the file that is named " MOE_TOKENIZER_NAME);
+    MOE_TRY(moe_tokenizer_read_rules(tokenizer, root));
+    MOE_TRY(count_ids(tokenizer, vocab, added));
+    MOE_TRY(read_vocab(tokenizer, vocab));
+    MOE_TRY(check_bytes(tokenizer, model));
+    MOE_TRY(read_merges(&tokenizer->bpe, vocab, json_object_get(model, "merges")));
+    return read_added_tokens(tokenizer, added);
+}
+
+static moe_status parse(moe_tokenizer *tokenizer)
+{
+    static const char pointer[] = "version https://git-lfs";
+    if (strncmp(tokenizer->json, pointer, strlen(pointer)) == 0)
+        return MOE_REFUSE("it is a Git LFS pointer, not the tokenizer; fetch it with 'git lfs pull'");
+    if (tokenizer->json[strspn(tokenizer->json, " \t\r\n")] != '{')
+        return moe_refuse_tokenizer("a tokenizer that is not JSON,",
+                                    "such as SentencePiece's or tiktoken's,");
+    json_error_t error;
+    json_t *root = json_loads(tokenizer->json, 0, &error);
+    if (!root)
+        return MOE_REFUSE("line %d is not JSON (%s)" DAMAGED, error.line, error.text);
+    const moe_status status = read_root(tokenizer, root);
+    json_decref(root);
+    return status;
+}
+
+moe_status moe_tokenizer_read(const char *json, const char *name, moe_tokenizer **tokenizer)
+{
+    moe_tokenizer *opened = calloc(1, sizeof *opened);
+    if (opened)
+        opened->json = strdup(json);
+    const moe_status status = opened && opened->json ? parse(opened) : MOE_FAIL("out of memory");
+    if (status != MOE_OK) {
+        moe_set_error("%s: %s", name, moe_error_message());
+        moe_tokenizer_close(opened);
+        opened = NULL;
+    }
+    *tokenizer = opened;
+    return status;
+}
+
+static moe_status read_file(const char *path, char **text)
+{
+    struct stat facts;
+    const bool exists = stat(path, &facts) == 0;
+    if (exists && (!S_ISREG(facts.st_mode) || facts.st_size == 0 || facts.st_size > LARGEST_FILE_BYTES))
+        return MOE_REFUSE("%s is empty, too large or not a file; give a model's " MOE_TOKENIZER_NAME, path);
+    FILE *file = exists ? fopen(path, "re") : NULL;
+    if (!file)
+        return MOE_REFUSE("cannot open the tokenizer %s: %s; give the path of a " MOE_TOKENIZER_NAME, path,
+                          strerror(errno));
+    *text = calloc((size_t)facts.st_size + 1, 1);
+    const bool is_read = *text && fread(*text, (size_t)facts.st_size, 1, file) == 1;
+    fclose(file);
+    return is_read ? MOE_OK : MOE_FAIL("cannot read %s: %s", path, strerror(errno));
+}
+
+moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer)
+{
+    struct stat facts;
+    char inside[PATH_MAX];
+    if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)) {
+        snprintf(inside, sizeof inside, "%s/" MOE_TOKENIZER_NAME, path);
+        path = inside;
+    }
+    *tokenizer = NULL;
+    char *text = NULL;
+    moe_status status = read_file(path, &text);
+    if (status == MOE_OK)
+        status = moe_tokenizer_read(text, path, tokenizer);
+    free(text);
+    return status;
+}
+
+void moe_tokenizer_close(moe_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    for (int id = 0; tokenizer->tokens && id < tokenizer->vocab; id++)
+        free(tokenizer->tokens[id].text);
+    for (int i = 0; i < tokenizer->added_count; i++)
+        free(tokenizer->added[i].text);
+    for (int i = 0; i < tokenizer->pattern_count; i++)
+        pcre2_code_free(tokenizer->patterns[i]);
+    free(tokenizer->tokens);
+    free(tokenizer->added);
+    free(tokenizer->bpe.merges);
+    free(tokenizer->json);
+    free(tokenizer);
+}

@@ -1,0 +1,39 @@
+/* The inside of a tokenizer, for the files that read it and run it. */
+#pragma once
+
+#include "experiments/formats/bpe.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <jansson.h>
+#include <pcre2.h>
+
+enum { MOE_MOST_PATTERNS = 8 };
+
+typedef struct {
+    char *text;
+    size_t bytes;
+} moe_token_bytes;
+
+struct moe_tokenizer {
+    char *json;
+    int vocab;
+    moe_token_bytes *tokens; /* [vocab] */
+    moe_bpe bpe;
+
+    moe_added_token *added;
+    int added_count;
+    bool begins_added[2][256][256]; /* by is_normalised, and the first two bytes */
+
+    bool uses_nfc;
+    pcre2_code *patterns[MOE_MOST_PATTERNS]; /* each splits the pieces that the one before it made */
+    int pattern_count;
+};
+
+/* Checks all of a tokenizer.json but its tokens, and sets the normaliser and the patterns. */
+moe_status moe_tokenizer_read_rules(moe_tokenizer *tokenizer, const json_t *root);
+
+/* The NFC form of UTF-8 text. The caller frees it. */
+moe_status moe_normalise(const char *text, size_t bytes, char **normal, size_t *normal_bytes);
+
+/* Refuses "`part` `name`" as not implemented, and shows how to make a token file instead. */
+moe_status moe_refuse_tokenizer(const char *part, const char *name);
