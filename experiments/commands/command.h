@@ -37,6 +37,7 @@ typedef struct {
     moe_status (*run)(moe_session *session);
 } moe_command;
 
+extern const moe_command moe_tokenize_command;
 extern const moe_command moe_doctor_command;
 extern const moe_command moe_train_command, moe_eval_command, moe_generate_command, moe_bench_command;
 

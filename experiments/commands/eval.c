@@ -1,4 +1,5 @@
 /* moerig eval: a model's loss over all of some data, in consecutive windows. */
+#include "experiments/commands/tokenizing.h"
 #include "experiments/commands/trained.h"
 #include "experiments/training/evaluation.h"
 
@@ -7,15 +8,14 @@ static moe_status prepare(moe_options *options)
     return options->data.count > 0 ? MOE_OK : MOE_REFUSE("eval needs data to measure on; give --data FILE");
 }
 
-static moe_status open_data(const moe_options *options, const moe_trained *trained, moe_span *span)
+static moe_status check_data(const moe_trained *trained, moe_span *span)
 {
-    MOE_TRY(moe_corpus_open(&options->data, NULL, &span->corpus));
     const moe_corpus_facts *facts = moe_corpus_facts_of(span->corpus);
     span->tokens = facts->tokens;
     if (facts->is_text && !trained->reads_text)
         return MOE_REFUSE(
             "%s is text, but the model was trained on token files; give a .bin file made with the "
-            "same tokenizer",
+            "same tokenizer, or that tokenizer as --tokenizer",
             moe_corpus_name(span->corpus));
     if (span->tokens < 2)
         return MOE_REFUSE("%s is too short: its one token leaves nothing to predict; give more data",
@@ -47,7 +47,9 @@ static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span 
 {
     const moe_options *options = &session->options;
     MOE_TRY(moe_trained_open(session, trained));
-    MOE_TRY(moe_session_agree(session, open_data(options, trained, span)));
+    MOE_TRY(moe_session_agree(session, moe_corpus_open(&options->data, NULL, &span->corpus)));
+    MOE_TRY(moe_session_tokenize(session, trained->tokenizer, span->corpus));
+    MOE_TRY(moe_session_agree(session, check_data(trained, span)));
     moe_say_skipped(session, span->corpus);
     const int context = moe_options_given(options, "context") ? options->context : trained->config.context;
     if (context > trained->config.context)

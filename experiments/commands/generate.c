@@ -1,5 +1,6 @@
 /* moerig generate: samples a continuation, a token at a time. Rank 0 holds the sequence, and the other ranks
  * only serve their experts. */
+#include "experiments/commands/tokenizing.h"
 #include "experiments/commands/trained.h"
 
 #include <ctype.h>
@@ -28,18 +29,39 @@ static moe_status prepare(moe_options *options)
     return MOE_OK;
 }
 
-static moe_status read_prompt_ids(generation *work)
+static bool has_text(const generation *work)
 {
-    const char *at = work->prompt + strspn(work->prompt, ID_SEPARATORS);
+    return work->trained.reads_text || work->trained.tokenizer;
+}
+
+static moe_status read_prompt_ids(const char *prompt, moe_ids *ids)
+{
+    const char *at = prompt + strspn(prompt, ID_SEPARATORS);
     while (isdigit((unsigned char)*at)) {
         char *end = NULL;
         const long id = strtol(at, &end, 10);
-        work->tokens[work->count++] = (int32_t)MIN(id, INT32_MAX);
+        MOE_TRY(moe_ids_add(ids, &(int32_t){(int32_t)MIN(id, INT32_MAX)}, 1));
         at = end + strspn(end, ID_SEPARATORS);
     }
-    if (*at || work->count == 0)
-        return MOE_REFUSE("the model was trained on token files, so it reads and writes ids, not text; give "
-                          "ids from its tokenizer, such as --prompt \"464 3290\"");
+    if (*at || ids->count == 0)
+        return MOE_REFUSE(
+            "the model was trained on token files, or its " MOE_TOKENIZER_NAME " is missing, so it "
+            "reads and writes ids, not text; give --tokenizer FILE, or ids such as --prompt \"464 3290\"");
+    return MOE_OK;
+}
+
+static moe_status encode_prompt(const generation *work, moe_ids *ids)
+{
+    if (!has_text(work))
+        return read_prompt_ids(work->prompt, ids);
+    if (work->trained.tokenizer)
+        MOE_TRY(moe_tokenizer_encode(work->trained.tokenizer, work->prompt, strlen(work->prompt), ids));
+    else
+        for (const char *at = work->prompt; *at; at++)
+            MOE_TRY(moe_ids_add(ids, &(int32_t){(unsigned char)*at}, 1));
+    if (ids->count == 0)
+        return MOE_REFUSE("the tokenizer has no token for any byte of the prompt; change --prompt");
+    moe_say_dropped(work->session, (int64_t)ids->dropped_bytes);
     return MOE_OK;
 }
 
@@ -48,15 +70,17 @@ static moe_status read_prompt(generation *work)
     const moe_options *options = &work->session->options;
     const int vocab = work->trained.config.vocab;
     work->prompt = options->prompt && *options->prompt ? options->prompt : "\n";
-    work->tokens = calloc(strlen(work->prompt) + (size_t)options->tokens, sizeof *work->tokens);
+    moe_ids ids = {0};
+    const moe_status status = encode_prompt(work, &ids);
+    work->tokens = ids.items;
+    work->count = (int)ids.count;
+    MOE_TRY(status);
+    int32_t *tokens = realloc(work->tokens, (ids.count + (size_t)options->tokens) * sizeof *tokens);
+    if (tokens)
+        work->tokens = tokens;
     work->logits = calloc((size_t)vocab, sizeof *work->logits);
-    if (!work->tokens || !work->logits)
+    if (!tokens || !work->logits)
         return MOE_FAIL("out of memory for %d tokens; lower --tokens", options->tokens);
-    if (work->trained.reads_text)
-        for (const char *at = work->prompt; *at; at++)
-            work->tokens[work->count++] = (unsigned char)*at;
-    else
-        MOE_TRY(read_prompt_ids(work));
     work->prompt_count = work->count;
     for (int i = 0; i < work->count; i++)
         if (work->tokens[i] >= vocab)
@@ -108,7 +132,8 @@ static moe_status add_token(generation *work)
 {
     const moe_options *options = &work->session->options;
     const int vocab = work->trained.config.vocab;
-    const int choices = work->trained.reads_text ? MIN(vocab, MOE_BYTE_VOCAB) : vocab;
+    const int spelt = work->trained.tokenizer ? moe_tokenizer_vocab(work->trained.tokenizer) : MOE_BYTE_VOCAB;
+    const int choices = has_text(work) ? MIN(vocab, spelt) : vocab; /* the rest only pad the vocabulary */
     for (int id = 0; id < choices; id++)
         if (!isfinite(work->logits[id]))
             return MOE_FAIL("the model's logits are not finite, so its training diverged; use an earlier "
@@ -120,30 +145,60 @@ static moe_status add_token(generation *work)
     return MOE_OK;
 }
 
+/* The bytes of a token of a model that has text. `byte` is room for one. */
+static const char *spell(const generation *work, int32_t id, char *byte, size_t *bytes)
+{
+    if (work->trained.tokenizer)
+        return moe_tokenizer_token(work->trained.tokenizer, id, bytes);
+    *byte = (char)id;
+    *bytes = 1;
+    return byte;
+}
+
 /* A young model writes any byte, and a terminal would obey the control characters. */
-static moe_status print_tokens(const generation *work, int first)
+static void write_text(const generation *work, int first, FILE *out, bool is_terminal)
 {
     for (int i = first; i < work->count; i++) {
-        const int id = work->tokens[i];
-        if (!work->trained.reads_text)
-            printf("%s%d", i > 0 ? " " : "", id);
-        else
-            putchar(iscntrl(id) && id != '\n' && id != '\t' && isatty(STDOUT_FILENO) ? '?' : id);
+        char room = 0;
+        size_t bytes = 0;
+        const char *text = spell(work, work->tokens[i], &room, &bytes);
+        for (size_t at = 0; at < bytes; at++) {
+            const int byte = (unsigned char)text[at];
+            fputc(is_terminal && iscntrl(byte) && byte != '\n' && byte != '\t' ? '?' : byte, out);
+        }
     }
+}
+
+static moe_status print_tokens(const generation *work, int first)
+{
+    if (has_text(work))
+        write_text(work, first, stdout, isatty(STDOUT_FILENO));
+    else
+        for (int i = first; i < work->count; i++)
+            printf("%s%d", i > 0 ? " " : "", work->tokens[i]);
     return moe_flush_output();
+}
+
+static json_t *new_text_as_json(const generation *work)
+{
+    char *bytes = NULL;
+    size_t length = 0;
+    FILE *out = open_memstream(&bytes, &length);
+    if (!out)
+        return NULL;
+    write_text(work, work->prompt_count, out, false);
+    json_t *text = fclose(out) == 0 ? moe_json_text(bytes, length) : NULL;
+    free(bytes);
+    return text;
 }
 
 static moe_status print_json(const generation *work, double seconds)
 {
     const int count = work->count - work->prompt_count;
     json_t *ids = json_array();
-    char *bytes = calloc((size_t)count + 1, 1);
-    for (int i = 0; bytes && i < count; i++) {
+    for (int i = 0; i < count; i++)
         json_array_append_new(ids, json_integer(work->tokens[work->prompt_count + i]));
-        bytes[i] = (char)work->tokens[work->prompt_count + i];
-    }
-    json_t *text = bytes && work->trained.reads_text ? moe_json_text(bytes, (size_t)count) : json_null();
-    free(bytes);
+    json_t *text = has_text(work) ? new_text_as_json(work) : json_null();
     return moe_print_json(work->session,
                           json_pack("{so so so si so}", "prompt",
                                     moe_json_text(work->prompt, strlen(work->prompt)), "text", text, "ids",

@@ -15,7 +15,7 @@
 
 static const moe_command *const commands[] = {
     &moe_train_command,   &moe_eval_command,   &moe_generate_command, &moe_bench_command,
-    &moe_profile_command, &moe_doctor_command, &moe_predict_command};
+    &moe_profile_command, &moe_doctor_command, &moe_predict_command,  &moe_tokenize_command};
 
 enum { COMMANDS = sizeof commands / sizeof commands[0], MOST_DEFAULT_CPU_RANKS = 4 };
 

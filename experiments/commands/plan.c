@@ -1,5 +1,6 @@
 /* From a training run's options to its data, its model and its share of each rank. */
 #include "experiments/commands/command.h"
+#include "experiments/commands/tokenizing.h"
 #include "experiments/data/file_list.h"
 #include "experiments/training/trainer.h"
 #include "router/placement.h"
@@ -72,22 +73,56 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
                                    &plan->expert_ranks);
 }
 
+static moe_status check_vocab(const moe_options *options, const moe_tokenizer *tokenizer)
+{
+    if (!tokenizer || options->vocab == 0 || options->vocab >= moe_tokenizer_vocab(tokenizer))
+        return MOE_OK;
+    return MOE_REFUSE(
+        "vocab is %d, but the tokenizer has %d ids; %s", options->vocab, moe_tokenizer_vocab(tokenizer),
+        options->resume ? "a resumed run keeps it, so leave out --tokenizer" : "give --vocab auto");
+}
+
+/* A new run must not overwrite a tokenizer that it finds in its folder, and a resumed one prefers its own. */
+static moe_status tokenize_data(moe_session *session, moe_dataset *dataset)
+{
+    moe_options *options = &session->options;
+    const char *fix = options->resume ? "a resumed run keeps its own, so leave out --tokenizer"
+                                      : "overwrite that with --force, or choose another --out";
+    if (options->tokenizer)
+        MOE_TRY(moe_session_open_tokenizer(session, options->force ? NULL : options->out, fix,
+                                           &dataset->tokenizer));
+    MOE_TRY(
+        moe_session_agree(session, moe_options_locate(options, check_vocab(options, dataset->tokenizer))));
+    if (dataset->held_out.corpus)
+        MOE_TRY(moe_session_tokenize(session, dataset->tokenizer, dataset->held_out.corpus));
+    return moe_session_tokenize(session, dataset->tokenizer, dataset->training.corpus);
+}
+
+static moe_status open_data(moe_session *session, moe_dataset *dataset)
+{
+    const moe_options *options = &session->options;
+    const moe_dataset_options data = {.data = &options->data,
+                                      .val_data = &options->val_data,
+                                      .context = options->context,
+                                      .batch = options->batch,
+                                      .vocab = options->vocab,
+                                      .eval_tokens = options->eval_tokens,
+                                      .seed = (uint64_t)options->seed};
+    MOE_TRY(moe_session_agree(session, moe_dataset_open_files(dataset, &data)));
+    MOE_TRY(tokenize_data(session, dataset));
+    return moe_session_agree(session, moe_dataset_split(dataset, &data));
+}
+
 static moe_status make_plan(moe_session *session, moe_training_plan *plan)
 {
     moe_options *options = &session->options;
-    MOE_TRY(moe_options_locate(options, check_options(session, plan)));
-    MOE_TRY(moe_dataset_open(&plan->dataset, &(moe_dataset_options){.data = &options->data,
-                                                                    .val_data = &options->val_data,
-                                                                    .context = options->context,
-                                                                    .batch = options->batch,
-                                                                    .vocab = options->vocab,
-                                                                    .eval_tokens = options->eval_tokens,
-                                                                    .seed = (uint64_t)options->seed}));
     const bool is_text = moe_corpus_facts_of(plan->dataset.training.corpus)->is_text;
     options->trained_on = is_text ? MOE_TRAINED_ON_TEXT : MOE_TRAINED_ON_TOKENS;
     options->vocab = plan->dataset.vocab;
     MOE_TRY(moe_anchor_paths(&options->data));
     MOE_TRY(moe_anchor_paths(&options->val_data));
+    MOE_TRY(
+        moe_anchor_paths(&(moe_strings){.items = &options->tokenizer, .count = options->tokenizer != NULL}));
 
     plan->model.use = MOE_USE_TRAINING;
     plan->model.spare_bytes = MOE_SPARE_BYTES;
@@ -112,6 +147,8 @@ moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)
 {
     const bool vocab_is_auto = session->options.vocab == 0;
     *plan = (moe_training_plan){0};
+    MOE_TRY(moe_session_agree(session, moe_options_locate(&session->options, check_options(session, plan))));
+    MOE_TRY(open_data(session, &plan->dataset));
     MOE_TRY(moe_session_agree(session, make_plan(session, plan)));
     const moe_dataset *dataset = &plan->dataset;
     MOE_TRY(check_same_data(session, dataset));
@@ -120,7 +157,7 @@ moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)
     moe_say_skipped(session, dataset->training.corpus);
     if (dataset->held_out.corpus != dataset->training.corpus)
         moe_say_skipped(session, dataset->held_out.corpus);
-    if (vocab_is_auto && !facts->is_text)
+    if (vocab_is_auto && !facts->is_text && !dataset->tokenizer)
         moe_say(session, "Note: using a vocabulary of %d, from the largest id in %sthe data; --vocab sets it",
                 dataset->vocab, facts->was_sampled ? "samples of " : "");
     return MOE_OK;

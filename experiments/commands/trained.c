@@ -1,23 +1,40 @@
 #include "experiments/commands/trained.h"
 
+#include "experiments/commands/tokenizing.h"
 #include "experiments/training/run_folder.h"
 #include "router/placement.h"
 
+#include <libgen.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
 /* CUDA, cuBLAS and NCCL take their share of a card after the device is opened. */
 static const size_t gpu_margin_bytes = (size_t)1 << 30;
 
-static moe_status read_kind(moe_trained *trained, const char *name)
+static moe_status read_kind(moe_trained *trained, const char *name, bool *has_tokenizer)
 {
     moe_options stored;
     moe_options_init(&stored);
     const moe_status status = moe_options_read_text(
         &stored, moe_checkpoint_state(trained->checkpoint)->options, name, MOE_SOURCE_STORED);
     trained->reads_text = stored.trained_on == MOE_TRAINED_ON_TEXT;
+    *has_tokenizer = stored.tokenizer != NULL;
     moe_options_destroy(&stored);
     return status;
+}
+
+/* A run's tokenizer lies beside its checkpoints. */
+static moe_status open_tokenizer(moe_session *session, moe_trained *trained, const char *name, bool has_own)
+{
+    if (trained->reads_text && session->options.tokenizer)
+        return moe_session_agree(
+            session,
+            MOE_REFUSE("%s was trained on bytes, not on a tokenizer's ids; leave out --tokenizer", name));
+    char checkpoint[PATH_MAX];
+    const bool is_found = has_own && moe_find_checkpoint(name, checkpoint) == MOE_OK;
+    return moe_session_open_tokenizer(session, is_found ? dirname(checkpoint) : NULL,
+                                      "the model was trained with that one, so leave out --tokenizer",
+                                      &trained->tokenizer);
 }
 
 moe_status moe_trained_open(moe_session *session, moe_trained *trained)
@@ -26,7 +43,9 @@ moe_status moe_trained_open(moe_session *session, moe_trained *trained)
     *trained = (moe_trained){0};
     MOE_TRY(moe_session_agree(session, moe_checkpoint_open(session->world, name, &trained->checkpoint)));
     trained->config = *moe_checkpoint_config(trained->checkpoint);
-    return moe_session_agree(session, read_kind(trained, name));
+    bool has_tokenizer = false;
+    MOE_TRY(moe_session_agree(session, read_kind(trained, name, &has_tokenizer)));
+    return open_tokenizer(session, trained, name, has_tokenizer);
 }
 
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences)
@@ -47,6 +66,7 @@ void moe_trained_close(const moe_session *session, moe_trained *trained, moe_sta
     if (status == MOE_OK || session->failure_is_shared || session->world->ranks == 1)
         moe_model_destroy(trained->model);
     moe_checkpoint_close(trained->checkpoint);
+    moe_tokenizer_close(trained->tokenizer);
     *trained = (moe_trained){0};
 }
 

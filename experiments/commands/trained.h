@@ -6,8 +6,9 @@
 
 typedef struct {
     moe_checkpoint *checkpoint;
-    moe_model_config config; /* as stored; the command may change its context before loading */
-    bool reads_text;         /* its ids are bytes */
+    moe_model_config config;  /* as stored; the command may change its context before loading */
+    bool reads_text;          /* its ids are bytes */
+    moe_tokenizer *tokenizer; /* its own or --tokenizer, or NULL */
     moe_model *model;
 } moe_trained;
 

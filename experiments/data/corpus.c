@@ -4,9 +4,13 @@
 #include "experiments/data/file_list.h"
 #include "kernels/random.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     WHOLE_SCAN_TOKENS = 1 << 25, /* files are scanned whole, in order, while they fit in this */
@@ -23,6 +27,10 @@ struct moe_corpus {
     int mappings;
     uint32_t vocab;
     const char *fix;
+
+    /* Once its text has been replaced by tokens. */
+    char *text_name;
+    int descriptor;
 };
 
 static bool holds_file(const moe_corpus *corpus, const moe_data_file *file)
@@ -165,6 +173,9 @@ void moe_corpus_close(moe_corpus *corpus)
         return;
     for (int i = 0; i < corpus->facts.files; i++)
         moe_data_file_close(&corpus->files[i]);
+    if (corpus->text_name)
+        close(corpus->descriptor);
+    free(corpus->text_name);
     free(corpus->files);
     free(corpus->ends);
     free(corpus);
@@ -177,7 +188,35 @@ const moe_corpus_facts *moe_corpus_facts_of(const moe_corpus *corpus)
 
 const char *moe_corpus_name(const moe_corpus *corpus)
 {
-    return corpus->files[0].path;
+    return corpus->text_name ? corpus->text_name : corpus->files[0].path;
+}
+
+moe_status moe_corpus_list(const moe_corpus *corpus, moe_strings *paths)
+{
+    for (int i = 0; i < corpus->facts.files; i++)
+        MOE_TRY(moe_strings_add(paths, corpus->files[i].path));
+    return MOE_OK;
+}
+
+moe_status moe_corpus_replace_text(moe_corpus *corpus, const char *path, moe_file_format format)
+{
+    corpus->descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (corpus->descriptor < 0)
+        return MOE_FAIL("cannot open the tokens of %s: %s", moe_corpus_name(corpus), strerror(errno));
+    corpus->text_name = corpus->files[0].path;
+    corpus->files[0].path = NULL;
+    for (int i = 0; i < corpus->facts.files; i++)
+        moe_data_file_close(&corpus->files[i]);
+
+    char own_path[32];
+    snprintf(own_path, sizeof own_path, "/proc/self/fd/%d", corpus->descriptor);
+    corpus->files[0] =
+        (moe_data_file){.path = strdup(own_path),
+                        .bytes = (size_t)(format.header_bytes + format.tokens * format.token_bytes),
+                        .format = format};
+    corpus->ends[0] = format.tokens;
+    corpus->facts = (moe_corpus_facts){.tokens = format.tokens, .files = 1};
+    return corpus->files[0].path ? scan(corpus) : MOE_FAIL("out of memory");
 }
 
 static moe_status refuse_id(const moe_corpus *corpus, const moe_data_file *file, int64_t at, uint32_t id)
@@ -185,7 +224,8 @@ static moe_status refuse_id(const moe_corpus *corpus, const moe_data_file *file,
     return MOE_REFUSE("%s: token %" PRId64 " has id %u, which needs a vocabulary of %" PRIu64
                       ", but vocab is "
                       "%u; %s",
-                      file->path, at, id, (uint64_t)id + 1, corpus->vocab, corpus->fix);
+                      corpus->text_name ? corpus->text_name : file->path, at, id, (uint64_t)id + 1,
+                      corpus->vocab, corpus->fix);
 }
 
 moe_status moe_corpus_limit_ids(moe_corpus *corpus, int vocab, const char *fix)

@@ -1,6 +1,7 @@
 /* Files of text or of tokens, read as one sequence of tokens, in memory that does not grow with them. */
 #pragma once
 
+#include "experiments/data/file_format.h"
 #include "experiments/formats/options.h"
 
 enum { MOE_BYTE_VOCAB = 256 };
@@ -26,6 +27,12 @@ const moe_corpus_facts *moe_corpus_facts_of(const moe_corpus *corpus);
 
 /* The path of its first file, for messages. */
 const char *moe_corpus_name(const moe_corpus *corpus);
+
+/* Adds the paths of its files. */
+moe_status moe_corpus_list(const moe_corpus *corpus, moe_strings *paths);
+
+/* From now on it reads the file at `path`, which holds the tokens of its text, and which it keeps open. */
+moe_status moe_corpus_replace_text(moe_corpus *corpus, const char *path, moe_file_format format);
 
 /* Refuses a scanned id of `vocab` or more, and has every later read do the same. `fix` is static advice for
  * the message. */

@@ -7,13 +7,18 @@
 
 enum { HELD_OUT_PART = 10, VOCAB_MULTIPLE = 128, LARGEST_VOCAB = 1 << 24, SHUFFLE_ROUNDS = 6 };
 
-static moe_status open_spans(moe_dataset *dataset, const moe_dataset_options *options)
+moe_status moe_dataset_open_files(moe_dataset *dataset, const moe_dataset_options *options)
+{
+    *dataset = (moe_dataset){.context = options->context, .batch = options->batch, .seed = options->seed};
+    if (options->val_data && options->val_data->count > 0)
+        MOE_TRY(moe_corpus_open(options->val_data, NULL, &dataset->held_out.corpus));
+    return moe_corpus_open(options->data, dataset->held_out.corpus, &dataset->training.corpus);
+}
+
+static void set_spans(moe_dataset *dataset, const moe_dataset_options *options)
 {
     moe_span *training = &dataset->training;
     moe_span *held_out = &dataset->held_out;
-    if (options->val_data && options->val_data->count > 0)
-        MOE_TRY(moe_corpus_open(options->val_data, NULL, &held_out->corpus));
-    MOE_TRY(moe_corpus_open(options->data, held_out->corpus, &training->corpus));
     training->tokens = moe_corpus_facts_of(training->corpus)->tokens;
     if (held_out->corpus) {
         held_out->tokens = MIN(moe_corpus_facts_of(held_out->corpus)->tokens, options->eval_tokens);
@@ -22,7 +27,6 @@ static moe_status open_spans(moe_dataset *dataset, const moe_dataset_options *op
         training->tokens -= tokens;
         *held_out = (moe_span){.corpus = training->corpus, .first = training->tokens, .tokens = tokens};
     }
-    return MOE_OK;
 }
 
 static moe_status check_spans(const moe_dataset *dataset)
@@ -46,12 +50,13 @@ static moe_status check_spans(const moe_dataset *dataset)
     return MOE_OK;
 }
 
-static int choose_vocab(const moe_corpus_facts *training, const moe_corpus_facts *held_out)
+static int choose_vocab(const moe_tokenizer *tokenizer, const moe_corpus_facts *training,
+                        const moe_corpus_facts *held_out)
 {
     if (training->is_text)
         return MOE_BYTE_VOCAB;
     const int64_t largest =
-        training->largest_id > held_out->largest_id ? training->largest_id : held_out->largest_id;
+        tokenizer ? moe_tokenizer_vocab(tokenizer) - 1 : MAX(training->largest_id, held_out->largest_id);
     return (int)MIN((largest / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
 }
 
@@ -61,15 +66,15 @@ static int64_t count_offsets(const moe_dataset *dataset)
     return MIN(dataset->context, dataset->training.tokens - dataset->context);
 }
 
-moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options)
+moe_status moe_dataset_split(moe_dataset *dataset, const moe_dataset_options *options)
 {
-    *dataset = (moe_dataset){.context = options->context, .batch = options->batch, .seed = options->seed};
-    MOE_TRY(open_spans(dataset, options));
+    set_spans(dataset, options);
     MOE_TRY(check_spans(dataset));
     const moe_corpus_facts *training = moe_corpus_facts_of(dataset->training.corpus);
     const moe_corpus_facts *held_out = moe_corpus_facts_of(dataset->held_out.corpus);
-    dataset->vocab = options->vocab ? options->vocab : choose_vocab(training, held_out);
-    const char *fix = "set --vocab to the size of the tokenizer's vocabulary";
+    dataset->vocab = options->vocab ? options->vocab : choose_vocab(dataset->tokenizer, training, held_out);
+    const char *fix = dataset->tokenizer ? "give the tokenizer that made the file"
+                                         : "set --vocab to the size of the tokenizer's vocabulary";
     MOE_TRY(moe_corpus_limit_ids(dataset->training.corpus, dataset->vocab, fix));
     MOE_TRY(moe_corpus_limit_ids(dataset->held_out.corpus, dataset->vocab, fix));
     dataset->epoch_windows = (dataset->training.tokens - count_offsets(dataset)) / dataset->context;
@@ -78,8 +83,15 @@ moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *opt
     return MOE_OK;
 }
 
+moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options)
+{
+    MOE_TRY(moe_dataset_open_files(dataset, options));
+    return moe_dataset_split(dataset, options);
+}
+
 void moe_dataset_close(moe_dataset *dataset)
 {
+    moe_tokenizer_close(dataset->tokenizer);
     if (dataset->held_out.corpus != dataset->training.corpus)
         moe_corpus_close(dataset->held_out.corpus);
     moe_corpus_close(dataset->training.corpus);

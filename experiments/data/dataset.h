@@ -2,11 +2,12 @@
 #pragma once
 
 #include "experiments/data/corpus.h"
+#include "experiments/formats/tokenizer.h"
 
 typedef struct {
     const moe_strings *data, *val_data; /* with no val_data, the end of the data is held out */
     int context, batch;
-    int vocab;           /* 0: 256 for text; for tokens, the multiple of 128 above the largest id scanned */
+    int vocab; /* 0: 256 for bytes, else the multiple of 128 above the tokenizer's or the data's ids */
     int64_t eval_tokens; /* the most to hold out */
     uint64_t seed;
 } moe_dataset_options;
@@ -16,12 +17,18 @@ typedef struct {
     int vocab, context, batch;
     uint64_t seed;
     int64_t epoch_windows;
-    uint64_t fingerprint; /* of both spans; a run must not resume on another */
+    uint64_t fingerprint;     /* of both spans; a run must not resume on another */
+    moe_tokenizer *tokenizer; /* its own, or NULL */
 } moe_dataset;
 
 /* Not collective: every rank opens the same files. moe_dataset_close may follow a failure. */
 moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options);
 void moe_dataset_close(moe_dataset *dataset);
+
+/* The two halves of moe_dataset_open. Between them, the caller may give the dataset a tokenizer, and replace
+ * the text of its corpora. The held-out one is NULL until the split, unless there is val_data. */
+moe_status moe_dataset_open_files(moe_dataset *dataset, const moe_dataset_options *options);
+moe_status moe_dataset_split(moe_dataset *dataset, const moe_dataset_options *options);
 
 /* Where sequence `index` of a step (counted from 1) starts. It depends on the seed, the step and the index
  * alone, so the step is all the position that a checkpoint needs. */

@@ -5,8 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-/* llm.c's header is 256 int32: magic, version, token count, then zeros. */
-enum { LLMC_HEADER_BYTES = 1024, ENOUGH_TO_JUDGE_BYTES = 256 };
+enum { ENOUGH_TO_JUDGE_BYTES = 256 };
 
 static const struct {
     uint32_t magic, version;
@@ -64,7 +63,7 @@ static moe_status read_llmc_header(const char *path, const unsigned char *head, 
         return MOE_REFUSE("%s is an llm.c token file, but only a name that ends in .bin is read as tokens; "
                           "rename it",
                           path);
-    if (bytes < LLMC_HEADER_BYTES)
+    if (bytes < MOE_LLMC_HEADER_BYTES)
         return MOE_REFUSE("%s is truncated inside its llm.c header; copy or make it again", path);
     const uint32_t version = moe_decode_token(head + 4, 4);
     if (version != llmc_formats[row].version)
@@ -72,15 +71,24 @@ static moe_status read_llmc_header(const char *path, const unsigned char *head, 
             "%s has version %u of llm.c's format %u, but only version %u is known; make it again", path,
             version, llmc_formats[row].magic, llmc_formats[row].version);
     *format = (moe_file_format){.token_bytes = llmc_formats[row].token_bytes,
-                                .header_bytes = LLMC_HEADER_BYTES,
+                                .header_bytes = MOE_LLMC_HEADER_BYTES,
                                 .tokens = moe_decode_token(head + 8, 4)};
-    const int64_t promised_bytes = LLMC_HEADER_BYTES + format->tokens * format->token_bytes;
+    const int64_t promised_bytes = MOE_LLMC_HEADER_BYTES + format->tokens * format->token_bytes;
     if (bytes != promised_bytes)
         return MOE_REFUSE("%s is %s: its header promises %" PRId64 " tokens in %" PRId64 " bytes, but it has "
                           "%" PRId64 " bytes; copy or make it again",
                           path, bytes < promised_bytes ? "truncated" : "too long", format->tokens,
                           promised_bytes, bytes);
     return MOE_OK;
+}
+
+void moe_make_llmc_header(const moe_file_format *format, unsigned char header[MOE_LLMC_HEADER_BYTES])
+{
+    const size_t row = format->token_bytes == llmc_formats[0].token_bytes ? 0 : 1;
+    memset(header, 0, MOE_LLMC_HEADER_BYTES);
+    moe_encode_token(header, 4, llmc_formats[row].magic);
+    moe_encode_token(header + 4, 4, llmc_formats[row].version);
+    moe_encode_token(header + 8, 4, (uint32_t)format->tokens);
 }
 
 static moe_status check_bare_tokens(const char *path, const unsigned char *head, size_t length, int64_t bytes)

@@ -215,6 +215,10 @@ static void write_setting(FILE *out, const moe_options *options, const moe_optio
         const moe_strings *paths = (const void *)((const char *)options + option->offset);
         for (int i = 0; i < paths->count; i++)
             write_path(out, option->name, paths->items[i]);
+    } else if (option->type == MOE_OPTION_PATH) {
+        const char *const *path = (const void *)((const char *)options + option->offset);
+        if (*path)
+            write_path(out, option->name, *path);
     } else if (option->initial || !moe_option_is_open(options, option)) {
         char value[MOE_OPTION_TEXT_BYTES];
         moe_option_format(options, option, value);

@@ -17,6 +17,7 @@ enum {
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
     PREDICT = MOE_FOR_PREDICT,
+    TOKENIZE = MOE_FOR_TOKENIZE,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -62,8 +63,15 @@ const moe_option moe_option_table[] = {
      .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
     {"val-data", TEXT(val_data, PATHS, "PATH..."), USE(NULL, TRAIN, FREE),
      .help = "held-out data; without it, the last tenth of --data, up to --eval-tokens"},
+    {"tokenizer", TEXT(tokenizer, PATH, "FILE"), USE(NULL, TRAIN | EVAL | GENERATE | TOKENIZE, FREE),
+     .help = "a byte-level BPE tokenizer.json, or its folder; a run keeps its own"},
+    {"field", TEXT(field, PATH, "NAME"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help =
+         "tokenize every file as JSON Lines, with the text in this field; else only *.jsonl, in \"text\""},
+    {"end-of-text", TEXT(end_of_text, PATH, "TOKEN"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help = "the token between tokenized documents, or none; else <|endoftext|>"},
     {"vocab", INT(vocab, 2, 1 << 24), USE("auto", TRAIN, FIXED),
-     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids found"},
+     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids in use"},
     {"trained-on", CHOICE(trained_on, "text|tokens"), USE("text", 0, FREE), .help = "set from the data"},
 
     {"layers", INT(layers, 1, 1024), USE("4", TRAIN, FIXED), .help = "blocks of attention and experts",
@@ -134,7 +142,7 @@ const moe_option moe_option_table[] = {
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
 
     {"prompt", TEXT(prompt, TEXT, "TEXT"), USE(NULL, GENERATE, UNSAVED),
-     .help = "what to continue; for a model trained on token files, ids such as \"464 3290\"",
+     .help = "what to continue; for a model of tokens without a tokenizer, ids such as \"464 3290\"",
      .group = "sampling"},
     {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
@@ -146,6 +154,12 @@ const moe_option moe_option_table[] = {
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
 
     /* A name that is above too means this row to the commands named here, and that row everywhere else. */
+    {"out", TEXT(token_file, PATH, "FILE"), USE(NULL, TOKENIZE, UNSAVED),
+     .help = "the token file, named *.bin", .group = "result"},
+    {"force", SWITCH(force), USE(NULL, TOKENIZE, UNSAVED), .help = "overwrite it"},
+    {"json", SWITCH(json), USE(NULL, TOKENIZE, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, TOKENIZE, UNSAVED), .help = "print this help"},
+
     {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
      .help =
          "pcie3x1 to pcie5x16, with +p2p or +nvlink; a bus bandwidth (6GB/s); a profile; or the output of "

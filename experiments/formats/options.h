@@ -14,6 +14,7 @@ enum {
     MOE_FOR_EVAL = 2,
     MOE_FOR_GENERATE = 4,
     MOE_FOR_BENCH = 8,
+    MOE_FOR_TOKENIZE = 1 << 14,
     MOE_FOR_PREDICT = 64,
     MOE_FOR_PROFILE = 128,
     MOE_FOR_DOCTOR = 256
@@ -55,8 +56,10 @@ typedef struct {
     bool resume, force, json, help;
 
     moe_strings data, val_data;
-    int vocab;      /* auto, planned */
-    int trained_on; /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
+    char *tokenizer, *field, *end_of_text;
+    char *token_file; /* tokenize's --out */
+    int vocab;        /* auto, planned */
+    int trained_on;   /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
 
     int layers, heads, width, context;
     int kv_heads; /* auto, planned */

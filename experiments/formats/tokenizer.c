@@ -1,5 +1,6 @@
 /* What an open tokenizer holds, and the way from ids back to text. */
 #include "experiments/formats/tokenizer_parts.h"
+#include "runtime/durable.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +8,13 @@
 const char *moe_tokenizer_json(const moe_tokenizer *tokenizer)
 {
     return tokenizer->json;
+}
+
+moe_status moe_tokenizer_save(const moe_tokenizer *tokenizer, const char *folder)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/" MOE_TOKENIZER_NAME, folder); /* one too long is refused below */
+    return moe_replace_text(path, tokenizer->json);
 }
 
 int moe_tokenizer_vocab(const moe_tokenizer *tokenizer)

@@ -22,6 +22,9 @@ void moe_tokenizer_close(moe_tokenizer *tokenizer);
 /* The text that it was read from, unchanged. */
 const char *moe_tokenizer_json(const moe_tokenizer *tokenizer);
 
+/* Writes that text into `folder`, under its usual name. */
+moe_status moe_tokenizer_save(const moe_tokenizer *tokenizer, const char *folder);
+
 /* One more than its largest id. */
 int moe_tokenizer_vocab(const moe_tokenizer *tokenizer);
 

@@ -201,6 +201,8 @@ static moe_status begin_folder(const loop *run)
     moe_status status = MOE_OK;
     if (run->world->rank == 0)
         status = moe_run_folder_begin(training->folder, training->folder_use, training->config_text);
+    if (run->world->rank == 0 && status == MOE_OK && training->dataset->tokenizer)
+        status = moe_tokenizer_save(training->dataset->tokenizer, training->folder->path);
     return moe_world_agree(run->world, status);
 }
 

@@ -9,7 +9,7 @@ import pytest
 from tests.end_to_end.command import Moerig
 from tests.end_to_end.training_runs import prose
 
-COMMANDS = ["train", "eval", "generate", "bench", "profile", "doctor", "predict"]
+COMMANDS = ["train", "eval", "generate", "bench", "profile", "doctor", "predict", "tokenize"]
 
 
 def saved_by(moerig: Moerig, options: str) -> dict[str, str]:

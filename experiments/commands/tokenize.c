@@ -1,0 +1,205 @@
+/* moerig tokenize: from text and JSON Lines to a token file in llm.c's format. */
+#include "experiments/commands/tokenizing.h"
+#include "experiments/data/data_file.h"
+#include "experiments/data/file_list.h"
+#include "experiments/report/units.h"
+#include "runtime/clock.h"
+#include "runtime/durable.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <omp.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct {
+    moe_session *session;
+    moe_tokenizer *tokenizer;
+    moe_strings files;
+    int skipped_files;
+    int draft; /* locked, or -1 */
+    double said_seconds;
+} job;
+
+static char draft_path[PATH_MAX]; /* where a signal handler finds it */
+static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
+
+static moe_status check_out(const moe_options *options)
+{
+    struct stat facts;
+    if (stat(options->token_file, &facts) != 0)
+        return MOE_OK;
+    if (!S_ISREG(facts.st_mode))
+        return MOE_REFUSE("%s is not a file; choose another --out", options->token_file);
+    if (!options->force)
+        return MOE_REFUSE("%s exists; overwrite it with --force, or choose another --out",
+                          options->token_file);
+    return MOE_OK;
+}
+
+static moe_status prepare(moe_options *options)
+{
+    if (!options->tokenizer)
+        return MOE_REFUSE("tokenize needs a tokenizer; give --tokenizer the path of a " MOE_TOKENIZER_NAME);
+    if (!options->token_file || !moe_is_token_path(options->token_file))
+        return MOE_REFUSE("tokenize needs a name for its result, and only one that ends in .bin is read as "
+                          "tokens; give --out FILE.bin");
+    options->device = MOE_DEVICE_CPU;
+    return check_out(options);
+}
+
+/* A file that the user named must be text. One that a folder or glob brought may be left out. */
+static moe_status add_file(job *work, const char *path, bool was_named)
+{
+    bool is_text = !moe_is_token_path(path);
+    if (was_named && !is_text)
+        return MOE_REFUSE("%s ends in .bin, so it holds tokens already; give text or JSON Lines", path);
+    if (is_text) {
+        moe_data_file file;
+        const moe_status status = moe_data_file_open(&file, path);
+        is_text = was_named || (file.format.tokens > 0 && !file.format.looks_binary);
+        moe_data_file_close(&file);
+        MOE_TRY(status);
+    }
+    work->skipped_files += !is_text;
+    return is_text ? moe_strings_add(&work->files, path) : MOE_OK;
+}
+
+static moe_status add_argument(job *work, const char *path)
+{
+    struct stat facts;
+    if (strcmp(path, MOE_STANDARD_INPUT) == 0 || (stat(path, &facts) == 0 && S_ISFIFO(facts.st_mode)))
+        return moe_strings_add(&work->files, path);
+    const int files_before = work->files.count;
+    moe_strings listed = {0};
+    bool was_named = false;
+    moe_status status = moe_list_files(path, &listed, &was_named);
+    for (int i = 0; i < listed.count && status == MOE_OK; i++)
+        status = add_file(work, listed.items[i], was_named);
+    moe_strings_clear(&listed);
+    if (status == MOE_OK && work->files.count == files_before)
+        return MOE_REFUSE("%s holds no text; give files of text or JSON Lines", path);
+    return status;
+}
+
+static void remove_draft(int signal_number)
+{
+    unlink(draft_path);
+    _exit(128 + signal_number);
+}
+
+static void on_stop_signals(void (*handler)(int))
+{
+    for (size_t i = 0; i < sizeof stop_signals / sizeof *stop_signals; i++)
+        if (signal(stop_signals[i], handler) == SIG_IGN) /* as under nohup */
+            signal(stop_signals[i], SIG_IGN);
+}
+
+/* The draft is emptied only once it is locked, and known not to be another's that has just been renamed. */
+static moe_status open_draft(job *work, const char *path)
+{
+    MOE_TRY(moe_draft_path(path, draft_path));
+    const int draft = open(draft_path, O_WRONLY | O_CREAT | O_CLOEXEC, DEFFILEMODE);
+    if (draft < 0)
+        return MOE_REFUSE("cannot write %s: %s; make its folder, or choose another --out", path,
+                          strerror(errno));
+    struct stat opened, named;
+    if ((flock(draft, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || fstat(draft, &opened) != 0 ||
+        stat(draft_path, &named) != 0 || opened.st_ino != named.st_ino) {
+        close(draft);
+        return MOE_REFUSE("another tokenize is writing %s; wait for it, or choose another --out", path);
+    }
+    work->draft = draft;
+    on_stop_signals(remove_draft);
+    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
+    MOE_TRY(check_out(&work->session->options));
+    return ftruncate(draft, 0) == 0 ? MOE_OK : MOE_FAIL("cannot write %s: %s", path, strerror(errno));
+}
+
+static moe_status show_progress(void *listener, const moe_stream_tally *tally)
+{
+    job *work = listener;
+    moe_say_tokenized(work->session, tally, &work->said_seconds);
+    return MOE_OK;
+}
+
+static moe_status report(const job *work, const moe_token_file *out, const moe_stream_tally *tally,
+                         double seconds)
+{
+    const moe_session *session = work->session;
+    if (work->skipped_files > 0)
+        moe_say(session, "Note: leaving out %d file%s that held nothing or no text", work->skipped_files,
+                work->skipped_files == 1 ? "" : "s");
+    moe_say_dropped(session, tally->dropped_bytes);
+    const int bits = 8 * out->format.token_bytes;
+    if (session->options.json)
+        return moe_print_json(
+            session, json_pack("{sI sI sI si si so so}", "tokens", (json_int_t)out->format.tokens,
+                               "documents", (json_int_t)tally->documents, "bytes", (json_int_t)tally->bytes,
+                               "vocab", moe_tokenizer_vocab(work->tokenizer), "bits", bits, "seconds",
+                               moe_json_number(seconds), "out", moe_json_text(out->name, strlen(out->name))));
+    printf("%s: %lld tokens of %d bits, from %s in %lld document%s; took %s\n", out->name,
+           (long long)out->format.tokens, bits, moe_bytes_words((double)tally->bytes).text,
+           (long long)tally->documents, tally->documents == 1 ? "" : "s", moe_seconds_words(seconds).text);
+    return moe_flush_output();
+}
+
+static moe_status tokenize(job *work)
+{
+    const moe_options *options = &work->session->options;
+    const double start = work->said_seconds = moe_seconds();
+    MOE_TRY(moe_tokenizer_open(options->tokenizer, &work->tokenizer));
+    for (int i = 0; i < options->arguments.count; i++)
+        MOE_TRY(add_argument(work, options->arguments.items[i]));
+    MOE_TRY(open_draft(work, options->token_file));
+
+    moe_token_file out =
+        moe_token_file_begin(work->draft, options->token_file, moe_tokenizer_vocab(work->tokenizer), true);
+    const moe_token_stream stream = {.tokenizer = work->tokenizer,
+                                     .files = &work->files,
+                                     .field = options->field,
+                                     .end_of_text = options->end_of_text,
+                                     .threads = omp_get_max_threads(),
+                                     .notify = show_progress,
+                                     .listener = work};
+    moe_stream_tally tally;
+    MOE_TRY(moe_stream_tokens(&stream, &out, &tally));
+    MOE_TRY(moe_token_file_finish(&out));
+    MOE_TRY(moe_publish_draft(options->token_file));
+    on_stop_signals(SIG_DFL);
+    close(work->draft);
+    work->draft = -1;
+    return report(work, &out, &tally, moe_seconds() - start);
+}
+
+static moe_status run(moe_session *session)
+{
+    if (session->world->ranks > 1)
+        return moe_session_agree(session,
+                                 MOE_REFUSE("tokenize is one process, which uses all the cores; start "
+                                            "it without mpirun or srun"));
+    job work = {.session = session, .draft = -1};
+    const moe_status status = tokenize(&work);
+    if (work.draft >= 0) {
+        unlink(draft_path);
+        close(work.draft);
+    }
+    moe_strings_clear(&work.files);
+    moe_tokenizer_close(work.tokenizer);
+    return status;
+}
+
+const moe_command moe_tokenize_command = {
+    .name = "tokenize",
+    .usage = "FILE... --tokenizer FILE --out FILE.bin [OPTION...]",
+    .summary = "turn text and JSON Lines into a token file",
+    .bit = MOE_FOR_TOKENIZE,
+    .min_arguments = 1,
+    .max_arguments = INT_MAX,
+    .starts_own_ranks = true,
+    .prepare = prepare,
+    .run = run,
+};

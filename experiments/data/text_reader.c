@@ -1,0 +1,121 @@
+#include "experiments/data/text_reader.h"
+
+#include "experiments/data/file_format.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { PIECE_BYTES = 1 << 18 };
+
+static moe_status open_next(moe_text_reader *reader)
+{
+    const char *path = reader->files->items[reader->next_file++];
+    const bool is_input = strcmp(path, MOE_STANDARD_INPUT) == 0;
+    reader->descriptor = is_input ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
+    if (reader->descriptor < 0)
+        return MOE_REFUSE("cannot open %s: %s; check the path and its permissions", path, strerror(errno));
+    reader->is_open = true;
+    reader->rest = (moe_text_piece){.name = is_input ? "standard input" : path,
+                                    .begins_file = true,
+                                    .is_json_lines =
+                                        reader->all_are_json_lines ||
+                                        fnmatch("*.@(jsonl|ndjson)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0,
+                                    .first_line = 1};
+    return MOE_OK;
+}
+
+/* Adds PIECE_BYTES to the rest, or as many as the file has left. */
+static moe_status read_more(moe_text_reader *reader, bool *has_ended)
+{
+    moe_text_piece *rest = &reader->rest;
+    const size_t wanted = rest->bytes + PIECE_BYTES;
+    char *grown = realloc(rest->text, wanted);
+    if (!grown)
+        return MOE_FAIL("out of memory for %zu bytes of %s that cannot be cut; break up its longest line",
+                        wanted, rest->name);
+    rest->text = grown;
+    while (rest->bytes < wanted && !*has_ended) {
+        const ssize_t got = read(reader->descriptor, rest->text + rest->bytes, wanted - rest->bytes);
+        if (got < 0 && errno != EINTR)
+            return MOE_FAIL("cannot read %s: %s", rest->name, strerror(errno));
+        rest->bytes += got > 0 ? (size_t)got : 0;
+        *has_ended = got == 0;
+    }
+    return MOE_OK;
+}
+
+static moe_status find_cut(const moe_text_reader *reader, size_t searched, size_t *cut)
+{
+    const moe_text_piece *rest = &reader->rest;
+    if (!rest->is_json_lines)
+        return moe_encoder_find_cut(reader->encoder, rest->text, rest->bytes, searched, cut);
+    const char *line_end = memrchr(rest->text + searched, '\n', rest->bytes - searched);
+    *cut = line_end ? (size_t)(line_end - rest->text) + 1 : 0;
+    return MOE_OK;
+}
+
+static moe_status give_out(moe_text_piece *rest, size_t cut, moe_text_piece *piece)
+{
+    char *after = malloc(rest->bytes - cut + 1);
+    if (!after)
+        return MOE_FAIL("out of memory");
+    memcpy(after, rest->text + cut, rest->bytes - cut);
+    *piece = *rest;
+    piece->bytes = cut;
+    rest->text = after;
+    rest->bytes -= cut;
+    rest->begins_file = false;
+    for (size_t at = 0; piece->is_json_lines && at < cut; at++)
+        rest->first_line += piece->text[at] == '\n';
+    return MOE_OK;
+}
+
+static moe_status read_piece(moe_text_reader *reader, moe_text_piece *piece)
+{
+    moe_text_piece *rest = &reader->rest;
+    for (size_t cut = 0;;) {
+        const size_t searched = rest->bytes;
+        bool has_ended = false;
+        MOE_TRY(read_more(reader, &has_ended));
+        if (rest->begins_file && searched == 0) { /* a pipe is first seen here */
+            moe_file_format format;
+            MOE_TRY(
+                moe_identify_file(rest->name, (unsigned char *)rest->text, (int64_t)rest->bytes, &format));
+        }
+        if (has_ended) {
+            if (rest->bytes > 0) {
+                *piece = *rest;
+                rest->text = NULL;
+            }
+            moe_text_reader_close(reader);
+            return MOE_OK;
+        }
+        MOE_TRY(find_cut(reader, searched, &cut));
+        if (cut > 0)
+            return give_out(rest, cut, piece);
+    }
+}
+
+moe_status moe_text_reader_next(moe_text_reader *reader, moe_text_piece *piece)
+{
+    *piece = (moe_text_piece){0};
+    while (piece->bytes == 0 && (reader->is_open || reader->next_file < reader->files->count)) {
+        if (!reader->is_open)
+            MOE_TRY(open_next(reader));
+        MOE_TRY(read_piece(reader, piece));
+    }
+    return MOE_OK;
+}
+
+void moe_text_reader_close(moe_text_reader *reader)
+{
+    if (reader->is_open)
+        close(reader->descriptor);
+    reader->is_open = false;
+    free(reader->rest.text);
+    reader->rest = (moe_text_piece){0};
+}

@@ -1,0 +1,202 @@
+/* In rounds: one thread reads some pieces, all encode them, and one writes their ids in order. */
+#include "experiments/data/token_stream.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { MOST_THREADS = 32, PIECES_A_THREAD = 4, NO_SEPARATOR = -1, UNKNOWN_SEPARATOR = -2 };
+
+typedef struct {
+    moe_text_piece piece;
+    moe_ids ids; /* with a separator before each document */
+    int64_t documents;
+    moe_status status;
+    char message[MOE_MESSAGE_BYTES];
+} task;
+
+typedef struct {
+    const moe_token_stream *stream;
+    int32_t separator;
+    int threads;
+    moe_encoder *encoders[MOST_THREADS];
+    moe_text_reader reader;
+    task tasks[MOST_THREADS * PIECES_A_THREAD];
+} job;
+
+static moe_status choose_separator(job *work)
+{
+    const char *name = work->stream->end_of_text;
+    if (name && strcmp(name, "none") == 0) {
+        work->separator = NO_SEPARATOR;
+        return MOE_OK;
+    }
+    const moe_tokenizer *tokenizer = work->stream->tokenizer;
+    const int32_t id = name ? moe_tokenizer_find(tokenizer, name) : moe_tokenizer_end_of_text(tokenizer);
+    if (name && id < 0)
+        return MOE_REFUSE("end-of-text is '%s', but the tokenizer has no such token; give one of its "
+                          "added_tokens, or none",
+                          name);
+    work->separator = id < 0 ? UNKNOWN_SEPARATOR : id;
+    return MOE_OK;
+}
+
+static moe_status begin_document(const job *work, task *part)
+{
+    part->documents++;
+    return moe_ids_add(&part->ids, &work->separator, work->separator >= 0);
+}
+
+static moe_status encode_record(const job *work, moe_encoder *encoder, task *part, const json_t *record)
+{
+    const char *field = work->stream->field ? work->stream->field : "text";
+    const json_t *text = json_object_get(record, field);
+    if (!json_is_string(text))
+        return MOE_REFUSE(
+            "the line has no string named \"%s\"; give --field the name of the one with the text", field);
+    if (json_string_length(text) == 0)
+        return MOE_OK;
+    MOE_TRY(begin_document(work, part));
+    return moe_encode(encoder, json_string_value(text), json_string_length(text), &part->ids);
+}
+
+static moe_status encode_line(const job *work, moe_encoder *encoder, task *part, const char *line,
+                              size_t bytes)
+{
+    while (bytes > 0 && isspace((unsigned char)line[bytes - 1]))
+        bytes--;
+    if (bytes == 0)
+        return MOE_OK;
+    json_error_t error;
+    json_t *record = json_loadb(line, bytes, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &error);
+    if (!record)
+        return MOE_REFUSE("the line is not JSON (%s); each must be one whole object, so mend or remove it",
+                          error.text);
+    const moe_status status = encode_record(work, encoder, part, record);
+    json_decref(record);
+    return status;
+}
+
+static moe_status encode_lines(const job *work, moe_encoder *encoder, task *part)
+{
+    const moe_text_piece *piece = &part->piece;
+    const bool has_mark = piece->begins_file && piece->bytes >= 3 && !memcmp(piece->text, "\xef\xbb\xbf", 3);
+    int64_t line = piece->first_line;
+    for (size_t at = has_mark ? 3 : 0; at < piece->bytes; line++) {
+        const char *end = memchr(piece->text + at, '\n', piece->bytes - at);
+        const size_t bytes = end ? (size_t)(end - piece->text) - at : piece->bytes - at;
+        const moe_status status = encode_line(work, encoder, part, piece->text + at, bytes);
+        if (status != MOE_OK) {
+            moe_set_error("%s:%" PRId64 ": %s", piece->name, line, moe_error_message());
+            return status;
+        }
+        at += bytes + 1;
+    }
+    return MOE_OK;
+}
+
+static moe_status encode_piece(const job *work, moe_encoder *encoder, task *part)
+{
+    if (part->piece.is_json_lines)
+        return encode_lines(work, encoder, part);
+    if (part->piece.begins_file)
+        MOE_TRY(begin_document(work, part));
+    const moe_status status = moe_encode(encoder, part->piece.text, part->piece.bytes, &part->ids);
+    if (status != MOE_OK)
+        moe_set_error("%s: %s", part->piece.name, moe_error_message());
+    return status;
+}
+
+static void encode_pieces(job *work, int count)
+{
+#pragma omp parallel for schedule(dynamic) num_threads(work->threads)
+    for (int i = 0; i < count; i++) {
+        task *part = &work->tasks[i];
+        part->status = encode_piece(work, work->encoders[omp_get_thread_num()], part);
+        if (part->status != MOE_OK) /* a message belongs to its thread */
+            snprintf(part->message, sizeof part->message, "%s", moe_error_message());
+    }
+}
+
+static moe_status write_piece(const job *work, const task *part, moe_token_file *out, moe_stream_tally *tally)
+{
+    if (part->status != MOE_OK) {
+        moe_set_error("%s", part->message);
+        return part->status;
+    }
+    const bool is_first = tally->documents == 0;
+    tally->bytes += (int64_t)part->piece.bytes;
+    tally->documents += part->documents;
+    tally->dropped_bytes += (int64_t)part->ids.dropped_bytes;
+    if (tally->documents > 1 && work->separator == UNKNOWN_SEPARATOR)
+        return MOE_REFUSE("the tokenizer has no <|endoftext|> to put between documents; give --end-of-text "
+                          "the token that it has for that, or none");
+    if (part->ids.count == 0)
+        return MOE_OK;
+    const size_t skipped = is_first && work->separator >= 0;
+    return moe_token_file_add(out, part->ids.items + skipped, part->ids.count - skipped);
+}
+
+static moe_status run_round(job *work, moe_token_file *out, moe_stream_tally *tally, bool *has_ended)
+{
+    int count = 0;
+    while (count < work->threads * PIECES_A_THREAD && !*has_ended) {
+        MOE_TRY(moe_text_reader_next(&work->reader, &work->tasks[count].piece));
+        *has_ended = work->tasks[count].piece.bytes == 0;
+        count += !*has_ended;
+    }
+    encode_pieces(work, count);
+    for (int i = 0; i < count; i++)
+        MOE_TRY(write_piece(work, &work->tasks[i], out, tally));
+    return work->stream->notify(work->stream->listener, tally);
+}
+
+static void clear_tasks(job *work)
+{
+    for (int i = 0; i < work->threads * PIECES_A_THREAD; i++) {
+        free(work->tasks[i].piece.text);
+        free(work->tasks[i].ids.items);
+        work->tasks[i] = (task){0};
+    }
+}
+
+static moe_status run(job *work, moe_token_file *out, moe_stream_tally *tally)
+{
+    const moe_token_stream *stream = work->stream;
+    MOE_TRY(choose_separator(work));
+    for (int i = 0; i < work->threads; i++)
+        MOE_TRY(moe_encoder_create(stream->tokenizer, &work->encoders[i]));
+    work->reader = (moe_text_reader){
+        .files = stream->files, .all_are_json_lines = stream->field != NULL, .encoder = work->encoders[0]};
+    for (bool has_ended = false; !has_ended;) {
+        const moe_status status = run_round(work, out, tally, &has_ended);
+        clear_tasks(work);
+        MOE_TRY(status);
+    }
+    if (out->format.tokens > 0)
+        return MOE_OK;
+    const char *first = stream->files->items[0];
+    return MOE_REFUSE("there is no text in %s%s; give files that hold some",
+                      strcmp(first, MOE_STANDARD_INPUT) == 0 ? "standard input" : first,
+                      stream->files->count > 1 ? " or the other files" : "");
+}
+
+moe_status moe_stream_tokens(const moe_token_stream *stream, moe_token_file *out, moe_stream_tally *tally)
+{
+    *tally = (moe_stream_tally){0};
+    job *work = calloc(1, sizeof *work);
+    if (!work)
+        return MOE_FAIL("out of memory");
+    work->stream = stream;
+    work->threads = MIN(stream->threads, MOST_THREADS);
+    const moe_status status = run(work, out, tally);
+    moe_text_reader_close(&work->reader);
+    for (int i = 0; i < work->threads; i++)
+        moe_encoder_destroy(work->encoders[i]);
+    free(work);
+    return status;
+}

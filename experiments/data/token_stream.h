@@ -1,0 +1,25 @@
+/* Tokenizes files of text and JSON Lines into a file of tokens, in memory that does not grow with them. */
+#pragma once
+
+#include "experiments/data/text_reader.h"
+#include "experiments/data/token_file.h"
+
+typedef struct {
+    int64_t bytes, documents;
+    int64_t dropped_bytes; /* for which the tokenizer has no token */
+} moe_stream_tally;
+
+typedef struct {
+    const moe_tokenizer *tokenizer;
+    const moe_strings *files;
+    const char *field;       /* if given, every file is JSON Lines; else the field is "text" */
+    const char *end_of_text; /* the token between documents, "none", or NULL for the tokenizer's own */
+    int threads;
+
+    /* Called after every megabyte or so for each thread. Its failure ends the work. */
+    moe_status (*notify)(void *listener, const moe_stream_tally *tally);
+    void *listener;
+} moe_token_stream;
+
+/* A text file is one document, and so is a line of JSON. The threads do not affect the result. */
+moe_status moe_stream_tokens(const moe_token_stream *stream, moe_token_file *out, moe_stream_tally *tally);

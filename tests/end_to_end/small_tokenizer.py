@@ -1,0 +1,40 @@
+"""A tokenizer.json small enough to work out by hand. A byte's id is its value, and merges count from 256."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("a", "a"), ("aa", "aa"), ("Ġ", "Ġ"), ("1", "2"), ("Ã", "©")]
+TH, THE, SPACE_THE, AA, AAAA, TWO_SPACES, TWELVE, E_ACUTE, END = range(256, 265)
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}
+
+
+def added(content: str, token_id: int, **settings: bool) -> dict[str, Any]:
+    return {"id": token_id, "content": content, "normalized": False, "special": True, **settings}
+
+
+def describe() -> dict[str, Any]:
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+    vocab |= {left + right: 256 + n for n, (left, right) in enumerate(MERGES)}
+    return {
+        "added_tokens": [added("<|endoftext|>", END)],
+        "pre_tokenizer": BYTE_LEVEL,
+        "model": {"type": "BPE", "vocab": vocab, "merges": MERGES},
+    }
+
+
+def write(path: Path, model: dict[str, Any] | None = None, **changes: Any) -> None:
+    whole = describe() | changes
+    whole["model"] |= model or {}
+    path.write_text(json.dumps(whole))
+
+
+def read_llmc(path: Path) -> list[int]:
+    magic, version, count = np.fromfile(path, "<i4", 3)
+    ids = np.fromfile(path, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[magic, version], offset=1024)
+    assert len(ids) == count
+    return [int(token) for token in ids]

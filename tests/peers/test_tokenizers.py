@@ -1,0 +1,150 @@
+"""Token ids against those of the tokenizers library, on over 1 MB of prose, code, emoji and CJK."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from tests.end_to_end.small_tokenizer import read_llmc
+
+tokenizers = pytest.importorskip("tokenizers")
+hub = pytest.importorskip("huggingface_hub")
+
+ROOT = Path(__file__).resolve().parents[2]
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Emoji, CJK, kana, Hangul and its jamo, marks, Cyrillic, Arabic, Devanagari, numerals, Latin-1 and controls.
+BLOCKS = [
+    (0x1F300, 0x1F64F),
+    (0x4E00, 0x9FA5),
+    (0x3000, 0x30FF),
+    (0xAC00, 0xD7A3),
+    (0x1100, 0x11FF),
+    (0x300, 0x36F),
+    (0x400, 0x4FF),
+    (0x621, 0x669),
+    (0x900, 0x97F),
+    (0x2150, 0x2189),
+    (0, 0x17F),
+]
+AWKWARD = [
+    *(
+        "今天天气很好。",
+        "吾輩は猫である。",
+        "안녕하세요",
+        "👩\u200d👩\u200d👧",
+        "🇯🇵",
+        "👍🏽",
+        "❤\ufe0f",
+        "e\u0301",
+        "\u212b",
+        "\ufa10",
+    ),
+    *(
+        "I'LL",
+        "it's",
+        "'\u017f",
+        "3.14159",
+        "x²",
+        " ",
+        "  ",
+        " " * 30,
+        "\n",
+        "\r\n",
+        "\n\n ",
+        "\t",
+        "\x1c",
+        "\x85",
+    ),
+    *(
+        "\xa0",
+        "\u180e",
+        "\u2028",
+        "\ufeff",
+        "<|endoftext|>",
+        "<|im_start|>",
+        "<|endoftext",
+        "|||IP_ADDRESS|||",
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def text() -> str:
+    chance = random.Random(0)
+    parts = [
+        path.read_text()
+        for pattern in ("docs/*.md", "experiments/*/*.c")
+        for path in sorted(ROOT.glob(pattern))
+    ]
+    for _ in range(40_000):
+        block = chance.choice(BLOCKS)
+        parts += [chr(chance.randint(*block)) for _ in range(chance.randrange(8))]
+        parts += chance.choices(AWKWARD, k=chance.randrange(3))
+    return "".join(parts)
+
+
+def train_like(family: str, text: str) -> Any:
+    """A small vocabulary behind the family's own steps."""
+    steps = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space=False, use_regex=family == "olmoe")
+    if family == "qwen":
+        split = steps.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
+        tokenizer.pre_tokenizer = steps.Sequence(
+            [split, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=4000, initial_alphabet=steps.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([text[:200_000], text[-100_000:]], trainer)
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>"])
+    if family == "olmoe":
+        tokenizer.add_tokens(["|||IP_ADDRESS|||", *(" " * count for count in range(24, 1, -1))])
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="$A", pair="$A $B:1")
+    return tokenizer
+
+
+@pytest.fixture(
+    scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "qwen", "olmoe"]
+)
+def path(request: pytest.FixtureRequest, text: str, tmp_path_factory: pytest.TempPathFactory) -> str:
+    if "/" not in request.param:
+        trained = str(tmp_path_factory.mktemp("trained") / "tokenizer.json")
+        train_like(request.param, text).save(trained)
+        return trained
+    try:
+        return str(hub.hf_hub_download(request.param, "tokenizer.json"))
+    except Exception as error:
+        pytest.skip(f"cannot download {request.param}: {error}")
+
+
+def assert_ids(build: Path, path: str, file: Path, expected: list[int]) -> None:
+    out = file.with_suffix(".bin")
+    subprocess.run(
+        [build / "moerig", "tokenize", file, "--tokenizer", path, "--out", out], check=True, timeout=180
+    )
+    ids = read_llmc(out)
+    first = next((n for n, pair in enumerate(zip(ids, expected, strict=False)) if pair[0] != pair[1]), 0)
+    assert (ids[first : first + 8], len(ids)) == (expected[first : first + 8], len(expected))
+
+
+def test_a_streamed_text_has_the_ids_of_the_whole(build: Path, path: str, text: str, tmp_path: Path) -> None:
+    assert (tmp_path / "a.txt").write_bytes(text.encode()) > 1_000_000
+    assert_ids(build, path, tmp_path / "a.txt", tokenizers.Tokenizer.from_file(path).encode(text).ids)
+
+
+def test_json_lines_have_the_ids_of_each_document(build: Path, path: str, text: str, tmp_path: Path) -> None:
+    documents = [text[start : start + 97] for start in range(0, len(text), 401)]
+    (tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"text": document}) + "\n" for document in documents)
+    )
+    expected = tokenizers.Tokenizer.from_file(path).encode("<|endoftext|>".join(documents)).ids
+    assert_ids(build, path, tmp_path / "a.jsonl", expected)
