@@ -114,5 +114,6 @@ clean:
 
 -include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
 include .make/checks.mk
+include .make/install.mk
 
 endif

@@ -47,7 +47,7 @@ CLANG_TIDY_CUDA ?= clang-tidy-22
 FORMATTED := $(foreach pattern,*.c *.h *.cu *.cuh,$(call find,$(FOLDERS),$(pattern)))
 TIDIED := $(addprefix tidy/,$(SOURCES))
 PYTHON_FILES := $(call find,tests .make,*.py)
-SCRIPTS := .ci/run .make/first-run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
+SCRIPTS := .ci/run .make/completion.bash .make/first-run .make/install-packages .make/python-with $(call find,$(FOLDERS),*.sh)
 
 lint: lint-layers lint-format lint-scripts lint-tidy
 
