@@ -35,9 +35,9 @@ moe_status moe_bpe_reserve(moe_bpe *bpe, size_t merges)
     return bpe->merges ? MOE_OK : MOE_FAIL("out of memory");
 }
 
-static uint64_t join(int32_t high, int32_t low)
+static uint64_t join(int32_t first, int32_t second)
 {
-    return (uint64_t)(uint32_t)high << 32 | (uint32_t)low;
+    return (uint64_t)(uint32_t)first << 32 | (uint32_t)second;
 }
 
 /* The pair's slot, or the free one that it would take. */
