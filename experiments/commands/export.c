@@ -28,22 +28,34 @@ static moe_status read_piece(void *source, const moe_tensor *tensor, moe_piece p
                                : moe_hf_folder_read(&trained->folder, tensor, piece, values);
 }
 
+/* A Hugging Face model's own files come first, as they hold its chat template too. */
 static moe_status write_tokenizer(void *source, const char *out, moe_strings *names)
 {
     const moe_trained *trained = source;
-    if (!trained->checkpoint)
-        return moe_hf_copy_tokenizer(trained->folder.path, out, names);
+    const char *files = trained->texts.hf_files;
+    if (files[0] && (!trained->tokenizer || moe_folder_holds(files, MOE_TOKENIZER_NAME)))
+        return moe_hf_copy_tokenizer(files, out, names);
+    if (trained->tokenizer)
+        return moe_hf_write_tokenizer(trained->tokenizer, out, names);
     return trained->reads_text ? moe_hf_write_byte_tokenizer(out, names) : MOE_OK;
 }
 
 static moe_status describe(const moe_trained *trained, moe_hf_export *request)
 {
+    if (trained->tokenizer && !trained->texts.own_tokenizer[0] &&
+        moe_tokenizer_vocab(trained->tokenizer) > trained->config.vocab)
+        return MOE_REFUSE(
+            "the tokenizer has %d ids, but the model only %d; give the one that it was trained with",
+            moe_tokenizer_vocab(trained->tokenizer), trained->config.vocab);
     if (!trained->checkpoint) {
         request->config = trained->folder.config;
         request->type = trained->folder.type;
         return MOE_OK;
     }
-    request->config = (moe_hf_config){.model = trained->config, .tokens = {.begin = -1, .pad = -1}};
+    request->config = (moe_hf_config){.model = trained->config, .tokens = trained->texts.special};
+    moe_hf_special_tokens *tokens = &request->config.tokens;
+    if (tokens->end_count == 0 && trained->tokenizer)
+        tokens->ends[tokens->end_count++] = moe_tokenizer_end_of_text(trained->tokenizer);
     request->type = MOE_FP32;
     if (moe_hf_choose_family(&trained->config, &request->config.family) != MOE_OK)
         return MOE_REFUSE("cannot export %s: %s", trained->name, moe_error_message());
@@ -56,9 +68,7 @@ static moe_status print_result(const moe_session *session, const moe_hf_export *
     const bool has_tokenizer = moe_folder_holds(request->out, "tokenizer.json") ||
                                moe_folder_holds(request->out, "tokenizer_config.json");
     if (!has_tokenizer)
-        moe_say(session,
-                "Note: the model has no tokenizer; copy the files of the one that made its ids into %s",
-                request->out);
+        moe_say(session, "Note: the model has no tokenizer; give the one that made its ids as --tokenizer");
     if (session->options.json)
         return moe_print_json(session, json_pack("{so ss ss sI sI si sb}", "out",
                                                  moe_json_text(request->out, strlen(request->out)),

@@ -1,6 +1,7 @@
 #include "experiments/commands/init.h"
 
 #include "experiments/formats/option_table.h"
+#include "experiments/hugging_face/tokenizer_files.h"
 #include "experiments/training/run_folder.h"
 
 #include <errno.h>
@@ -137,19 +138,33 @@ moe_status moe_init_check_resumed(const moe_options *options, const char *stored
     return status;
 }
 
-static moe_status check_data(const moe_options *options, const moe_trained *trained)
-{
-    if (options->trained_on == MOE_TRAINED_ON_TEXT && !trained->reads_text)
-        return MOE_REFUSE("the data is text, but %s reads tokens; give a .bin file made with its tokenizer",
-                          trained->name);
-    return MOE_OK;
-}
-
 moe_status moe_init_open(moe_session *session, moe_trained *trained)
 {
-    const moe_options *options = &session->options;
+    moe_options *options = &session->options;
     MOE_TRY(moe_trained_open(session, options->init, trained));
-    MOE_TRY(moe_session_agree(session, check_data(options, trained)));
+    const char *own = trained->texts.own_tokenizer;
+    return moe_session_agree(
+        session, own[0] && !options->tokenizer
+                     ? moe_option_set(options, moe_option_find("tokenizer"), own, MOE_SOURCE_DEFAULT, NULL)
+                     : MOE_OK);
+}
+
+moe_status moe_init_keep_origin(const void *origin, const char *run)
+{
+    const moe_trained_texts *texts = origin;
+    char out[PATH_MAX];
+    MOE_TRY(moe_join_path(run, MOE_ORIGIN_FOLDER, out));
+    if (moe_same_file(out, texts->hf_files)) /* the model itself lies there */
+        return MOE_OK;
+    return moe_hf_keep_files(texts->hf_files[0] ? texts->hf_files : NULL, out);
+}
+
+moe_status moe_init_check_plan(moe_session *session, const moe_trained *trained, const moe_dataset *dataset)
+{
+    const moe_options *options = &session->options;
+    if (options->trained_on == MOE_TRAINED_ON_TEXT && !trained->reads_text)
+        return moe_session_agree(session,
+                                 moe_trained_refuse_text(trained, moe_corpus_name(dataset->training.corpus)));
     if (trained->checkpoint || trained->folder.config.family->experts_key)
         return MOE_OK;
     moe_say(session, "Upcycling a dense model: each of %d experts starts as a copy of its feed-forward",

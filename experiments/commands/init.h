@@ -10,6 +10,11 @@ moe_status moe_init_options(moe_options *options);
 /* Refuses an --init other than the one in a resumed run's stored config, as it would have no effect. */
 moe_status moe_init_check_resumed(const moe_options *options, const char *stored_text);
 
-/* Opens the model, and refuses planned data whose ids are not its own. Collective; its failure is agreed.
- * moe_trained_close follows it. */
+/* Before the run is planned: opens the model, and makes its tokenizer the default. moe_trained_close follows.
+ * After: refuses data that the model cannot read, and announces upcycling. Collective; failures are agreed.
+ */
 moe_status moe_init_open(moe_session *session, moe_trained *trained);
+moe_status moe_init_check_plan(moe_session *session, const moe_trained *trained, const moe_dataset *dataset);
+
+/* A training's `add_files`, with the model's moe_trained_texts: fills the run's MOE_ORIGIN_FOLDER. */
+moe_status moe_init_keep_origin(const void *origin, const char *run);

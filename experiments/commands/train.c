@@ -19,7 +19,7 @@ typedef struct {
     char *config_text;
     moe_checkpoint *checkpoint; /* while a run is being resumed from it */
     moe_run_state resumed;      /* at step 0 for a new run */
-    moe_trained origin;         /* while the model of --init is being read */
+    moe_trained origin;         /* the model of --init, if the run starts from it */
     moe_model *model;
     moe_training_outcome outcome;
 } job;
@@ -67,14 +67,22 @@ static moe_status open_checkpoint(job *work)
                                                        &work->plan.model.config, &work->plan.dataset));
 }
 
+/* --init is read unless the run goes on from a checkpoint. */
+static moe_status open_origin(job *work)
+{
+    moe_session *session = work->session;
+    if (!session->options.init)
+        return MOE_OK;
+    bool has_weights = session->options.resume && moe_file_exists(work->folder.checkpoint);
+    MOE_TRY(moe_world_broadcast(session->world, MOE_TEAM_ALL, 0, &has_weights, sizeof has_weights));
+    return has_weights ? MOE_OK : moe_init_open(session, &work->origin);
+}
+
 static moe_status fill_model(job *work)
 {
     moe_session *session = work->session;
-    if (work->origin.name) {
-        const moe_status filled = moe_trained_fill(session, &work->origin, work->model);
-        moe_trained_close(session, &work->origin, filled);
-        return filled;
-    }
+    if (work->origin.name)
+        return moe_trained_fill(session, &work->origin, work->model);
     if (!work->checkpoint)
         return moe_parameters_initialise(moe_model_parameters(work->model), session->rank.backend,
                                          (uint64_t)session->options.seed);
@@ -90,12 +98,13 @@ static moe_status set_up(job *work)
 {
     moe_session *session = work->session;
     MOE_TRY(moe_session_agree(session, claim_folder(work)));
+    MOE_TRY(open_origin(work));
     MOE_TRY(moe_plan_training(session, &work->plan));
     MOE_TRY(moe_session_agree(session, moe_options_write_text(&session->options, &work->config_text)));
     if (session->options.resume)
         MOE_TRY(open_checkpoint(work));
-    if (session->options.init && !work->checkpoint)
-        MOE_TRY(moe_init_open(session, &work->origin));
+    if (work->origin.name)
+        MOE_TRY(moe_init_check_plan(session, &work->origin, &work->plan.dataset));
     MOE_TRY(moe_session_open_rank(session, work->plan.expert_ranks));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &work->plan.model, &work->model)));
     return moe_session_agree(session, fill_model(work));
@@ -133,6 +142,8 @@ static moe_status train(job *work)
                                    .dataset = &work->plan.dataset,
                                    .folder = &work->folder,
                                    .folder_use = work->folder_use,
+                                   .add_files = work->origin.name ? moe_init_keep_origin : NULL,
+                                   .files = &work->origin.texts,
                                    .resumed = work->resumed.step > 0 ? &work->resumed : NULL,
                                    .stop_signal = moe_stop_signal,
                                    .notify = moe_progress_notify,

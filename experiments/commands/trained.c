@@ -1,9 +1,11 @@
 #include "experiments/commands/trained.h"
 
+#include "experiments/commands/tokenizing.h"
 #include "experiments/training/run_folder.h"
 #include "router/placement.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -13,15 +15,81 @@ enum { USUAL_FOLDER_CONTEXT = 2048 };
 /* CUDA, cuBLAS and NCCL take their share of a card after the device is opened. */
 static const size_t gpu_margin_bytes = (size_t)1 << 30;
 
-static moe_status read_kind(moe_trained *trained, const char *name)
+/* A run's tokenizer and origin lie beside its checkpoints. They may be an earlier run's, unless its config
+ * calls for them. */
+static moe_status read_run(moe_trained *trained, bool leads)
 {
+    char checkpoint[PATH_MAX];
     moe_options stored;
     moe_options_init(&stored);
     const moe_status status = moe_options_read_text(
-        &stored, moe_checkpoint_state(trained->checkpoint)->options, name, MOE_SOURCE_STORED);
+        &stored, moe_checkpoint_state(trained->checkpoint)->options, trained->name, MOE_SOURCE_STORED);
+    const bool has_tokenizer = stored.tokenizer != NULL, has_origin = stored.init != NULL;
     trained->reads_text = stored.trained_on == MOE_TRAINED_ON_TEXT;
     moe_options_destroy(&stored);
-    return status;
+    if (status != MOE_OK || !leads)
+        return status;
+    MOE_TRY(moe_find_checkpoint(trained->name, checkpoint));
+    const char *run = dirname(checkpoint);
+    if (has_tokenizer && moe_folder_holds(run, MOE_TOKENIZER_NAME))
+        MOE_TRY(moe_join_path(run, MOE_TOKENIZER_NAME, trained->texts.own_tokenizer));
+    if (has_origin && moe_folder_holds(run, MOE_ORIGIN_FOLDER "/" MOE_HF_CONFIG))
+        MOE_TRY(moe_join_path(run, MOE_ORIGIN_FOLDER, trained->texts.hf_files));
+    return MOE_OK;
+}
+
+/* A tokenizer of another kind, such as Mixtral's, must not keep the model from reading ids. */
+static moe_status read_folder(moe_trained *trained, bool leads)
+{
+    moe_trained_texts *texts = &trained->texts;
+    MOE_TRY(moe_hf_folder_open(trained->name, &trained->folder));
+    snprintf(texts->hf_files, sizeof texts->hf_files, "%s", trained->name);
+    if (!leads || !moe_folder_holds(trained->name, MOE_TOKENIZER_NAME))
+        return MOE_OK;
+    moe_tokenizer *trial = NULL;
+    MOE_TRY(moe_join_path(trained->name, MOE_TOKENIZER_NAME, texts->own_tokenizer));
+    const moe_status status = moe_tokenizer_open(texts->own_tokenizer, &trial);
+    moe_tokenizer_close(trial);
+    if (status != MOE_BAD_INPUT)
+        return status;
+    snprintf(texts->unusable, sizeof texts->unusable, "%s", moe_error_message());
+    texts->own_tokenizer[0] = '\0';
+    return MOE_OK;
+}
+
+static moe_status read_special_tokens(moe_trained_texts *texts)
+{
+    texts->special = (moe_hf_special_tokens){.begin = -1, .pad = -1};
+    return texts->hf_files[0] ? moe_hf_read_special_tokens(texts->hf_files, &texts->special) : MOE_OK;
+}
+
+static moe_status open_texts(moe_session *session, moe_trained *trained)
+{
+    moe_trained_texts *texts = &trained->texts;
+    MOE_TRY(moe_session_agree(session, session->world->rank == 0 ? read_special_tokens(texts) : MOE_OK));
+    MOE_TRY(moe_world_broadcast(session->world, MOE_TEAM_ALL, 0, texts, sizeof *texts));
+    if (trained->reads_text && session->options.tokenizer)
+        return moe_session_agree(
+            session, MOE_REFUSE("%s was trained on bytes, not on a tokenizer's ids; leave out --tokenizer",
+                                trained->name));
+    char path[PATH_MAX];
+    memcpy(path, texts->own_tokenizer, sizeof path);
+    return moe_session_open_tokenizer(session, path[0] ? dirname(path) : NULL,
+                                      "the model was trained with that one, so leave out --tokenizer",
+                                      &trained->tokenizer);
+}
+
+moe_status moe_trained_refuse_text(const moe_trained *trained, const char *what)
+{
+    if (trained->texts.unusable[0])
+        return MOE_REFUSE("%s is text, which the model's own tokenizer cannot be used for: %s", what,
+                          trained->texts.unusable);
+    return MOE_REFUSE("%s is text, but %s; give ids made with its tokenizer (a .bin file, or --prompt \"464 "
+                      "3290\"), or that "
+                      "tokenizer as --tokenizer",
+                      what,
+                      trained->checkpoint ? "the model was trained on token files"
+                                          : "the model's folder has no " MOE_TOKENIZER_NAME);
 }
 
 /* A name such as allenai/OLMoE-1B-7B-0924 is not looked up on the hub. */
@@ -44,14 +112,11 @@ moe_status moe_trained_open(moe_session *session, const char *name, moe_trained 
     bool is_folder = moe_is_hf_folder(name);
     MOE_TRY(moe_session_agree(session, world->rank == 0 ? check_exists(name) : MOE_OK));
     MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, 0, &is_folder, sizeof is_folder));
-    if (is_folder) {
-        MOE_TRY(moe_session_agree(session, moe_hf_folder_open(name, &trained->folder)));
-        trained->config = trained->folder.config.model;
-        return MOE_OK;
-    }
-    MOE_TRY(moe_session_agree(session, moe_checkpoint_open(world, name, &trained->checkpoint)));
-    trained->config = *moe_checkpoint_config(trained->checkpoint);
-    return moe_session_agree(session, read_kind(trained, name));
+    if (!is_folder)
+        MOE_TRY(moe_session_agree(session, moe_checkpoint_open(world, name, &trained->checkpoint)));
+    MOE_TRY(moe_session_agree(session, (is_folder ? read_folder : read_run)(trained, world->rank == 0)));
+    trained->config = is_folder ? trained->folder.config.model : *moe_checkpoint_config(trained->checkpoint);
+    return open_texts(session, trained);
 }
 
 moe_status moe_trained_fill(moe_session *session, const moe_trained *trained, moe_model *model)
@@ -82,6 +147,7 @@ void moe_trained_close(const moe_session *session, moe_trained *trained, moe_sta
         moe_model_destroy(trained->model);
     moe_checkpoint_close(trained->checkpoint);
     moe_hf_folder_close(&trained->folder);
+    moe_tokenizer_close(trained->tokenizer);
     *trained = (moe_trained){0};
 }
 

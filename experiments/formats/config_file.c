@@ -216,8 +216,9 @@ static void write_setting(FILE *out, const moe_options *options, const moe_optio
         for (int i = 0; i < paths->count; i++)
             write_path(out, option->name, paths->items[i]);
     } else if (option->type == MOE_OPTION_PATH) {
-        if (!moe_option_is_open(options, option))
-            write_path(out, option->name, *(char *const *)((const char *)options + option->offset));
+        const char *const *path = (const void *)((const char *)options + option->offset);
+        if (*path)
+            write_path(out, option->name, *path);
     } else if (option->initial || !moe_option_is_open(options, option)) {
         char value[MOE_OPTION_TEXT_BYTES];
         moe_option_format(options, option, value);

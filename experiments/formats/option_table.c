@@ -18,6 +18,7 @@ enum {
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
     PREDICT = MOE_FOR_PREDICT,
+    TOKENIZE = MOE_FOR_TOKENIZE,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -65,8 +66,15 @@ const moe_option moe_option_table[] = {
      .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
     {"val-data", TEXT(val_data, PATHS, "PATH..."), USE(NULL, TRAIN, FREE),
      .help = "held-out data; without it, the last tenth of --data, up to --eval-tokens"},
+    {"tokenizer", TEXT(tokenizer, PATH, "FILE"), USE(NULL, TRAIN | EVAL | GENERATE | TOKENIZE | EXPORT, FREE),
+     .help = "a byte-level BPE tokenizer.json, or its folder; a run keeps its own"},
+    {"field", TEXT(field, PATH, "NAME"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help =
+         "tokenize every file as JSON Lines, with the text in this field; else only *.jsonl, in \"text\""},
+    {"end-of-text", TEXT(end_of_text, PATH, "TOKEN"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help = "the token between tokenized documents, or none; else <|endoftext|>"},
     {"vocab", INT(vocab, 2, 1 << 24), USE("auto", TRAIN, FIXED),
-     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids found"},
+     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids in use"},
     {"trained-on", CHOICE(trained_on, "text|tokens"), USE("text", 0, FREE), .help = "set from the data"},
 
     {"layers", INT(layers, 1, 1024), USE("4", TRAIN, FIXED), .help = "blocks of attention and experts",
@@ -147,9 +155,11 @@ const moe_option moe_option_table[] = {
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
 
     {"prompt", TEXT(prompt, TEXT, "TEXT"), USE(NULL, GENERATE, UNSAVED),
-     .help = "what to continue; for a model trained on token files, ids such as \"464 3290\"",
+     .help = "what to continue; for a model of tokens without a tokenizer, ids such as \"464 3290\"",
      .group = "sampling"},
     {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
+    {"no-stop", SWITCH(no_stop), USE(NULL, GENERATE, UNSAVED),
+     .help = "go on past the token with which a Hugging Face model ends its text"},
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
      .help = "0 takes the likeliest token"},
 
@@ -167,6 +177,12 @@ const moe_option moe_option_table[] = {
     {"shard-size", SIZE(shard_bytes), USE("5GB", EXPORT, UNSAVED), .help = "the most in one file of weights"},
     {"json", SWITCH(json), USE(NULL, EXPORT, UNSAVED), .help = "print the result as one JSON object"},
     {"help", SWITCH(help), USE(NULL, EXPORT, UNSAVED), .help = "print this help"},
+
+    {"out", TEXT(token_file, PATH, "FILE"), USE(NULL, TOKENIZE, UNSAVED),
+     .help = "the token file, named *.bin", .group = "result"},
+    {"force", SWITCH(force), USE(NULL, TOKENIZE, UNSAVED), .help = "overwrite it"},
+    {"json", SWITCH(json), USE(NULL, TOKENIZE, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, TOKENIZE, UNSAVED), .help = "print this help"},
 
     {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
      .help =

@@ -26,8 +26,8 @@ typedef struct {
  * or is refused by name. */
 moe_status moe_hf_config_read(const char *folder, moe_hf_config *config);
 
-/* Adds the ids that generation_config.json ends a text with, if the folder has one. */
-moe_status moe_hf_read_end_tokens(const char *folder, moe_hf_special_tokens *tokens);
+/* Those of config.json, but for the ends of a text, on which generation_config.json has the last word. */
+moe_status moe_hf_read_special_tokens(const char *folder, moe_hf_special_tokens *tokens);
 
 /* config.json's text, which the caller frees. */
 moe_status moe_hf_config_write(const moe_hf_config *config, moe_float_type type, char **text);

@@ -236,18 +236,20 @@ static int32_t id_of(const json_t *value)
     return id >= 0 && id <= INT32_MAX ? (int32_t)id : -1;
 }
 
-static moe_status add_end_tokens(const json_t *object, moe_hf_special_tokens *tokens)
+/* Without the key, it leaves the ids as they were. */
+static moe_status read_end_tokens(const json_t *object, moe_hf_special_tokens *tokens)
 {
     const json_t *ends = json_object_get(object, "eos_token_id");
-    for (size_t index = 0; index < (json_is_array(ends) ? json_array_size(ends) : 1); index++) {
-        const int32_t id = id_of(json_is_array(ends) ? json_array_get(ends, index) : ends);
-        bool is_new = id >= 0;
-        for (int known = 0; known < tokens->end_count; known++)
-            is_new = is_new && tokens->ends[known] != id;
-        if (is_new && tokens->end_count == MOE_HF_MOST_END_TOKENS)
-            return MOE_REFUSE("eos_token_id lists more than %d ids; keep fewer", MOE_HF_MOST_END_TOKENS);
-        if (is_new)
-            tokens->ends[tokens->end_count++] = id;
+    if (is_absent(ends))
+        return MOE_OK;
+    const size_t count = json_is_array(ends) ? json_array_size(ends) : 1;
+    if (count > MOE_HF_MOST_END_TOKENS)
+        return MOE_REFUSE("eos_token_id lists more than %d ids; keep fewer", MOE_HF_MOST_END_TOKENS);
+    tokens->end_count = (int)count;
+    for (size_t index = 0; index < count; index++) {
+        tokens->ends[index] = id_of(json_is_array(ends) ? json_array_get(ends, index) : ends);
+        if (tokens->ends[index] < 0)
+            return refuse_value("eos_token_id", ends, "it must be an id, a list of ids or null");
     }
     return MOE_OK;
 }
@@ -256,7 +258,7 @@ static moe_status take_tokens(json_t *object, moe_hf_special_tokens *tokens)
 {
     *tokens = (moe_hf_special_tokens){.begin = id_of(json_object_get(object, "bos_token_id")),
                                       .pad = id_of(json_object_get(object, "pad_token_id"))};
-    MOE_TRY(add_end_tokens(object, tokens));
+    MOE_TRY(read_end_tokens(object, tokens));
     json_object_del(object, "bos_token_id");
     json_object_del(object, "pad_token_id");
     json_object_del(object, "eos_token_id");
@@ -300,14 +302,17 @@ moe_status moe_hf_config_read(const char *folder, moe_hf_config *config)
     return status;
 }
 
-moe_status moe_hf_read_end_tokens(const char *folder, moe_hf_special_tokens *tokens)
+moe_status moe_hf_read_special_tokens(const char *folder, moe_hf_special_tokens *tokens)
 {
+    moe_hf_config config;
+    MOE_TRY(moe_hf_config_read(folder, &config));
+    *tokens = config.tokens;
     if (!moe_folder_holds(folder, MOE_HF_GENERATION_CONFIG))
         return MOE_OK;
     json_t *object = NULL;
     moe_status status = moe_model_file_json(folder, MOE_HF_GENERATION_CONFIG, &object);
     if (status == MOE_OK)
-        status = locate(folder, MOE_HF_GENERATION_CONFIG, add_end_tokens(object, tokens));
+        status = locate(folder, MOE_HF_GENERATION_CONFIG, read_end_tokens(object, tokens));
     json_decref(object);
     return status;
 }

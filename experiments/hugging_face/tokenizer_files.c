@@ -1,11 +1,12 @@
 #include "experiments/hugging_face/tokenizer_files.h"
 
-#include "experiments/formats/model_files.h"
+#include "experiments/hugging_face/config.h"
 #include "runtime/durable.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 const char *const moe_hf_tokenizer_files[] = {"tokenizer.json",
@@ -18,13 +19,6 @@ const char *const moe_hf_tokenizer_files[] = {"tokenizer.json",
                                               "chat_template.jinja",
                                               "generation_config.json",
                                               NULL};
-
-/* The generic class takes tokenizer.json as it is, where a family's own would add its special tokens. */
-static const char plain_config[] = "{\n"
-                                   "  \"tokenizer_class\": \"PreTrainedTokenizerFast\",\n"
-                                   "  \"clean_up_tokenization_spaces\": false,\n"
-                                   "  \"model_input_names\": [\"input_ids\", \"attention_mask\"]\n"
-                                   "}\n";
 
 static moe_status write_bytes(const char *out, const char *name, const char *data, size_t bytes,
                               moe_strings *names)
@@ -70,6 +64,73 @@ moe_status moe_hf_copy_tokenizer(const char *folder, const char *out, moe_string
     return MOE_OK;
 }
 
+static moe_status publish_files(const char *out, const moe_strings *names)
+{
+    char path[PATH_MAX];
+    for (int index = 0; index < names->count; index++) {
+        MOE_TRY(moe_join_path(out, names->items[index], path));
+        MOE_TRY(moe_publish_draft(path));
+    }
+    return MOE_OK;
+}
+
+static moe_status remove_file(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    MOE_TRY(moe_join_path(folder, name, path));
+    if (unlink(path) != 0 && errno != ENOENT && errno != ENOTDIR)
+        return MOE_FAIL("cannot remove %s: %s", path, strerror(errno));
+    return MOE_OK;
+}
+
+moe_status moe_hf_keep_files(const char *folder, const char *out)
+{
+    MOE_TRY(remove_file(out, MOE_HF_CONFIG));
+    for (const char *const *name = moe_hf_tokenizer_files; *name; name++)
+        MOE_TRY(remove_file(out, *name));
+    if (!folder)
+        return MOE_OK;
+    if (mkdir(out, ACCESSPERMS) != 0 && errno != EEXIST)
+        return MOE_FAIL("cannot make the folder %s: %s", out, strerror(errno));
+    moe_strings names = {0};
+    moe_status status = moe_hf_copy_tokenizer(folder, out, &names);
+    if (status == MOE_OK)
+        status = copy_file(folder, MOE_HF_CONFIG, out, &names);
+    if (status == MOE_OK)
+        status = publish_files(out, &names);
+    moe_strings_clear(&names);
+    return status;
+}
+
+/* Gives up the reference. */
+static moe_status write_json(const char *out, const char *name, json_t *object, moe_strings *names)
+{
+    char *text = json_dumps(object, JSON_INDENT(2));
+    json_decref(object);
+    const moe_status status =
+        text ? moe_hf_write_text(out, name, text, names) : MOE_FAIL("out of host memory for %s", name);
+    free(text);
+    return status;
+}
+
+/* The generic class takes tokenizer.json as it is, where a family's own would add its special tokens. */
+static moe_status write_plain_config(const char *out, json_t *end_of_text, moe_strings *names)
+{
+    return write_json(out, "tokenizer_config.json",
+                      json_pack("{ss sb s[ss] so*}", "tokenizer_class", "PreTrainedTokenizerFast",
+                                "clean_up_tokenization_spaces", false, "model_input_names", "input_ids",
+                                "attention_mask", "eos_token", end_of_text),
+                      names);
+}
+
+moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, const char *out, moe_strings *names)
+{
+    size_t bytes = 0;
+    const char *end = moe_tokenizer_token(tokenizer, moe_tokenizer_end_of_text(tokenizer), &bytes);
+    MOE_TRY(moe_hf_write_text(out, MOE_TOKENIZER_NAME, moe_tokenizer_json(tokenizer), names));
+    return write_plain_config(out, bytes > 0 ? json_stringn(end, bytes) : NULL, names);
+}
+
 /* Byte-level BPE spells a byte as its Latin-1 character if that is visible, and the others in turn from
  * U+0100. */
 static json_t *byte_vocabulary(void)
@@ -96,12 +157,7 @@ moe_status moe_hf_write_byte_tokenizer(const char *out, moe_strings *names)
     json_t *tokenizer = json_pack("{ss s[] sn sO sn sO s{ss so s[]}}", "version", "1.0", "added_tokens",
                                   "normalizer", "pre_tokenizer", bytes, "post_processor", "decoder", bytes,
                                   "model", "type", "BPE", "vocab", byte_vocabulary(), "merges");
-    char *text = json_dumps(tokenizer, JSON_INDENT(2));
-    json_decref(tokenizer);
     json_decref(bytes);
-    const moe_status status = text ? moe_hf_write_text(out, "tokenizer.json", text, names)
-                                   : MOE_FAIL("out of host memory for the tokenizer");
-    free(text);
-    MOE_TRY(status);
-    return moe_hf_write_text(out, "tokenizer_config.json", plain_config, names);
+    MOE_TRY(write_json(out, MOE_TOKENIZER_NAME, tokenizer, names));
+    return write_plain_config(out, NULL, names);
 }

@@ -3,6 +3,7 @@
  * it. */
 #pragma once
 
+#include "experiments/formats/tokenizer.h"
 #include "experiments/formats/words.h"
 
 /* NULL ends the list. */
@@ -13,5 +14,12 @@ moe_status moe_hf_write_text(const char *out, const char *name, const char *text
 /* Copies those of the files that `folder` holds. */
 moe_status moe_hf_copy_tokenizer(const char *folder, const char *out, moe_strings *names);
 
+/* A tokenizer.json, with the config that lets AutoTokenizer load it. */
+moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, const char *out, moe_strings *names);
+
 /* A tokenizer whose ids are the text's bytes. */
 moe_status moe_hf_write_byte_tokenizer(const char *out, moe_strings *names);
+
+/* Makes `out` hold the files, and the config.json, of `folder`, and no others of their kind: none for NULL.
+ * These are no drafts. */
+moe_status moe_hf_keep_files(const char *folder, const char *out);

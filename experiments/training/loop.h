@@ -15,6 +15,9 @@ typedef struct {
     moe_dataset *dataset;
     moe_run_folder *folder; /* claimed by rank 0 */
     moe_folder_use folder_use;
+    /* If not NULL, rank 0 calls it once the folder is begun. */
+    moe_status (*add_files)(const void *files, const char *folder);
+    const void *files;
     const moe_run_state *resumed; /* NULL to start at step 0 */
 
     /* The signal that has asked this rank to stop, or 0. */
