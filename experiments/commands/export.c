@@ -47,16 +47,18 @@ static moe_status describe(const moe_trained *trained, moe_hf_export *request)
         return MOE_REFUSE(
             "the tokenizer has %d ids, but the model only %d; give the one that it was trained with",
             moe_tokenizer_vocab(trained->tokenizer), trained->config.vocab);
-    if (!trained->checkpoint) {
+    if (trained->checkpoint) {
+        request->config = (moe_hf_config){.model = trained->config, .tokens = trained->texts.special};
+        moe_hf_special_tokens *tokens = &request->config.tokens;
+        if (tokens->end_count == 0 && trained->tokenizer)
+            tokens->ends[tokens->end_count++] = moe_tokenizer_end_of_text(trained->tokenizer);
+        request->type = MOE_FP32;
+    } else {
         request->config = trained->folder.config;
         request->type = trained->folder.type;
-        return MOE_OK;
+        if (!request->config.family->experts_key) /* several dense families are alike to us */
+            return MOE_OK;
     }
-    request->config = (moe_hf_config){.model = trained->config, .tokens = trained->texts.special};
-    moe_hf_special_tokens *tokens = &request->config.tokens;
-    if (tokens->end_count == 0 && trained->tokenizer)
-        tokens->ends[tokens->end_count++] = moe_tokenizer_end_of_text(trained->tokenizer);
-    request->type = MOE_FP32;
     if (moe_hf_choose_family(&trained->config, &request->config.family) != MOE_OK)
         return MOE_REFUSE("cannot export %s: %s", trained->name, moe_error_message());
     return MOE_OK;

@@ -3,20 +3,36 @@
 #include "experiments/formats/option_table.h"
 #include "experiments/hugging_face/tokenizer_files.h"
 #include "experiments/training/run_folder.h"
+#include "kernels/gates/table.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The options that the weights settle. Upcycling a dense model leaves those of the routing to the user. */
+typedef enum { DENSE_FOLDER, SPARSE_FOLDER, RUN } origin_kind;
+
+/* The options that a model settles, if it is of this kind or a later one. */
 static const struct {
     const char *name;
-    bool is_routing;
+    origin_kind from;
 } settled[] = {
-    {"vocab", false},        {"layers", false},       {"heads", false},           {"kv-heads", false},
-    {"width", false},        {"head-size", false},    {"qk-norm", false},         {"rotary-base", false},
-    {"norm-epsilon", false}, {"expert-width", false}, {"tied-embeddings", false}, {"experts", true},
-    {"top-k", true},         {"renormalise", true},   {"router", true},
+    {"vocab", DENSE_FOLDER},
+    {"layers", DENSE_FOLDER},
+    {"heads", DENSE_FOLDER},
+    {"kv-heads", DENSE_FOLDER},
+    {"width", DENSE_FOLDER},
+    {"head-size", DENSE_FOLDER},
+    {"qk-norm", DENSE_FOLDER},
+    {"rotary-base", DENSE_FOLDER},
+    {"norm-epsilon", DENSE_FOLDER},
+    {"expert-width", DENSE_FOLDER},
+    {"tied-embeddings", DENSE_FOLDER},
+    {"shared-experts", DENSE_FOLDER},
+    {"experts", SPARSE_FOLDER},
+    {"top-k", SPARSE_FOLDER},
+    {"renormalise", SPARSE_FOLDER},
+    {"router", SPARSE_FOLDER},
+    {"bias-rate", RUN},
 };
 
 /* Puts the shape into the model's own options, with no "auto" left. */
@@ -74,9 +90,10 @@ static moe_status take_option(moe_options *options, const moe_options *own, cons
 
 static moe_status take_shape(moe_options *options, moe_trained_facts *facts)
 {
+    const origin_kind kind = facts->is_dense ? DENSE_FOLDER : facts->is_folder ? SPARSE_FOLDER : RUN;
     state_shape(facts);
     for (size_t row = 0; row < sizeof settled / sizeof *settled; row++)
-        if (!facts->is_dense || !settled[row].is_routing)
+        if (kind >= settled[row].from)
             MOE_TRY(moe_options_locate(options, take_option(options, &facts->options, settled[row].name)));
     /* Copies of one feed-forward compute what it did only if their weights sum to 1. */
     if (facts->is_dense)
@@ -165,13 +182,14 @@ moe_status moe_init_check_plan(moe_session *session, const moe_trained *trained,
     if (options->trained_on == MOE_TRAINED_ON_TEXT && !trained->reads_text)
         return moe_session_agree(session,
                                  moe_trained_refuse_text(trained, moe_corpus_name(dataset->training.corpus)));
-    if (trained->checkpoint || trained->folder.config.family->experts_key)
+    if (trained->checkpoint || trained->folder.config.family->experts_key || options->experts == 1)
         return MOE_OK;
     moe_say(session, "Upcycling a dense model: each of %d experts starts as a copy of its feed-forward",
             options->experts);
-    if (options->renormalise == MOE_RENORMALISE_OFF)
-        moe_say(session, "Warning: with --renormalise off, the run starts above the dense model's loss");
-    else if (options->top_k == 1 && options->experts > 1)
+    if (options->renormalise == MOE_RENORMALISE_OFF || moe_gate_selection(options->router) == MOE_BY_EXPERTS)
+        moe_say(session, "Warning: a token's weights are not renormalised, so the run does not start at the "
+                         "dense model's loss");
+    else if (options->top_k == 1 && moe_gate_selection(options->router) != MOE_BY_HASH)
         moe_say(session, "Warning: at top-1 a renormalised weight is always 1, so the routers learn only to "
                          "balance; give --top-k 2, or --renormalise off");
     return MOE_OK;

@@ -1,6 +1,7 @@
 #include "experiments/hugging_face/family.h"
 
-#include <stdlib.h>
+#include "kernels/gates/table.h"
+
 #include <string.h>
 
 static const moe_hf_form dense = {"mlp", "gate_proj", "up_proj", "down_proj", MOE_HF_DENSE};
@@ -47,16 +48,43 @@ const moe_hf_family moe_hf_families[] = {
 
 const int moe_hf_family_count = sizeof moe_hf_families / sizeof *moe_hf_families;
 
+/* Outside training, Sinkhorn's routing is the softmax's and no capacity applies. */
+static moe_status check_routing(const moe_model_config *config)
+{
+    const int gate = config->routing.gate;
+    if (gate != MOE_GATE_SOFTMAX && gate != MOE_GATE_SINKHORN)
+        return MOE_REFUSE(
+            "the model has --router %s, but the families that moerig writes take the top k of a "
+            "softmax; train with --router softmax or sinkhorn",
+            moe_gate_name(gate));
+    if (config->routing.bias_rate > 0)
+        return MOE_REFUSE("the model has --bias-rate %g, but the families that moerig writes have no routing "
+                          "bias; balance it with --balance-loss instead",
+                          config->routing.bias_rate);
+    if (config->shared_experts > 0)
+        return MOE_REFUSE("the model has --shared-experts %d, but the families that moerig writes have none; "
+                          "train without them",
+                          config->shared_experts);
+    return MOE_OK;
+}
+
 moe_status moe_hf_choose_family(const moe_model_config *config, const moe_hf_family **family)
 {
+    const bool is_dense = config->experts == 1;
+    MOE_TRY(check_routing(config));
     *family = NULL;
     for (int row = 0; row < moe_hf_family_count && !*family; row++)
-        if (moe_hf_families[row].experts_key && moe_hf_families[row].qk_norm == config->qk_norm)
+        if (!moe_hf_families[row].experts_key == is_dense && moe_hf_families[row].qk_norm == config->qk_norm)
             *family = &moe_hf_families[row];
     if (!*family)
-        return MOE_REFUSE("no Hugging Face model has this --qk-norm");
-    /* A lone expert's weight is 1 either way. */
-    if (!config->renormalise && config->experts > 1 && !(*family)->has_norm_topk_prob)
+        return MOE_REFUSE(
+            "the model has --experts 1 and --qk-norm projection, but no dense family that moerig writes "
+            "has that norm; train with more experts, or with --qk-norm head");
+    if (is_dense && config->qk_norm == MOE_QK_NORM_NONE && config->width % config->heads != 0)
+        return MOE_REFUSE("the model has --heads %d, but those of %s must divide its width; train with other "
+                          "--heads, or with --qk-norm head",
+                          config->heads, (*family)->architecture);
+    if (!config->renormalise && !is_dense && !(*family)->has_norm_topk_prob)
         return MOE_REFUSE(
             "the model has --renormalise off%s, but %s always renormalises its experts' weights; "
             "train with --renormalise on, or with a --qk-norm, whose families have the choice",

@@ -27,7 +27,7 @@ extern const int moe_hf_family_count;
 /* The forms that a model with experts may be stored in, whatever its family. NULL ends the list. */
 extern const moe_hf_form *const moe_hf_sparse_forms[];
 
-/* The family with experts that computes what `config` does, or a refusal that names the option in the way. */
+/* The family that computes what `config` does, or a refusal that names the option in the way. */
 moe_status moe_hf_choose_family(const moe_model_config *config, const moe_hf_family **family);
 
 /* A run of the rows of one of our tensors (of one expert's), and the tensor of theirs that holds it. */

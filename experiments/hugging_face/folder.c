@@ -79,6 +79,12 @@ static const moe_safetensor *find_second_copy(const moe_hf_folder *folder)
     return folder->config.model.tied_embeddings ? moe_safetensors_find(&folder->files, HEAD) : NULL;
 }
 
+/* Old versions of transformers saved the rotary frequencies, and a lone expert's router decides nothing. */
+static bool is_needless(const moe_model_config *model, const char *name)
+{
+    return strstr(name, ".rotary_emb.inv_freq") || (model->experts == 1 && strstr(name, ".gate.weight"));
+}
+
 static moe_status check_tensors(moe_hf_folder *folder, const moe_parameters *table, bool *is_used)
 {
     const moe_model_config *model = &folder->config.model;
@@ -95,8 +101,7 @@ static moe_status check_tensors(moe_hf_folder *folder, const moe_parameters *tab
         const moe_safetensor *tensor = &folder->files.tensors[index];
         if (is_used[index] && tensor->type != folder->type)
             folder->type = MOE_FP32;
-        /* Old versions of transformers saved the rotary frequencies, which follow from the config. */
-        if (!is_used[index] && !strstr(tensor->name, ".rotary_emb.inv_freq"))
+        if (!is_used[index] && !is_needless(model, tensor->name))
             return MOE_REFUSE("%s holds the tensor %s, which is no part of the model that " MOE_HF_CONFIG
                               " describes; use the config that came with the weights",
                               folder->files.paths.items[tensor->file], tensor->name);
@@ -197,7 +202,7 @@ moe_status moe_hf_folder_load(const moe_hf_folder *folder, moe_model *model, uin
         const moe_tensor *tensor = &parameters->tensors[index];
         if (holds_any(folder, folder->form, tensor))
             MOE_TRY(load_tensor(folder, model, tensor));
-        else if (moe_model_options_of(model)->use == MOE_USE_TRAINING) /* a lone expert needs no router */
+        else
             MOE_TRY(moe_parameters_draw(parameters, backend, seed, tensor));
     }
     return moe_parameters_refresh(parameters, backend);

@@ -27,5 +27,5 @@ moe_status moe_hf_folder_read(const moe_hf_folder *folder, const moe_tensor *ten
                               float *values);
 
 /* Fills this rank's weights, a piece at a time, and refreshes its operands. A dense folder suits any number
- * of experts: each gets its feed-forward, and a model for training draws its routers from `seed`. */
+ * of experts: each gets its feed-forward, and the routers are drawn from `seed`. */
 moe_status moe_hf_folder_load(const moe_hf_folder *folder, moe_model *model, uint64_t seed);

@@ -82,6 +82,11 @@ def test_the_source_and_runs_are_never_written_to(moerig: Moerig, text_run: Path
     ("options", "named"),
     [
         ("--top-k 1", "--renormalise off"),
+        ("--router sigmoid", "--router sigmoid"),
+        ("--router expert-choice", "--router expert-choice"),
+        ("--bias-rate 0.01", "--bias-rate 0.01"),
+        ("--shared-experts 1", "--shared-experts 1"),
+        ("--experts 1 --qk-norm projection", "--qk-norm projection"),
         ("--renormalise off", "--renormalise off"),
         ("--qk-norm projection --head-size 64", "--head-size 64"),
     ],

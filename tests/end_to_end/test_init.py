@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from tests.end_to_end.command import SMALL_MODEL, Moerig
-from tests.end_to_end.model_folders import edit_json, edit_tensors, read_tensors
 from tests.end_to_end.training_runs import prose
 
 TRAIN = "train --data ids.bin --val-data ids.bin --batch 4 --warmup 0 --schedule constant"
@@ -37,7 +36,7 @@ def test_a_run_and_its_folder_give_the_same_start_with_a_fresh_optimiser(moerig:
 
 def test_options_that_contradict_the_model_are_refused(moerig: Moerig, token_run: Path, model: Path) -> None:
     start = f"{TRAIN} --ranks 1 --steps 1 --out run"
-    for option in ("--layers 3", "--experts 8", "--top-k 1", "--qk-norm head", "--rotary-base 1e6", "--vocab 512"):
+    for option in ("--layers 3", "--experts 8", "--top-k 1", "--qk-norm head", "--rotary-base 1e6", "--vocab 512", "--router sigmoid", "--shared-experts 1"):
         for origin in (token_run, model):
             assert f"{option.split()[0][2:]} is " in moerig.refusal(f"{start} {option} --init", origin)
     assert "preset tiny: " in moerig.refusal(f"{start} --preset tiny --init model")
@@ -60,22 +59,22 @@ def test_resuming_needs_the_first_model_only_until_there_is_a_checkpoint(moerig:
     assert tensors_of(moerig.folder / "broken") == tensors_of(moerig.folder / "whole")
 
 
-def make_dense(model: Path) -> None:
-    """A Llama whose feed-forward is the first expert."""
-    tensors = read_tensors(model)
-    edit_tensors(model, {name: None for name in tensors if "block_sparse_moe" in name})
-    for layer in ("model.layers.0", "model.layers.1"):
-        for old, new in {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}.items():
-            first = tensors[f"{layer}.block_sparse_moe.experts.0.{old}.weight"]
-            edit_tensors(model, {f"{layer}.mlp.{new}.weight": first})
-    config = model / "config.json"
-    edit_json(config, {"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
-    config.write_text(config.read_text().replace('"num_experts_per_tok": 2, ', "").replace('"num_local_experts": 4, ', ""))
+@pytest.mark.gpu
+def test_a_runs_router_and_its_bias_carry_over(moerig: Moerig, model: Path) -> None:
+    routing = "--router sigmoid --bias-rate 0.01 --shared-experts 1"
+    moerig.output(f"{TRAIN} {SMALL_MODEL} {routing} --ranks 1 --steps 20 --out first")
+    assert "bias-rate is 0," in moerig.refusal(f"{TRAIN} --init first --bias-rate 0 --out second")
+    moerig.output(f"{TRAIN} --ranks 1 --init first --steps 1 --lr 0 --out second")
+    first, second = (tensors_of(moerig.folder / run) for run in ("first", "second"))
+    biases = [np.frombuffer(tensors.pop("router_bias"), np.float32) for tensors in (first, second)]
+    assert first == second
+    assert np.abs(biases[1] - biases[0]).max() < 0.011 < np.abs(biases[0]).max()
 
 
 @pytest.mark.gpu
 def test_upcycling_starts_at_the_dense_loss_and_the_experts_then_part(moerig: Moerig, model: Path) -> None:
-    make_dense(model)
+    moerig.output(f"{TRAIN} {SMALL_MODEL} --experts 1 --ranks 1 --steps 10 --out dense")
+    moerig.output("export dense --out model --force")
     dense = moerig.json("eval model --ranks 1 --data ids.bin")["loss"]
     start = moerig.json(f"{TRAIN} --ranks 3 --init model --experts 5 --steps 1 --lr 0 --out run")
     assert start["val_loss"] == pytest.approx(dense, rel=1e-5 if moerig.device == "cpu" else 2e-2)

@@ -26,7 +26,7 @@ def moerig(build: Path, device: str, tmp_path: Path) -> Moerig:
 
 def clearly_routed_tokens(model: Any, count: int) -> list[int]:
     """Tokens whose choices of experts are so far from a tie that bf16 cannot flip them."""
-    top_k = getattr(model.config, "num_experts_per_tok", 0)
+    top_k = model.config.num_experts_per_tok if getattr(model.config, "num_experts", 1) > 1 else 0
     tokens: list[int] = []
     while top_k and len(tokens) < count:
         candidates = torch.tensor([[*tokens, token] for token in range(VOCAB) if token not in tokens])
@@ -76,7 +76,7 @@ def test_greedy_text_is_that_of_transformers(moerig: Moerig, folders: Path, name
     assert moerig.json(command, IDS[:5], folders / name)["ids"] == expected[0, 5:].tolist()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "mixtral-of-one"])  # that becomes a Llama
 def test_export_gives_back_the_same_tensors(moerig: Moerig, folders: Path, name: str) -> None:
     moerig.output("export --out back --shard-size 64KB", folders / name)
     original, back = load(folders / name), load(moerig.folder / "back")
@@ -108,6 +108,8 @@ def test_an_upcycled_model_starts_at_the_dense_loss(moerig: Moerig, folders: Pat
 
 
 TRAINED = {
+    "--experts 1": "LlamaForCausalLM",
+    "--router sinkhorn --capacity-factor 1": "MixtralForCausalLM",
     "--tied-embeddings --rotary-base 300": "MixtralForCausalLM",
     "--qk-norm projection --top-k 1": "OlmoeForCausalLM",
     "--qk-norm head --head-size 64 --norm-epsilon 1e-3 --renormalise off": "Qwen3MoeForCausalLM",

@@ -64,6 +64,7 @@ MODELS = {
     "mixtral": Tiny("mixtral", MIXTRAL, "bfloat16", is_sharded=True, has_old_config=True),
     "mixtral-fused": Tiny("mixtral", MIXTRAL | {"tie_word_embeddings": True}, is_fused=True),
     "mixtral-top-1": Tiny("mixtral", MIXTRAL | {"num_experts_per_tok": 1}),
+    "mixtral-of-one": Tiny("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}),
     "olmoe": Tiny("olmoe", SPARSE, "float16", has_old_config=True),
     "olmoe-fused": Tiny("olmoe", SPARSE | {"norm_topk_prob": True}, "bfloat16", is_fused=True),
     "qwen3_moe": Tiny("qwen3_moe", QWEN | {"norm_topk_prob": True}, is_sharded=True),

@@ -1,0 +1,51 @@
+"""A real model, SmolLM2-135M-Instruct. docs/hugging-face.md has its fine-tuning, which takes minutes."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.end_to_end.command import Moerig
+from tests.peers.tiny_models import load, loss_in_windows, transformers
+
+hub = pytest.importorskip("huggingface_hub")
+
+TEXT = (
+    "A mixture of experts sends each word to a few of its many small networks, and adds up what they say. "
+    "Most of the model rests at any moment, so it can be far larger than a dense one that costs as much to run. "
+    "The price is paid on the wires between the cards, which carry every word there and back again."
+)
+
+
+@pytest.fixture(scope="module")
+def smol() -> Path:
+    try:
+        patterns = ["*.json", "model.safetensors", "merges.txt"]
+        return Path(hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+
+
+@pytest.fixture
+def moerig(build: Path, tmp_path: Path) -> Moerig:
+    return Moerig(build / "moerig", "cpu", tmp_path)
+
+
+def test_upcycled_to_four_experts_it_starts_at_the_dense_loss(moerig: Moerig, smol: Path) -> None:
+    (moerig.folder / "text.txt").write_text(TEXT)
+    ids = transformers.AutoTokenizer.from_pretrained(smol)(TEXT)["input_ids"]
+    dense = loss_in_windows(load(smol), ids, 32)
+    options = "--experts 4 --top-k 2 --context 32 --batch 1 --steps 1 --lr 0 --no-checkpoint --ranks 1"
+    result = moerig.json(f"train --data text.txt --val-data text.txt --out run {options} --init", smol)
+    assert result["val_loss"] == pytest.approx(dense, abs=1e-4)
+
+
+def test_it_answers_and_stops_as_in_transformers(moerig: Moerig, smol: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    expected = load(smol).generate(**inputs, max_new_tokens=30, do_sample=False)
+    made = moerig.json("generate --temperature 0 --tokens 30 --prompt", prompt, smol)
+    assert made["ids"] == expected[0, inputs["input_ids"].shape[1] :].tolist()
+    assert "Paris" in made["text"]
+    assert made["tokens"] < 30
