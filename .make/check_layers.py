@@ -6,7 +6,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-EXPERIMENTS = ["formats", "presets", "data", "model", "training", "hugging_face", "links", "report", "commands"]
+EXPERIMENTS = [
+    "formats",
+    "presets",
+    "data",
+    "model",
+    "training",
+    "hugging_face",
+    "links",
+    "report",
+    "commands",
+]
 LAYERS = [
     "runtime",
     "kernels",

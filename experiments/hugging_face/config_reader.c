@@ -6,35 +6,17 @@
 #include <string.h>
 
 /* They describe the file, how it was trained or how to run it, or they go with a key that must be off. */
-static const char *const harmless_keys[] = {"_name_or_path",
-                                            "_commit_hash",
-                                            "_attn_implementation",
-                                            "_attn_implementation_autoset",
-                                            "attn_implementation",
-                                            "_experts_implementation",
-                                            "_flash_attn_2_enabled",
-                                            "transformers_version",
-                                            "transformers.js_config",
-                                            "unsloth_version",
-                                            "unsloth_fixed",
-                                            "dtype",
-                                            "torch_dtype",
-                                            "is_llama_config",
-                                            "initializer_range",
-                                            "router_aux_loss_coef",
-                                            "pretraining_tp",
-                                            "gradient_checkpointing",
-                                            "use_cache",
-                                            "return_dict",
-                                            "output_router_logits",
-                                            "output_attentions",
-                                            "output_hidden_states",
-                                            "id2label",
-                                            "label2id",
-                                            "problem_type",
-                                            "chunk_size_feed_forward",
-                                            "tokenizer_class",
-                                            "max_window_layers"};
+/* clang-format off */
+static const char *const harmless_keys[] = {
+    "_name_or_path", "_commit_hash", "transformers_version", "transformers.js_config", "unsloth_version",
+    "unsloth_fixed", "dtype", "torch_dtype", "is_llama_config", "tokenizer_class", "id2label", "label2id",
+    "initializer_range", "router_aux_loss_coef", "pretraining_tp", "gradient_checkpointing", "problem_type",
+    "_attn_implementation", "_attn_implementation_autoset", "attn_implementation", "_experts_implementation",
+    "_flash_attn_2_enabled", "chunk_size_feed_forward", "use_cache", "return_dict", "output_router_logits",
+    "output_attentions", "output_hidden_states", "do_sample", "temperature", "top_p", "max_length",
+    "max_window_layers",
+};
+/* clang-format on */
 
 /* Features that moerig lacks. Null always stands for their absence, and so does `off`, which is JSON. */
 static const struct {
@@ -43,6 +25,8 @@ static const struct {
     {"hidden_act", "\"silu\"", "moerig's experts are SwiGLU"},
     {"attention_bias", "false", "moerig's model has no biases"},
     {"mlp_bias", "false", "moerig's model has no biases"},
+    {"qkv_bias", "false", "moerig's model has no biases"},
+    {"use_qk_norm", "true", "the model_type decides that"},
     {"clip_qkv", "null", "moerig does not clip queries, keys or values"},
     {"decoder_sparse_step", "1", "moerig has no dense layers among those with experts"},
     {"mlp_only_layers", "[]", "moerig has no dense layers among those with experts"},

@@ -200,10 +200,11 @@ moe_status moe_hf_folder_load(const moe_hf_folder *folder, moe_model *model, uin
     moe_backend *backend = moe_model_rank(model)->backend;
     for (int index = 0; index < parameters->tensor_count; index++) {
         const moe_tensor *tensor = &parameters->tensors[index];
-        if (holds_any(folder, folder->form, tensor))
-            MOE_TRY(load_tensor(folder, model, tensor));
-        else
-            MOE_TRY(moe_parameters_draw(parameters, backend, seed, tensor));
+        const moe_status status = holds_any(folder, folder->form, tensor)
+                                      ? load_tensor(folder, model, tensor)
+                                      : moe_parameters_draw(parameters, backend, seed, tensor);
+        /* Ranks meet often, so that on a slow disk none waits as long as the timeout. */
+        MOE_TRY(moe_world_agree(moe_model_rank(model)->world, status));
     }
     return moe_parameters_refresh(parameters, backend);
 }

@@ -1,5 +1,5 @@
-/* A Hugging Face model's folder, read as tensors of moerig's model. Nothing here is collective: each rank
- * opens the files itself, and reads only what it holds. */
+/* A Hugging Face model's folder, read as tensors of moerig's model. Each rank opens the files itself, and
+ * reads only what it holds. */
 #pragma once
 
 #include "experiments/formats/checkpoint_file.h"
@@ -27,5 +27,5 @@ moe_status moe_hf_folder_read(const moe_hf_folder *folder, const moe_tensor *ten
                               float *values);
 
 /* Fills this rank's weights, a piece at a time, and refreshes its operands. A dense folder suits any number
- * of experts: each gets its feed-forward, and the routers are drawn from `seed`. */
+ * of experts: each gets its feed-forward, and the routers are drawn from `seed`. Collective. */
 moe_status moe_hf_folder_load(const moe_hf_folder *folder, moe_model *model, uint64_t seed);

@@ -178,6 +178,9 @@ moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank 
         device == MOE_DEVICE_CPU ? "the host" : rank->device->name);
     if (fitting > 0)
         return MOE_REFUSE("%s; --micro-batch %d fits", moe_error_message(), fitting);
+    if (options->is_lean)
+        return MOE_REFUSE("%s; spread the experts over more GPUs, or lower %s", moe_error_message(),
+                          options->use == MOE_USE_GENERATION ? "--tokens" : "--context");
     return MOE_REFUSE("%s; no micro-batch fits, so spread the experts over more GPUs, or lower --layers, "
                       "--width, --experts, --expert-width or --context",
                       moe_error_message());

@@ -30,7 +30,11 @@ class Moerig:
         self, command: str, *more: object, launcher: Sequence[str] = ()
     ) -> subprocess.CompletedProcess[bytes]:
         words = command.split() + [str(word) for word in more]
-        if len(words) > 1 and not {"--device", "--help"} & set(words) and words[0] not in ("tokenize", "export"):
+        if (
+            len(words) > 1
+            and not {"--device", "--help"} & set(words)
+            and words[0] not in ("tokenize", "export")
+        ):
             words[1:1] = ["--device", self.device]
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads stall each other on a busy machine
         return subprocess.run(

@@ -29,7 +29,11 @@ def test_a_run_is_written_exactly_under_mixtrals_names(moerig: Moerig, text_run:
             "self_attn.k_proj": weights["layers.1.qkv"][64:96],
         }.items():
             np.testing.assert_array_equal(tensors[f"model.layers.1.{name}.weight"].values(), expected)
-    assert (result["architecture"], result["dtype"], result["tokenizer"]) == ("MixtralForCausalLM", "fp32", True)
+    assert (result["architecture"], result["dtype"], result["tokenizer"]) == (
+        "MixtralForCausalLM",
+        "fp32",
+        True,
+    )
 
 
 def test_narrow_types_round_to_nearest_and_widen_exactly(moerig: Moerig, text_run: Path) -> None:
@@ -40,7 +44,10 @@ def test_narrow_types_round_to_nearest_and_widen_exactly(moerig: Moerig, text_ru
     edit_tensors(moerig.folder / "model", {HEAD: stored(values)})
     bits = values.view("<u4")
     is_up = ((bits & 0xFFFF) > 0x8000) | ((bits & 0x1FFFF) == 0x18000)
-    expected = {"fp16": values.astype("<f2").astype("<f4"), "bf16": (((bits >> 16) + is_up) << 16).view("<f4")}
+    expected = {
+        "fp16": values.astype("<f2").astype("<f4"),
+        "bf16": (((bits >> 16) + is_up) << 16).view("<f4"),
+    }
     for dtype, name in {"fp16": "float16", "bf16": "bfloat16"}.items():
         moerig.output(f"export model --out narrow --force --dtype {dtype}")
         assert json.loads((moerig.folder / "narrow/config.json").read_text())["torch_dtype"] == name
@@ -50,7 +57,9 @@ def test_narrow_types_round_to_nearest_and_widen_exactly(moerig: Moerig, text_ru
             assert got.tobytes() == expected[dtype].tobytes()
 
 
-def test_only_force_replaces_a_model_and_it_spares_other_files(moerig: Moerig, text_run: Path, token_run: Path) -> None:
+def test_only_force_replaces_a_model_and_it_spares_other_files(
+    moerig: Moerig, text_run: Path, token_run: Path
+) -> None:
     moerig.output("export --out model --shard-size 100KB", text_run)
     (moerig.folder / "model/README.md").write_text("mine")
     assert "--force" in moerig.refusal("export --out model", token_run)
@@ -65,7 +74,9 @@ def test_a_failed_export_leaves_what_was_there(moerig: Moerig, text_run: Path) -
     edit_tensors(moerig.folder / "large", {HEAD: stored(np.full((256, 64), 65520, np.float32))})
     before = contents(moerig.folder / "model")
     for out in ("new", "model --force"):
-        assert f"{HEAD} holds a value too large for fp16" in moerig.refusal(f"export large --dtype fp16 --out {out}")
+        assert f"{HEAD} holds a value too large for fp16" in moerig.refusal(
+            f"export large --dtype fp16 --out {out}"
+        )
     full = moerig.attempt("export large --out model --force", launcher=["prlimit", "--fsize=100000"])
     assert (full.returncode, b"cannot write model/model.safetensors" in full.stderr) == (1, True)
     assert contents(moerig.folder / "model") == before

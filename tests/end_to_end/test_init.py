@@ -26,7 +26,9 @@ def tensors_of(run: Path, group: str = "weights") -> dict[str, bytes]:
 
 
 @pytest.mark.gpu
-def test_a_run_and_its_folder_give_the_same_start_with_a_fresh_optimiser(moerig: Moerig, token_run: Path, model: Path) -> None:
+def test_a_run_and_its_folder_give_the_same_start_with_a_fresh_optimiser(
+    moerig: Moerig, token_run: Path, model: Path
+) -> None:
     for out, origin in {"of_run": token_run, "of_folder": model}.items():
         assert moerig.json(f"{TRAIN} --ranks 3 --steps 2 --lr 0 --out {out} --init", origin)["steps"] == 2
         assert tensors_of(moerig.folder / out) == tensors_of(token_run)
@@ -36,11 +38,22 @@ def test_a_run_and_its_folder_give_the_same_start_with_a_fresh_optimiser(moerig:
 
 def test_options_that_contradict_the_model_are_refused(moerig: Moerig, token_run: Path, model: Path) -> None:
     start = f"{TRAIN} --ranks 1 --steps 1 --out run"
-    for option in ("--layers 3", "--experts 8", "--top-k 1", "--qk-norm head", "--rotary-base 1e6", "--vocab 512", "--router sigmoid", "--shared-experts 1"):
+    for option in (
+        "--layers 3",
+        "--experts 8",
+        "--top-k 1",
+        "--qk-norm head",
+        "--rotary-base 1e6",
+        "--vocab 512",
+        "--router sigmoid",
+        "--shared-experts 1",
+    ):
         for origin in (token_run, model):
             assert f"{option.split()[0][2:]} is " in moerig.refusal(f"{start} {option} --init", origin)
     assert "preset tiny: " in moerig.refusal(f"{start} --preset tiny --init model")
-    moerig.output(f"{start} --init model --layers 2 --experts auto --head-size 32 --norm-epsilon 1e-5 --context 8")
+    moerig.output(
+        f"{start} --init model --layers 2 --experts auto --head-size 32 --norm-epsilon 1e-5 --context 8"
+    )
     assert moerig.json("eval run --ranks 1 --data ids.bin")["context"] == 8
     for origin in ("run", "run/checkpoint.h5"):
         assert "holds the model to start from" in moerig.refusal(f"{start} --force --init {origin}")
@@ -48,7 +61,9 @@ def test_options_that_contradict_the_model_are_refused(moerig: Moerig, token_run
     assert "is text" in moerig.refusal("train --ranks 1 --data book.txt --out other --init model")
 
 
-def test_resuming_needs_the_first_model_only_until_there_is_a_checkpoint(moerig: Moerig, token_run: Path, model: Path) -> None:
+def test_resuming_needs_the_first_model_only_until_there_is_a_checkpoint(
+    moerig: Moerig, token_run: Path, model: Path
+) -> None:
     moerig.output(f"{TRAIN} --ranks 1 --init model --steps 4 --out whole")
     moerig.output(f"{TRAIN} --ranks 1 --init model --steps 2 --out broken --no-checkpoint")
     moerig.output("train --out broken --resume")
@@ -94,8 +109,12 @@ def test_a_model_of_every_new_shape_resumes_to_the_same_bits(moerig: Moerig, mod
     assert "layers.0.key_norm" in tensors_of(moerig.folder / "whole")
 
 
-def test_a_checkpoint_from_before_query_and_key_norms_still_opens(moerig: Moerig, token_run: Path, model: Path) -> None:
+def test_a_checkpoint_from_before_query_and_key_norms_still_opens(
+    moerig: Moerig, token_run: Path, model: Path
+) -> None:
     shutil.copytree(token_run, moerig.folder / "old")
     with h5py.File(moerig.folder / "old/checkpoint.h5", "r+") as checkpoint:
         del checkpoint["model"].attrs["qk_norm"]
-    assert moerig.json("eval old --ranks 1 --data ids.bin") == moerig.json("eval model --ranks 1 --data ids.bin")
+    assert moerig.json("eval old --ranks 1 --data ids.bin") == moerig.json(
+        "eval model --ranks 1 --data ids.bin"
+    )

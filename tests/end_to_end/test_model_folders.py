@@ -1,6 +1,8 @@
 """Hugging Face folders as MODEL: what is read, and what is refused. tests/peers compares with transformers."""
 
+import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +12,14 @@ import numpy as np
 import pytest
 
 from tests.end_to_end.command import Moerig
-from tests.end_to_end.model_folders import edit_json, edit_tensors, read_file, read_tensors, stored, write_file
+from tests.end_to_end.model_folders import (
+    edit_json,
+    edit_tensors,
+    read_file,
+    read_tensors,
+    stored,
+    write_file,
+)
 
 EVAL = "eval model --ranks 1 --data ids.bin"
 EMBEDDING = "model.embed_tokens.weight"
@@ -27,7 +36,9 @@ def model(moerig: Moerig, token_run: Path) -> Path:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_a_folder_has_the_loss_and_the_text_of_its_run(moerig: Moerig, token_run: Path, model: Path, ranks: int) -> None:
+def test_a_folder_has_the_loss_and_the_text_of_its_run(
+    moerig: Moerig, token_run: Path, model: Path, ranks: int
+) -> None:
     moerig.output("export model --out shards --shard-size 50KB")
     assert len(list((moerig.folder / "shards").glob("model-*-of-*.safetensors"))) > 3
     expected = moerig.json(f"eval {token_run} --ranks {ranks} --data ids.bin")
@@ -44,7 +55,12 @@ def test_a_long_context_is_not_the_default(moerig: Moerig, model: Path) -> None:
 
 def test_settings_that_change_nothing_are_accepted(moerig: Moerig, model: Path) -> None:
     expected = moerig.json(EVAL)
-    off = {"sliding_window": 16, "rope_scaling": {"type": "default"}, "attention_dropout": 0.0, "use_cache": False}
+    off = {
+        "sliding_window": 16,
+        "rope_scaling": {"type": "default"},
+        "attention_dropout": 0.0,
+        "use_cache": False,
+    }
     edit_json(model / "config.json", off)
     edit_tensors(model, {"model.layers.0.self_attn.rotary_emb.inv_freq": stored(np.ones(16, np.float32))})
     assert moerig.json(EVAL) == expected
@@ -79,7 +95,9 @@ def test_settings_that_change_nothing_are_accepted(moerig: Moerig, model: Path) 
         ("tie_word_embeddings", "no"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(moerig: Moerig, model: Path, key: str, value: Any) -> None:
+def test_what_is_not_implemented_is_refused_by_name(
+    moerig: Moerig, model: Path, key: str, value: Any
+) -> None:
     edit_json(model / "config.json", {key: value})
     message = moerig.refusal(EVAL)
     assert f"{key} is " in message
@@ -119,7 +137,9 @@ DAMAGE: dict[str, Damage] = {
     "holds the tensor lm_head.bias": lambda path: edit_tensors(
         path.parent, {"lm_head.bias": stored(np.ones(3, np.float32))}
     ),
-    "lm_head.weight differs": lambda path: edit_json(path.with_name("config.json"), {"tie_word_embeddings": True}),
+    "lm_head.weight differs": lambda path: edit_json(
+        path.with_name("config.json"), {"tie_word_embeddings": True}
+    ),
     "config.json:1: this is not JSON": lambda path: path.with_name("config.json").write_text("{"),
     "cannot open model/config.json": lambda path: path.with_name("config.json").unlink(),
     "only 4 experts": lambda path: edit_json(path.with_name("config.json"), {"num_experts_per_tok": 5}),
@@ -137,7 +157,10 @@ def test_shards_must_agree_with_their_index(moerig: Moerig, model: Path) -> None
     shutil.rmtree(model)
     (moerig.folder / "shards").rename(model)
     first, second, *_ = sorted(model.glob("*.safetensors"))
-    for shard, message in [(second.name, f"puts {EMBEDDING} in"), (f"../model/{first.name}", "names no file")]:
+    for shard, message in [
+        (second.name, f"puts {EMBEDDING} in"),
+        (f"../model/{first.name}", "names no file"),
+    ]:
         edit_json(model / INDEX, {"weight_map": {EMBEDDING: shard}})
         assert message in moerig.refusal(EVAL)
     edit_json(model / INDEX, {"weight_map": {EMBEDDING: first.name, EXPERT: second.name}})
@@ -149,7 +172,29 @@ def test_shards_must_agree_with_their_index(moerig: Moerig, model: Path) -> None
 
 def test_a_fault_in_one_ranks_expert_stops_all_with_one_message(moerig: Moerig, model: Path) -> None:
     edit_tensors(model, {EXPERT: stored(np.full((64, 32), np.nan, np.float32))})
-    assert f"{EXPERT} holds a value that is not finite" in moerig.refusal("eval model --ranks 3 --data ids.bin")
+    assert f"{EXPERT} holds a value that is not finite" in moerig.refusal(
+        "eval model --ranks 3 --data ids.bin"
+    )
+
+
+def test_each_rank_reads_only_its_own_experts(
+    moerig: Moerig, model: Path, mpirun: Callable[[int], list[str]]
+) -> None:
+    """Each rank has a copy of the folder, in which the other's experts could not be read."""
+    for rank, others in enumerate(["23", "01"]):
+        copy = shutil.copytree(model, moerig.folder / f"{rank}/model")
+        spoilt = {
+            name: stored(np.full(tensor.shape, np.nan, np.float32))
+            for name, tensor in read_tensors(copy).items()
+            if re.search(rf"experts\.[{others}]\.", name)
+        }
+        assert len(spoilt) == 12
+        edit_tensors(copy, spoilt)
+    command = f"eval model --device {moerig.device} --json --data {moerig.folder}/ids.bin"
+    first = [*mpirun(1), "--wdir", str(moerig.folder / "0"), str(moerig.program), *command.split()]
+    done = moerig.attempt(command, launcher=[*first, ":", "-n", "1", "--wdir", str(moerig.folder / "1")])
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout)["loss"] == pytest.approx(moerig.json(EVAL)["loss"], rel=1e-5)
 
 
 def test_a_tied_head_may_be_stored_as_a_copy(moerig: Moerig, model: Path) -> None:

@@ -50,7 +50,9 @@ def folders(tmp_path_factory: pytest.TempPathFactory) -> Path:
             model = load(root / name)
             tokens = clearly_routed_tokens(model, 12)
             np.array(tokens, np.int32).tofile(root / name / "tokens")
-            np.save(root / name / "expected", model(torch.tensor([tokens])).logits[0, FIRST_PASS - 1 :].numpy())
+            np.save(
+                root / name / "expected", model(torch.tensor([tokens])).logits[0, FIRST_PASS - 1 :].numpy()
+            )
     return root
 
 
@@ -60,7 +62,9 @@ def test_logits_match_transformers(
     folders: Path, build: Path, device: str, mpirun: Callable[[int], list[str]], ranks: int
 ) -> None:
     driver = build / "tests/experiments/hugging_face/logits_driver"
-    subprocess.run([*mpirun(ranks), driver, device, *(folders / name for name in MODELS)], check=True, timeout=300)
+    subprocess.run(
+        [*mpirun(ranks), driver, device, *(folders / name for name in MODELS)], check=True, timeout=300
+    )
     got = {name: np.fromfile(folders / name / "logits", np.float32).reshape(-1, VOCAB) for name in MODELS}
     expected = {name: np.load(folders / name / "expected.npy") for name in MODELS}
     assert_close(got, expected, 1e-4 if device == "cpu" else 2e-2)
@@ -76,7 +80,9 @@ def test_greedy_text_is_that_of_transformers(moerig: Moerig, folders: Path, name
     assert moerig.json(command, IDS[:5], folders / name)["ids"] == expected[0, 5:].tolist()
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "mixtral-of-one"])  # that becomes a Llama
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name != "mixtral-of-one"]
+)  # that becomes a Llama
 def test_export_gives_back_the_same_tensors(moerig: Moerig, folders: Path, name: str) -> None:
     moerig.output("export --out back --shard-size 64KB", folders / name)
     original, back = load(folders / name), load(moerig.folder / "back")
@@ -89,8 +95,12 @@ def test_export_gives_back_the_same_tensors(moerig: Moerig, folders: Path, name:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["mixtral-top-1", "olmoe-fused", "qwen3_moe"])
-def test_a_run_that_changes_nothing_exports_the_model_it_began_from(moerig: Moerig, folders: Path, name: str) -> None:
-    moerig.output("train --data ids.bin --out run --ranks 3 --steps 1 --batch 2 --lr 0 --init", folders / name)
+def test_a_run_that_changes_nothing_exports_the_model_it_began_from(
+    moerig: Moerig, folders: Path, name: str
+) -> None:
+    moerig.output(
+        "train --data ids.bin --out run --ranks 3 --steps 1 --batch 2 --lr 0 --init", folders / name
+    )
     moerig.output("export run --out back")
     original, back = load(folders / name), load(moerig.folder / "back")
     torch.testing.assert_close(back.state_dict(), original.state_dict(), rtol=0, atol=0)
@@ -99,8 +109,12 @@ def test_a_run_that_changes_nothing_exports_the_model_it_began_from(moerig: Moer
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "top_k"), [("llama", 2), ("mistral", 1), ("qwen3", 3)])
-def test_an_upcycled_model_starts_at_the_dense_loss(moerig: Moerig, folders: Path, name: str, top_k: int) -> None:
-    options = f"--data ids.bin --val-data ids.bin --experts 4 --top-k {top_k} --ranks 3 --steps 1 --batch 2 --lr 0"
+def test_an_upcycled_model_starts_at_the_dense_loss(
+    moerig: Moerig, folders: Path, name: str, top_k: int
+) -> None:
+    options = (
+        f"--data ids.bin --val-data ids.bin --experts 4 --top-k {top_k} --ranks 3 --steps 1 --batch 2 --lr 0"
+    )
     result = moerig.json(f"train --out run {options} --init", folders / name)
     dense = loss_in_windows(load(folders / name), IDS, CONTEXT)
     assert result["val_loss"] == pytest.approx(dense, abs=1e-5 if moerig.device == "cpu" else 2e-2)

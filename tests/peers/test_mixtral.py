@@ -7,7 +7,16 @@ from typing import Any
 
 import pytest
 
-from tests.experiments.model.driver import GENERATION, QK_NORM_HEAD, QK_NORM_PROJECTION, Case, Launch, Launcher, Tensors, assert_close
+from tests.experiments.model.driver import (
+    GENERATION,
+    QK_NORM_HEAD,
+    QK_NORM_PROJECTION,
+    Case,
+    Launch,
+    Launcher,
+    Tensors,
+    assert_close,
+)
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -48,7 +48,9 @@ class Tiny:
                 else:
                     weight.normal_(0, 0.25 if "embed" in name else 0.7 / weight.shape[-1] ** 0.5)
         model.to(getattr(torch, self.dtype)).save_pretrained(
-            folder, max_shard_size="40KB" if self.is_sharded else "1GB", save_original_format=not self.is_fused
+            folder,
+            max_shard_size="40KB" if self.is_sharded else "1GB",
+            save_original_format=not self.is_fused,
         )
         if self.has_old_config:
             saved = json.loads((folder / "config.json").read_text())

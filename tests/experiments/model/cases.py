@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.experiments.model.driver import EVALUATION, GENERATION, QK_NORM_HEAD, QK_NORM_PROJECTION, Array, Case, Tensors
+from tests.experiments.model.driver import (
+    EVALUATION,
+    GENERATION,
+    QK_NORM_HEAD,
+    QK_NORM_PROJECTION,
+    Array,
+    Case,
+    Tensors,
+)
 
 STARVED_EXPERT = 3
 
