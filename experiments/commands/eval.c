@@ -1,4 +1,5 @@
 /* moerig eval: a model's loss over all of some data, in consecutive windows. */
+#include "experiments/commands/tokenizing.h"
 #include "experiments/commands/trained.h"
 #include "experiments/formats/routing_file.h"
 #include "experiments/training/evaluation.h"
@@ -47,16 +48,12 @@ static moe_status check_routing_path(const moe_options *options)
     return moe_routing_file_check(options->routing, options->force);
 }
 
-static moe_status open_data(const moe_options *options, const moe_trained *trained, moe_span *span)
+static moe_status check_data(const moe_trained *trained, moe_span *span)
 {
-    MOE_TRY(moe_corpus_open(&options->data, NULL, &span->corpus));
     const moe_corpus_facts *facts = moe_corpus_facts_of(span->corpus);
     span->tokens = facts->tokens;
     if (facts->is_text && !trained->reads_text)
-        return MOE_REFUSE(
-            "%s is text, but the model was trained on token files; give a .bin file made with the "
-            "same tokenizer",
-            moe_corpus_name(span->corpus));
+        return moe_trained_refuse_text(trained, moe_corpus_name(span->corpus));
     if (span->tokens < 2)
         return MOE_REFUSE("%s is too short: its one token leaves nothing to predict; give more data",
                           moe_corpus_name(span->corpus));
@@ -108,10 +105,14 @@ static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span 
     const moe_options *options = &session->options;
     if (options->routing)
         MOE_TRY(moe_session_agree(session, session->world->rank == 0 ? check_routing_path(options) : MOE_OK));
-    MOE_TRY(moe_trained_open(session, trained));
-    MOE_TRY(moe_session_agree(session, open_data(options, trained, span)));
+    MOE_TRY(moe_trained_open(session, options->arguments.items[0], trained));
+    MOE_TRY(moe_session_agree(session, moe_corpus_open(&options->data, NULL, &span->corpus)));
+    MOE_TRY(moe_session_tokenize(session, trained->tokenizer, span->corpus));
+    MOE_TRY(moe_session_agree(session, check_data(trained, span)));
     moe_say_skipped(session, span->corpus);
-    const int context = moe_options_given(options, "context") ? options->context : trained->config.context;
+    const int context = moe_options_given(options, "context")
+                            ? options->context
+                            : moe_trained_usual_context(&trained->config, !trained->checkpoint);
     if (context > trained->config.context)
         moe_say(session, "Warning: the model was trained on a context of %d, and may do badly beyond it",
                 trained->config.context);

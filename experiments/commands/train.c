@@ -1,4 +1,5 @@
 #include "experiments/commands/command.h"
+#include "experiments/commands/init.h"
 #include "experiments/commands/launch.h"
 #include "experiments/commands/report.h"
 #include "experiments/report/progress.h"
@@ -19,6 +20,7 @@ typedef struct {
     char *config_text;
     moe_checkpoint *checkpoint; /* while a run is being resumed from it */
     moe_run_state resumed;      /* at step 0 for a new run */
+    moe_trained origin;         /* the model of --init, if the run starts from it */
     moe_model *model;
     moe_training_outcome outcome;
 } job;
@@ -35,7 +37,10 @@ static moe_status prepare(moe_options *options)
                           options->resume ? "resume" : "keep-every");
     moe_run_folder folder;
     MOE_TRY(moe_run_folder_name(&folder, options->out));
-    return options->resume ? moe_resume_options(options, &folder) : MOE_OK;
+    if (options->resume)
+        MOE_TRY(moe_resume_options(options, &folder));
+    const bool has_weights = options->resume && moe_file_exists(folder.checkpoint);
+    return options->init && !has_weights ? moe_init_options(options) : MOE_OK;
 }
 
 static moe_status claim_folder(job *work)
@@ -58,13 +63,27 @@ static moe_status open_checkpoint(job *work)
     MOE_TRY(moe_session_agree(
         session, moe_checkpoint_open(session->world, work->folder.checkpoint, &work->checkpoint)));
     work->resumed = *moe_checkpoint_state(work->checkpoint);
+    MOE_TRY(moe_session_agree(session, moe_init_check_resumed(&session->options, work->resumed.options)));
     return moe_session_agree(session, moe_resume_check(work->checkpoint, &work->folder, &session->options,
                                                        &work->plan.model.config, &work->plan.dataset));
+}
+
+/* --init is read unless the run goes on from a checkpoint. */
+static moe_status open_origin(job *work)
+{
+    moe_session *session = work->session;
+    if (!session->options.init)
+        return MOE_OK;
+    bool has_weights = session->options.resume && moe_file_exists(work->folder.checkpoint);
+    MOE_TRY(moe_world_broadcast(session->world, MOE_TEAM_ALL, 0, &has_weights, sizeof has_weights));
+    return has_weights ? MOE_OK : moe_init_open(session, &work->origin);
 }
 
 static moe_status fill_model(job *work)
 {
     moe_session *session = work->session;
+    if (work->origin.name)
+        return moe_trained_fill(session, &work->origin, work->model);
     if (!work->checkpoint)
         return moe_parameters_initialise(moe_model_parameters(work->model), session->rank.backend,
                                          (uint64_t)session->options.seed);
@@ -80,10 +99,13 @@ static moe_status set_up(job *work)
 {
     moe_session *session = work->session;
     MOE_TRY(moe_session_agree(session, claim_folder(work)));
+    MOE_TRY(open_origin(work));
     MOE_TRY(moe_plan_training(session, &work->plan));
     MOE_TRY(moe_session_agree(session, moe_options_write_text(&session->options, &work->config_text)));
     if (session->options.resume)
         MOE_TRY(open_checkpoint(work));
+    if (work->origin.name)
+        MOE_TRY(moe_init_check_plan(session, &work->origin, &work->plan.dataset));
     MOE_TRY(moe_session_open_rank(session, work->plan.expert_ranks));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &work->plan.model, &work->model)));
     return moe_session_agree(session, fill_model(work));
@@ -121,6 +143,8 @@ static moe_status train(job *work)
                                    .dataset = &work->plan.dataset,
                                    .folder = &work->folder,
                                    .folder_use = work->folder_use,
+                                   .add_files = work->origin.name ? moe_init_keep_origin : NULL,
+                                   .files = &work->origin.texts,
                                    .resumed = work->resumed.step > 0 ? &work->resumed : NULL,
                                    .stop_signal = moe_stop_signal,
                                    .notify = moe_progress_notify,
@@ -249,6 +273,7 @@ static moe_status run(moe_session *session)
         moe_model_destroy(work.model);
     moe_tally_destroy(&work.outcome.tally);
     moe_checkpoint_close(work.checkpoint);
+    moe_trained_close(session, &work.origin, status);
     moe_dataset_close(&work.plan.dataset);
     moe_run_folder_release(&work.folder);
     free(work.config_text);

@@ -15,10 +15,12 @@ enum {
     EVAL = MOE_FOR_EVAL,
     GENERATE = MOE_FOR_GENERATE,
     BENCH = MOE_FOR_BENCH,
+    EXPORT = MOE_FOR_EXPORT,
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
     REPORT = MOE_FOR_REPORT,
     PREDICT = MOE_FOR_PREDICT | REPORT, /* a report takes all that predict does */
+    TOKENIZE = MOE_FOR_TOKENIZE,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
 
@@ -42,6 +44,8 @@ const moe_option moe_option_table[] = {
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
     {"force", SWITCH(force), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "overwrite the results in --out"},
+    {"init", TEXT(init, PATH, "MODEL"), USE(NULL, TRAIN, FREE),
+     .help = "start from the weights of a run or a Hugging Face folder; a dense model is upcycled"},
     {"ranks", INT(ranks, 1, MOE_MAX_RANKS), USE("auto", ALL | PROFILE | DOCTOR, FREE),
      .help = "processes; auto is one for each GPU, or up to 4 on the CPU, but 1 for bench, and for generate "
              "if the "
@@ -64,8 +68,15 @@ const moe_option moe_option_table[] = {
      .help = "text, or tokens in .bin files: files, folders or globs", .group = "data"},
     {"val-data", TEXT(val_data, PATHS, "PATH..."), USE(NULL, TRAIN, FREE),
      .help = "held-out data; without it, the last tenth of --data, up to --eval-tokens"},
+    {"tokenizer", TEXT(tokenizer, PATH, "FILE"), USE(NULL, TRAIN | EVAL | GENERATE | TOKENIZE | EXPORT, FREE),
+     .help = "a byte-level BPE tokenizer.json, or its folder; a run keeps its own"},
+    {"field", TEXT(field, PATH, "NAME"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help =
+         "tokenize every file as JSON Lines, with the text in this field; else only *.jsonl, in \"text\""},
+    {"end-of-text", TEXT(end_of_text, PATH, "TOKEN"), USE(NULL, TRAIN | EVAL | TOKENIZE, FREE),
+     .help = "the token between tokenized documents, or none; else <|endoftext|>"},
     {"vocab", INT(vocab, 2, 1 << 24), USE("auto", TRAIN, FIXED),
-     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids found"},
+     .help = "token ids; auto is 256 for text, else the next multiple of 128 above the ids in use"},
     {"trained-on", CHOICE(trained_on, "text|tokens"), USE("text", 0, FREE), .help = "set from the data"},
 
     {"layers", INT(layers, 1, 1024), USE("4", TRAIN, FIXED), .help = "blocks of attention and experts",
@@ -73,6 +84,14 @@ const moe_option moe_option_table[] = {
     {"heads", INT(heads, 1, 1024), USE("4", TRAIN, FIXED), .help = "query heads"},
     {"kv-heads", INT(kv_heads, 1, 1024), USE("auto", TRAIN, FIXED),
      .help = "key and value heads; auto is --heads"},
+    {"head-size", INT(head_size, 2, 1 << 16), USE("auto", TRAIN, FIXED), .help = "auto is --width / --heads"},
+    {"qk-norm", CHOICE(qk_norm, "none|head|projection"), USE("none", TRAIN, FIXED),
+     .help = "RMSNorm of queries and keys: of each head, as in Qwen3, or of all together, as in OLMoE"},
+    {"rotary-base", REAL(rotary_base, 1, 1e30), USE("10000", TRAIN, FIXED),
+     .help = "of the rotary positions"},
+    {"norm-epsilon", REAL(norm_epsilon, 1e-30, 1), USE("1e-5", TRAIN, FIXED), .help = "of every RMSNorm"},
+    {"tied-embeddings", SWITCH(tied_embeddings), USE(NULL, TRAIN, FIXED),
+     .help = "the classifier shares the embedding's weights"},
     {"width", INT(width, 1, 1 << 16), USE("128", TRAIN, FIXED), .help = "of a token's vector"},
     {"context", INT(context, 1, 1 << 20), USE("64", TRAIN | EVAL, FIXED),
      .help = "tokens in a sequence; eval's default is the model's"},
@@ -83,6 +102,8 @@ const moe_option moe_option_table[] = {
      .help = "in each layer; auto is one for each rank, or 4 with fewer than 3 ranks", .group = "experts"},
     {"expert-width", INT(expert_width, 1, 1 << 16), USE("auto", TRAIN, FIXED),
      .help = "an expert's hidden size; auto is twice --width"},
+    {"renormalise", CHOICE(renormalise, "auto|on|off"), USE("auto", TRAIN, FIXED),
+     .help = "scale a token's chosen weights to sum to 1; auto is on if --top-k is above 1"},
     {"top-k", INT(top_k, 1, MOE_MAX_TOP_K), USE("auto", TRAIN, FIXED),
      .help = "experts for each token; auto is 2, or 1 with one expert"},
     {"shared-experts", INT(shared_experts, 0, MOE_MAX_EXPERTS), USE("0", TRAIN, FIXED),
@@ -149,9 +170,11 @@ const moe_option moe_option_table[] = {
     {"force", SWITCH(force), USE(NULL, EVAL, UNSAVED), .help = "overwrite the file that --routing names"},
 
     {"prompt", TEXT(prompt, TEXT, "TEXT"), USE(NULL, GENERATE, UNSAVED),
-     .help = "what to continue; for a model trained on token files, ids such as \"464 3290\"",
+     .help = "what to continue; for a model of tokens without a tokenizer, ids such as \"464 3290\"",
      .group = "sampling"},
     {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
+    {"no-stop", SWITCH(no_stop), USE(NULL, GENERATE, UNSAVED),
+     .help = "go on past the token with which a Hugging Face model ends its text"},
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
      .help = "0 takes the likeliest token"},
 
@@ -181,6 +204,21 @@ const moe_option moe_option_table[] = {
     {"x-axis", CHOICE(x_axis, "tokens|flops|hours|steps"), USE("tokens", REPORT, UNSAVED),
      .help = "what curves are drawn against"},
     {"force", SWITCH(force), USE(NULL, REPORT, UNSAVED), .help = "overwrite files that no report wrote"},
+
+    {"out", TEXT(out, PATH, "DIR"), USE(NULL, EXPORT, UNSAVED), .help = "the folder for the model",
+     .group = "export"},
+    {"force", SWITCH(force), USE(NULL, EXPORT, UNSAVED), .help = "replace a model that is in --out"},
+    {"dtype", CHOICE(dtype, "fp32|bf16|fp16|auto"), USE("auto", EXPORT, UNSAVED),
+     .help = "of the weights; auto loses nothing: fp32 for a run, and a folder's own"},
+    {"shard-size", SIZE(shard_bytes), USE("5GB", EXPORT, UNSAVED), .help = "the most in one file of weights"},
+    {"json", SWITCH(json), USE(NULL, EXPORT, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, EXPORT, UNSAVED), .help = "print this help"},
+
+    {"out", TEXT(token_file, PATH, "FILE"), USE(NULL, TOKENIZE, UNSAVED),
+     .help = "the token file, named *.bin", .group = "result"},
+    {"force", SWITCH(force), USE(NULL, TOKENIZE, UNSAVED), .help = "overwrite it"},
+    {"json", SWITCH(json), USE(NULL, TOKENIZE, UNSAVED), .help = "print the result as one JSON object"},
+    {"help", SWITCH(help), USE(NULL, TOKENIZE, UNSAVED), .help = "print this help"},
 
     {"link", TEXT(link, PATHS, "LINK..."), USE(NULL, PREDICT, UNSAVED),
      .help =

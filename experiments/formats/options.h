@@ -10,21 +10,24 @@
 
 /* The commands, as bits, so that an option can name those that take it. */
 enum {
-    MOE_FOR_TRAIN = 1,
-    MOE_FOR_EVAL = 2,
-    MOE_FOR_GENERATE = 4,
-    MOE_FOR_BENCH = 8,
-    MOE_FOR_SWEEP = 1 << 14, /* its own options; it takes those of train too */
-    MOE_FOR_PREDICT = 64,
-    MOE_FOR_REPORT = 1 << 15,
-    MOE_FOR_PROFILE = 128,
-    MOE_FOR_DOCTOR = 256
+    MOE_FOR_TRAIN = 1 << 0,
+    MOE_FOR_EVAL = 1 << 1,
+    MOE_FOR_GENERATE = 1 << 2,
+    MOE_FOR_SWEEP = 1 << 3, /* its own options; it takes those of train too */
+    MOE_FOR_PROFILE = 1 << 4,
+    MOE_FOR_PREDICT = 1 << 5,
+    MOE_FOR_DOCTOR = 1 << 6,
+    MOE_FOR_REPORT = 1 << 7,
+    MOE_FOR_EXPORT = 1 << 8,
+    MOE_FOR_TOKENIZE = 1 << 9,
+    MOE_FOR_BENCH = 1 << 10,
 };
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
 enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
 enum { MOE_X_TOKENS, MOE_X_FLOPS, MOE_X_HOURS, MOE_X_STEPS };
+enum { MOE_RENORMALISE_AUTO, MOE_RENORMALISE_ON, MOE_RENORMALISE_OFF };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
 /* Where a value came from. A later source overrides an earlier one, in whatever order they are read. */
@@ -59,11 +62,19 @@ typedef struct {
     bool resume, force, json, help;
 
     moe_strings data, val_data;
-    int vocab;      /* auto, planned */
-    int trained_on; /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
+    char *tokenizer, *field, *end_of_text;
+    char *token_file; /* tokenize's --out */
+    int vocab;        /* auto, planned */
+    int trained_on;   /* MOE_TRAINED_ON_*; planned, and saved, but not a flag */
 
     int layers, heads, width, context;
-    int kv_heads; /* auto, planned */
+    int kv_heads;  /* auto, planned */
+    int head_size; /* auto */
+    int qk_norm;   /* MOE_QK_NORM_* */
+    bool tied_embeddings;
+    double rotary_base, norm_epsilon;
+    int renormalise; /* MOE_RENORMALISE_* */
+    char *init;
     double dropout;
 
     int experts, expert_width, top_k; /* auto, planned */
@@ -95,6 +106,10 @@ typedef struct {
     char *prompt;
     int tokens;
     double temperature;
+    bool no_stop;
+
+    int dtype; /* a moe_float_type */
+    int64_t shard_bytes;
 
     moe_strings vary;
     int seeds, jobs;

@@ -41,5 +41,8 @@ moe_status moe_make_folders(const char *path, const char *option);
 
 bool moe_file_exists(const char *path);
 
+/* Whether two paths lead to one file or folder, which exists. */
+bool moe_same_file(const char *first, const char *second);
+
 /* The checkpoint that `run` stands for: itself if it is a file, or else the latest in it. */
 moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX]);

@@ -15,6 +15,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 TRAINING, EVALUATION, GENERATION = range(3)
+QK_NORM_HEAD, QK_NORM_PROJECTION = 1, 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Case:
     bias_rate: float = 0  # with one, the bias starts as `bias` gives it
     capacity_factor: float = 0
     tied_embeddings: bool = False
+    head_size: int = 0  # 0 for width / heads
+    qk_norm: int = 0
 
     use: int = TRAINING
     batch: int = 8
@@ -72,7 +75,7 @@ class Case:
         return np.random.default_rng(2).normal(0, 0.05, (self.layers, self.experts)).astype(np.float32)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        width, head_size = self.width, self.width // self.heads
+        width, head_size = self.width, self.head_size or self.width // self.heads
         shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, width), "final_norm": (width,)}
         if not self.tied_embeddings:
             shapes["head"] = (self.vocab, width)
@@ -80,12 +83,15 @@ class Case:
             block: dict[str, tuple[int, ...]] = {
                 "attention_norm": (width,),
                 "qkv": ((self.heads + 2 * self.kv_heads) * head_size, width),
-                "attention_out": (width, width),
+                "attention_out": (width, self.heads * head_size),
                 "experts_norm": (width,),
                 "router": (self.experts, width),
                 "up": (self.experts, 2 * self.expert_width, width),
                 "down": (self.experts, width, self.expert_width),
             }
+            for name, heads in {"query_norm": self.heads, "key_norm": self.kv_heads}.items():
+                if self.qk_norm:
+                    block[name] = (head_size * (heads if self.qk_norm == QK_NORM_PROJECTION else 1),)
             if self.router == "hash" or self.experts == 1:
                 del block["router"]
             if hidden := self.shared_experts * self.expert_width:
