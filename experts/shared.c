@@ -8,6 +8,13 @@ static moe_swiglu_args activation_of(const moe_stack *stack, int layer, const mo
                              .columns = stack->shape.shared_experts * stack->shape.expert_width};
 }
 
+static moe_status project_up(const moe_stack *stack, const moe_layer_io *io, const moe_swiglu_args *activation)
+{
+    return MOE_RUN(stack->rank->backend, matmul, .a = io->x, .b = io->shared_up, .b_transposed = true,
+                   .c = activation->gate_up, .rows = io->tokens, .columns = 2 * activation->columns,
+                   .depth = stack->shape.width);
+}
+
 moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer_io *io)
 {
     moe_backend *backend = stack->rank->backend;
@@ -15,9 +22,7 @@ moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer
     const int width = stack->shape.width;
     if (activation.columns == 0)
         return MOE_OK;
-    MOE_TRY(MOE_RUN(backend, matmul, .a = io->x, .b = io->shared_up, .b_transposed = true,
-                    .c = activation.gate_up, .rows = io->tokens, .columns = 2 * activation.columns,
-                    .depth = width));
+    MOE_TRY(project_up(stack, io, &activation));
     MOE_TRY(backend->kernels->swiglu(backend, &activation));
     return MOE_RUN(backend, matmul, .a = activation.hidden, .b = io->shared_down, .b_transposed = true,
                    .c = io->y, .rows = io->tokens, .columns = width, .depth = activation.columns,
@@ -32,6 +37,8 @@ moe_status moe_shared_backward(const moe_stack *stack, int layer, const moe_laye
     const int columns = activation.columns;
     if (columns == 0)
         return MOE_OK;
+    if (stack->shape.recompute)
+        MOE_TRY(project_up(stack, io, &activation));
     MOE_TRY(backend->kernels->swiglu(backend, &activation));
     MOE_TRY(MOE_RUN(backend, matmul, .a = io->y_gradient, .a_transposed = true, .b = activation.hidden,
                     .c = io->shared_down_gradient, .c_is_float = true, .rows = width, .columns = columns,

@@ -79,7 +79,7 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
                                         .quota = shape->training ? quota : 0,
                                         .loopback = shape->loopback};
     const double margin = pool_margin + (double)shape->spare_bytes / (double)pool_bytes(made, 1);
-    made->pool_bytes = shape->training ? pool_bytes(made, margin) : 0;
+    made->pool_bytes = shape->training && !shape->recompute ? pool_bytes(made, margin) : 0;
     made->round_limit = moe_plan_round_limit(made->plan_shape, MAX(margin, round_margin));
     const moe_status status = create_layers(made);
     if (status != MOE_OK) {
@@ -115,7 +115,7 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
 
     /* A group of one never overflows, so its unsaved rows are an evaluation's, when the pool is idle. */
     moe_arena pool = {.base = stack->pool};
-    scratch->unsaved = lay_out_rows(stack, shape->places == 1 && shape->training ? &pool : arena, limit);
+    scratch->unsaved = lay_out_rows(stack, shape->places == 1 && stack->pool_bytes > 0 ? &pool : arena, limit);
     scratch->hidden = moe_arena_take(arena, limit.rows, shape->expert_width * shape->real_bytes);
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
@@ -180,7 +180,7 @@ static void lay_out_shared_experts(moe_stack *stack, moe_arena *arena)
     const size_t hidden_bytes = shape->real_bytes * shape->shared_experts * shape->expert_width;
     stack->scratch.shared_hidden = moe_arena_take(arena, shape->tokens, hidden_bytes);
     for (int index = 0; index < shape->layers; index++)
-        stack->layers[index].shared_gate_up = index == 0 || shape->training
+        stack->layers[index].shared_gate_up = index == 0 || (shape->training && !shape->recompute)
                                                   ? moe_arena_take(arena, shape->tokens, 2 * hidden_bytes)
                                                   : stack->layers[0].shared_gate_up;
 }

@@ -9,6 +9,7 @@
 #include "kernels/dense_args.h"
 #include "kernels/expert_args.h"
 #include "kernels/gate_args.h"
+#include "kernels/halves_args.h"
 #include "kernels/qk_norm_args.h"
 #include "runtime/device.h"
 
@@ -54,6 +55,8 @@ typedef struct {
     X(experts_up_gradient, moe_experts_args)   \
     X(sum, moe_sum_args)                       \
     X(adamw, moe_adamw_args)                   \
+    X(to_halves, moe_to_halves_args)           \
+    X(add_halves, moe_add_halves_args)         \
     X(draw, moe_draw_args)                     \
     X(to_reals, moe_convert_args)              \
     X(to_floats, moe_convert_args)
@@ -83,6 +86,9 @@ struct moe_backend {
     size_t real_bytes;
     void *state;
 };
+
+/* The device memory that the CUDA back end takes as it opens: its scratch, and cuBLAS's workspace. */
+enum { MOE_CUDA_BACKEND_BYTES = 48 << 20 };
 
 /* The size of a real on a kind of device, which need not be present. */
 size_t moe_real_bytes(moe_device_kind kind);

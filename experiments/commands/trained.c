@@ -220,7 +220,7 @@ int moe_trained_fewest_ranks(const moe_options *options)
     const int most = MIN(MIN(gpus, MOE_MAX_RANKS), model.config.experts);
     for (int ranks = 1; ranks < most; ranks++) {
         moe_model_memory memory = {0};
-        if (moe_model_plan(&model, MOE_DEVICE_CUDA, ranks, &memory) != MOE_OK ||
+        if (moe_model_plan(&model, MOE_DEVICE_CUDA, ranks, ranks, &memory) != MOE_OK ||
             memory.parameter_bytes + memory.activation_bytes + gpu_margin_bytes <= free_bytes)
             return ranks;
     }

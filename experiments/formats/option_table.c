@@ -39,7 +39,7 @@ enum {
 const moe_option moe_option_table[] = {
     {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "the folder for the results",
      .group = "run"},
-    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny or base"},
+    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny, base or 1b"},
     {"config", TEXT(config, PATH, "FILE"), USE(NULL, TRAIN, UNSAVED),
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
@@ -122,6 +122,8 @@ const moe_option moe_option_table[] = {
      .group = "links"},
     {"path", CHOICE(path, "auto|nvlink|pcie-p2p|pcie-host|sockets|mpi"), USE("auto", TRAIN | PROFILE, FREE),
      .help = "between the ranks; auto is NCCL's choice for train, and each in turn for profile"},
+    {"gradient-wire", CHOICE(gradient_wire, "native|bf16"), USE("native", TRAIN, FREE),
+     .help = "how gradients travel between a tensor's holders; native is fp32, and sums are fp32 in both"},
     {"min-bytes", SIZE(min_bytes), USE("1KB", PROFILE, UNSAVED),
      .help = "the smallest exchange, for each rank"},
     {"max-bytes", SIZE(max_bytes), USE("256MB", PROFILE, UNSAVED), .help = "the largest"},
@@ -148,6 +150,13 @@ const moe_option moe_option_table[] = {
      .help = "on matrices, not on gains"},
     {"clip", REAL(clip, 0, 1e30), USE("1", TRAIN, FIXED),
      .help = "the limit on the gradient's norm; 0 is none"},
+
+    {"recompute", SWITCH(recompute), USE(NULL, TRAIN, FREE),
+     .help = "keep only each block's input and routing, and make the rest again in backward", .group = "memory"},
+    {"dry-run", SWITCH(dry_run), USE(NULL, TRAIN, UNSAVED),
+     .help = "only print the parameters, the memory and the bytes sent; it needs no GPU, data or --out"},
+    {"gpu-memory", FIELD(gpu_bytes, INT64), .value_name = "SIZE", .least = 1024, .most = 1LL << 44,
+     .is_size = true, USE("24GB", TRAIN, UNSAVED), .help = "of each card, for --dry-run"},
 
     {"eval-every", INT64(eval_every, 0, 1e10), USE("250", TRAIN, FREE),
      .help = "steps between evaluations; 0 is only at the end", .group = "records"},

@@ -93,6 +93,9 @@ typedef struct {
     int64_t warmup;
     int schedule; /* MOE_SCHEDULE_* */
     double beta2, weight_decay, clip;
+    int gradient_wire; /* a moe_gradient_wire */
+    bool recompute, dry_run;
+    int64_t gpu_bytes;
 
     int64_t eval_every; /* 0: only after the last step */
     int64_t eval_tokens;

@@ -20,7 +20,7 @@ static moe_status plan_memory(const moe_workload *work, moe_setting setting, dou
                                        .spare_bytes = MOE_SPARE_BYTES};
     moe_model_memory memory = {0};
     MOE_TRY(moe_model_plan(&options, work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
-                           setting.expert_ranks, &memory));
+                           setting.ranks, setting.expert_ranks, &memory));
     *bytes = (double)(memory.parameter_bytes + memory.activation_bytes);
     return MOE_OK;
 }

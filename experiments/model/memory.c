@@ -25,13 +25,14 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
 {
     const moe_model_config *config = &model->options.config;
     const moe_model_use use = model->options.use;
+    const bool keeps_blocks = use == MOE_USE_TRAINING && !model->options.recompute;
     const size_t tokens = model->most_tokens;
     const size_t qkv_bytes = model->parameters.blocks[0].qkv->rows * model->real_bytes;
     const size_t mixed_bytes = model->parameters.blocks[0].attention_out->columns * model->real_bytes;
 
     for (int layer = 0; layer < config->layers; layer++) {
         moe_block_state *block = &model->blocks[layer];
-        if (layer > 0 && use != MOE_USE_TRAINING) {
+        if (layer > 0 && !keeps_blocks) {
             *block = model->blocks[0];
         } else {
             block->attention_norm = lay_out_norm(model, arena);
@@ -39,8 +40,10 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
             block->mixed = moe_arena_take(arena, tokens, mixed_bytes);
             block->log_sums = moe_arena_take(arena, tokens, config->heads * sizeof(float));
         }
-        if (layer == 0 || use != MOE_USE_EVALUATION)
+        if (layer == 0 || keeps_blocks || use == MOE_USE_GENERATION)
             block->qkv = moe_arena_take(arena, tokens, qkv_bytes);
+        if (use == MOE_USE_TRAINING && !keeps_blocks)
+            block->input = moe_arena_take(arena, tokens, config->width * sizeof(float));
     }
     moe_qk_norms_lay_out(model, arena);
     model->final_norm = lay_out_norm(model, arena);
@@ -62,6 +65,32 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
     model->input_bytes = arena->used_bytes - before_inputs;
 }
 
+/* Moves some bytes from the kind that holds the rest into their own. */
+static void count_apart(moe_model_memory *size, moe_memory_kind rest, moe_memory_kind kind, size_t bytes)
+{
+    size->bytes_of[rest] -= bytes;
+    size->bytes_of[kind] += bytes;
+}
+
+static void count_kinds(moe_model *model, size_t reduction_bytes, size_t stack_bytes)
+{
+    const moe_parameters *parameters = &model->parameters;
+    moe_model_memory *size = &model->size;
+    size->bytes_of[MOE_MEMORY_WEIGHTS] = size->parameter_bytes;
+    size->bytes_of[MOE_MEMORY_ACTIVATIONS] = size->activation_bytes;
+    count_apart(size, MOE_MEMORY_ACTIVATIONS, MOE_MEMORY_EXPERT_ROWS, stack_bytes);
+    count_apart(size, MOE_MEMORY_ACTIVATIONS, MOE_MEMORY_LOGITS,
+                model->real_bytes * model->logit_tokens * model->logit_stride);
+    if (model->options.use != MOE_USE_TRAINING)
+        return;
+    const size_t masters =
+        model->real_bytes == sizeof(float) ? 0 : parameters->weight_count - parameters->blocks[0].qkv->offset;
+    count_apart(size, MOE_MEMORY_WEIGHTS, MOE_MEMORY_GRADIENTS, parameters->count * sizeof(float));
+    count_apart(size, MOE_MEMORY_ACTIVATIONS, MOE_MEMORY_GRADIENTS, reduction_bytes);
+    count_apart(size, MOE_MEMORY_WEIGHTS, MOE_MEMORY_OPTIMISER,
+                (masters + 2 * parameters->share_count) * sizeof(float));
+}
+
 void moe_model_lay_out(moe_model *model)
 {
     const moe_model_config *config = &model->options.config;
@@ -74,14 +103,18 @@ void moe_model_lay_out(moe_model *model)
                            model->options.use == MOE_USE_TRAINING);
     model->turns = moe_arena_take(&tables, config->context, config->head_size * sizeof(float));
     moe_stack_lay_out(model->stack, &tables, &scratch);
+    const size_t stack_bytes = scratch.used_bytes;
+    moe_reductions_lay_out(model, &scratch);
+    const size_t reduction_bytes = scratch.used_bytes - stack_bytes;
     lay_out_activations(model, &scratch);
     model->table_bytes = tables.used_bytes;
     model->size = (moe_model_memory){.parameter_bytes = parameters.used_bytes,
                                      .activation_bytes = tables.used_bytes + scratch.used_bytes};
+    count_kinds(model, reduction_bytes, stack_bytes);
 }
 
 moe_status moe_model_describe(moe_model *model, const moe_model_options *options, moe_device_kind device,
-                              int places, int place)
+                              int ranks, int places, int rank)
 {
     const moe_model_config *config = &options->config;
     MOE_TRY(moe_model_config_check(config));
@@ -111,13 +144,16 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
         .routing = config->routing,
         .renormalise = config->renormalise,
         .training = options->use == MOE_USE_TRAINING,
+        .recompute = options->recompute && options->use == MOE_USE_TRAINING,
         .places = places,
         .loopback = options->loopback,
         .real_bytes = model->real_bytes,
         .spare_bytes = options->spare_bytes,
     };
     MOE_TRY(moe_stack_create(&stack, &model->stack));
-    MOE_TRY(moe_parameters_create(&model->parameters, config, places, place));
+    MOE_TRY(moe_parameters_create(&model->parameters, config, places, rank % places));
+    if (options->use == MOE_USE_TRAINING)
+        MOE_TRY(moe_parameters_shard(&model->parameters, model->real_bytes, ranks, places, rank));
     if (options->is_lean)
         moe_parameters_make_lean(&model->parameters, model->real_bytes);
     model->blocks = calloc(config->layers, sizeof *model->blocks);
@@ -134,19 +170,50 @@ void moe_model_release(moe_model *model)
     moe_stack_destroy(model->stack);
 }
 
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int expert_ranks,
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks, int expert_ranks,
                           moe_model_memory *memory)
 {
     moe_model model = {0};
-    const moe_status status = moe_model_describe(&model, options, device, expert_ranks, 0);
+    const moe_status status = moe_model_describe(&model, options, device, ranks, expert_ranks, 0);
     *memory = model.size;
     moe_model_release(&model);
+    return status;
+}
+
+moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device, int ranks,
+                                  int expert_ranks, moe_model_traffic *traffic)
+{
+    *traffic = (moe_model_traffic){0};
+    moe_status status = MOE_OK;
+    for (int place = 0; place < expert_ranks && status == MOE_OK; place++) {
+        moe_model model = {0};
+        status = moe_model_describe(&model, options, device, ranks, expert_ranks, place);
+        if (place == 0)
+            moe_reductions_count_bytes(&model, MOE_TEAM_ALL, traffic);
+        moe_reductions_count_bytes(&model, MOE_TEAM_PLACE, traffic);
+        moe_model_release(&model);
+    }
     return status;
 }
 
 static bool fits(moe_model_memory memory, size_t free_bytes)
 {
     return memory.parameter_bytes + memory.activation_bytes <= free_bytes;
+}
+
+/* A pass that is refused for its size does not fit either. */
+int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, int ranks,
+                             int expert_ranks, size_t bytes)
+{
+    int fitting = 0;
+    for (int too_many = options->sequences + 1; too_many - fitting > 1;) {
+        moe_model_options smaller = *options;
+        moe_model_memory memory = {0};
+        smaller.sequences = (fitting + too_many) / 2;
+        const bool is_planned = moe_model_plan(&smaller, device, ranks, expert_ranks, &memory) == MOE_OK;
+        *(is_planned && fits(memory, bytes) ? &fitting : &too_many) = smaller.sequences;
+    }
+    return fitting;
 }
 
 static double in_gib(size_t bytes)
@@ -158,18 +225,15 @@ moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank 
 {
     const moe_device_kind device = rank->device->kind;
     moe_model_memory needed = {0};
-    MOE_TRY(moe_model_plan(options, device, rank->world->group_ranks, &needed));
+    const int ranks = rank->world->ranks, places = rank->world->group_ranks;
+    MOE_TRY(moe_model_plan(options, device, ranks, places, &needed));
     if (fits(needed, free_bytes))
         return MOE_OK;
 
-    int fitting = 0;
-    for (int too_many = options->sequences; too_many - fitting > 1;) {
-        moe_model_options smaller = *options;
-        moe_model_memory memory = {0};
-        smaller.sequences = (fitting + too_many) / 2;
-        MOE_TRY(moe_model_plan(&smaller, device, rank->world->group_ranks, &memory));
-        *(fits(memory, free_bytes) ? &fitting : &too_many) = smaller.sequences;
-    }
+    moe_model_options recomputing = *options;
+    recomputing.recompute = true;
+    const int fitting = moe_model_most_sequences(options, device, ranks, places, free_bytes);
+    const int fitting_recomputed = moe_model_most_sequences(&recomputing, device, ranks, places, free_bytes);
     moe_set_error(
         "the model needs %.1f GiB of memory on a rank (%.1f for parameters and %.1f for activations), "
         "but %.1f GiB is free for it on %s",
@@ -178,6 +242,8 @@ moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank 
         device == MOE_DEVICE_CPU ? "the host" : rank->device->name);
     if (fitting > 0)
         return MOE_REFUSE("%s; --micro-batch %d fits", moe_error_message(), fitting);
+    if (fitting_recomputed > 0)
+        return MOE_REFUSE("%s; --recompute --micro-batch %d fits", moe_error_message(), fitting_recomputed);
     if (options->is_lean)
         return MOE_REFUSE("%s; spread the experts over more GPUs, or lower %s", moe_error_message(),
                           options->use == MOE_USE_GENERATION ? "--tokens" : "--context");

@@ -7,6 +7,8 @@
 
 typedef enum { MOE_USE_TRAINING, MOE_USE_EVALUATION, MOE_USE_GENERATION } moe_model_use;
 
+typedef enum { MOE_GRADIENT_WIRE_NATIVE, MOE_GRADIENT_WIRE_BF16 } moe_gradient_wire; /* native is fp32 */
+
 /* All that a model's memory follows from. A model for training also evaluates. */
 typedef struct {
     moe_model_config config;
@@ -15,21 +17,45 @@ typedef struct {
     size_t spare_bytes; /* as in moe_stack_shape; MOE_SPARE_BYTES suits most runs */
     bool loopback;      /* as in moe_stack_shape */
     bool is_lean;       /* see moe_parameters_make_lean; not for training */
+    bool recompute;     /* training keeps each block's input and routing, and backward makes the rest again */
+    moe_gradient_wire gradient_wire;
 } moe_model_options;
 
 /* Little for a card, but with it a small model never recomputes, however unevenly it routes. */
 enum { MOE_SPARE_BYTES = 256 << 20 };
 
+typedef enum {
+    MOE_MEMORY_WEIGHTS,   /* as kernels read them */
+    MOE_MEMORY_GRADIENTS, /* with their room on the way to the wire */
+    MOE_MEMORY_OPTIMISER, /* this rank's shares of the moments, and of master weights that no kernel reads */
+    MOE_MEMORY_ACTIVATIONS,
+    MOE_MEMORY_EXPERT_ROWS, /* all that the MoE layers keep and exchange */
+    MOE_MEMORY_LOGITS,
+    MOE_MEMORY_KINDS
+} moe_memory_kind;
+
 typedef struct {
     size_t parameter_bytes; /* weights, gradients and optimiser state */
     size_t activation_bytes;
+    size_t bytes_of[MOE_MEMORY_KINDS]; /* the sum of those two, by kind */
 } moe_model_memory;
+
+/* What all ranks send in a step to sum the gradients, and to gather the new weights. */
+typedef struct {
+    size_t gradient_bytes, weight_bytes;
+} moe_model_traffic;
 
 typedef struct moe_model moe_model;
 
-/* The memory of the fullest rank in groups of `expert_ranks`. It needs no device. */
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int expert_ranks,
+/* The memory of the fullest of `ranks` ranks, in groups of `expert_ranks`. Neither needs a device. */
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks, int expert_ranks,
                           moe_model_memory *memory);
+moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device, int ranks,
+                                  int expert_ranks, moe_model_traffic *traffic);
+
+/* The most sequences a pass, up to options->sequences, with which that memory is within `bytes`; or 0. */
+int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, int ranks,
+                             int expert_ranks, size_t bytes);
 
 /* Refuses a model that needs more than `free_bytes` on a rank, and says what would fit. */
 moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes);
@@ -79,7 +105,7 @@ typedef struct {
     int64_t pass_tokens, step_tokens; /* over all ranks */
     float balance_loss, z_loss;       /* coefficients */
     moe_dropout dropout;              /* keyed by the step */
-    bool is_first, is_last;           /* the first pass sets the gradients; the last sums them over ranks */
+    bool is_first, is_last;           /* the first pass sets the gradients; the last sums each share */
     float *loss_sum;                  /* device memory, to which this rank's losses are added */
     /* From moe_device_allocate_host. Once the pass has run, it holds the statistics of
      * experts/statistics.h, summed over all ranks. */
@@ -91,6 +117,9 @@ typedef struct {
 
 /* Queues forward and backward. The gradients are those of the step's mean loss. */
 moe_status moe_model_train_pass(moe_model *model, const moe_training_pass *training);
+
+/* After each rank has updated its shares, queues their way to the other holders. Collective. */
+moe_status moe_model_gather_weights(moe_model *model);
 
 /* Fills with NaN all that a step must write before reading: activations, scratch and gradients. */
 moe_status moe_model_poison(moe_model *model);

@@ -24,7 +24,7 @@ static const moe_tensor *add(moe_parameters *parameters, int layer, const char *
         (void)snprintf(tensor.name, sizeof tensor.name, "layers.%d.%s", layer, name);
     tensor.offset = parameters->count;
     parameters->count += (moe_tensor_count(&tensor) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    parameters->master_count = parameters->count;
+    parameters->master_count = parameters->weight_count = parameters->count;
     parameters->tensors[parameters->tensor_count] = tensor;
     return &parameters->tensors[parameters->tensor_count++];
 }
@@ -74,7 +74,7 @@ static void add_beside_experts(moe_parameters *parameters, const moe_model_confi
 moe_status moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int places,
                                  int place)
 {
-    *parameters = (moe_parameters){0};
+    *parameters = (moe_parameters){.layers = config->layers};
     parameters->tensors =
         calloc((size_t)config->layers * (BLOCK_TENSORS + SHARED_TENSORS) + OTHER_TENSORS, sizeof(moe_tensor));
     parameters->blocks = calloc(config->layers, sizeof(moe_block_tensors));
@@ -126,19 +126,67 @@ void moe_parameters_destroy(moe_parameters *parameters)
 {
     free(parameters->tensors);
     free(parameters->blocks);
+    free(parameters->buckets);
     *parameters = (moe_parameters){0};
 }
 
 void moe_parameters_make_lean(moe_parameters *parameters, size_t real_bytes)
 {
     if (real_bytes != sizeof(float))
-        parameters->master_count = parameters->blocks[0].qkv->offset;
+        parameters->master_count = parameters->weight_count = parameters->blocks[0].qkv->offset;
+}
+
+/* Appends a bucket that runs from the last one's end to `end`. */
+static void add_bucket(moe_parameters *parameters, moe_bucket bucket, int layer, size_t end)
+{
+    const int index = parameters->bucket_count++;
+    bucket.layer = layer;
+    bucket.whole = (moe_range){index > 0 ? parameters->buckets[index - 1].whole.end : 0, end};
+    bucket.own = moe_bucket_share(&bucket, bucket.holder);
+    bucket.moment_offset = parameters->share_count;
+    parameters->share_count += moe_range_count(bucket.own);
+    bucket.weight_offset = bucket.own.begin;
+    if (bucket.whole.begin >= parameters->master_count) {
+        bucket.weight_offset = parameters->weight_count;
+        parameters->weight_count += moe_range_count(bucket.own);
+    }
+    parameters->buckets[index] = bucket;
+}
+
+/* Among several holders a bucket is one layer's: the head goes with the last, and the gains and the
+ * embedding, which are finished last of all, have their own. */
+moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places, int rank)
+{
+    const moe_block_tensors *blocks = parameters->blocks;
+    const moe_bucket dense = {.team = MOE_TEAM_ALL, .holders = ranks, .holder = rank};
+    const moe_bucket experts = {.team = MOE_TEAM_PLACE, .holders = ranks / places, .holder = rank / places};
+    const int last = parameters->layers - 1;
+    parameters->buckets = calloc(2 * (size_t)parameters->layers + 1, sizeof(moe_bucket));
+    if (!parameters->buckets)
+        return MOE_FAIL("out of host memory for the table of parameters");
+    if (ranks > 1)
+        moe_parameters_make_lean(parameters, real_bytes);
+    for (int layer = -1; layer < last && dense.holders > 1; layer++)
+        add_bucket(parameters, dense, layer, blocks[layer + 1].qkv->offset);
+    add_bucket(parameters, dense, last, parameters->dense_end);
+    for (int layer = 0; layer < last && experts.holders > 1; layer++)
+        add_bucket(parameters, experts, layer, blocks[layer + 1].up->offset);
+    add_bucket(parameters, experts, last, parameters->count);
+    return MOE_OK;
+}
+
+const moe_bucket *moe_parameters_bucket_at(const moe_parameters *parameters, size_t offset)
+{
+    for (int index = 0; index < parameters->bucket_count; index++)
+        if (offset < parameters->buckets[index].whole.end)
+            return &parameters->buckets[index];
+    return NULL;
 }
 
 void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training)
 {
     const size_t count = parameters->count;
-    parameters->weights = moe_arena_take(arena, parameters->master_count, sizeof(float));
+    parameters->weights = moe_arena_take(arena, parameters->weight_count, sizeof(float));
     parameters->operands =
         real_bytes == sizeof(float) ? parameters->weights : moe_arena_take(arena, count, real_bytes);
     if (parameters->bias_tensor.held)
@@ -147,8 +195,8 @@ void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t
     if (!training)
         return;
     parameters->gradients = moe_arena_take(arena, count, sizeof(float));
-    parameters->first_moments = moe_arena_take(arena, count, sizeof(float));
-    parameters->second_moments = moe_arena_take(arena, count, sizeof(float));
+    parameters->first_moments = moe_arena_take(arena, parameters->share_count, sizeof(float));
+    parameters->second_moments = moe_arena_take(arena, parameters->share_count, sizeof(float));
 }
 
 int64_t moe_parameters_active(const moe_parameters *parameters, int top_k)
@@ -166,6 +214,19 @@ int64_t moe_parameters_total(const moe_parameters *parameters)
     return moe_parameters_active(parameters, parameters->blocks[0].up->experts);
 }
 
+/* Queues the copy of what this rank owns of `range` into the master weights. `values` holds all of it. */
+static moe_status keep_share(const moe_parameters *parameters, moe_device *device, moe_range range,
+                             const float *values)
+{
+    const moe_bucket *bucket = moe_parameters_bucket_at(parameters, range.begin);
+    const moe_range own = moe_range_overlap(range, bucket ? bucket->own : (moe_range){0});
+    if (!bucket || moe_range_count(own) == 0)
+        return MOE_OK;
+    return moe_device_copy(device, MOE_STREAM_COMPUTE,
+                           parameters->weights + bucket->weight_offset + (own.begin - bucket->own.begin),
+                           values + (own.begin - range.begin), moe_range_count(own) * sizeof(float));
+}
+
 moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend, uint64_t seed,
                                const moe_tensor *tensor)
 {
@@ -173,10 +234,21 @@ moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend,
     uint64_t key = moe_random(seed, MOE_KEY_WEIGHTS);
     for (const char *letter = tensor->name; *letter; letter++)
         key = moe_random(key, (unsigned char)*letter);
-    return MOE_RUN(backend, draw, .values = parameters->weights + tensor->offset,
-                   .count = moe_tensor_count(tensor), .key = key,
-                   .first_index = (uint64_t)tensor->first_expert * tensor->rows * tensor->columns,
-                   .mean = tensor->mean, .deviation = tensor->deviation);
+    /* A tensor that `weights` does not hold whole is drawn where its gradient will be. */
+    const size_t offset = tensor->offset, count = moe_tensor_count(tensor);
+    const bool is_whole = offset < parameters->master_count;
+    if (!is_whole && !parameters->gradients)
+        return MOE_FAIL("a model that is only run cannot draw %s", tensor->name);
+    float *values = (is_whole ? parameters->weights : parameters->gradients) + offset;
+    MOE_TRY(MOE_RUN(backend, draw, .values = values, .count = count, .key = key,
+                    .first_index = (uint64_t)tensor->first_expert * tensor->rows * tensor->columns,
+                    .mean = tensor->mean, .deviation = tensor->deviation));
+    if (is_whole)
+        return MOE_OK;
+    const moe_convert_args all = {
+        .floats = values, .reals = (char *)parameters->operands + offset * backend->real_bytes, .count = count};
+    MOE_TRY(backend->kernels->to_reals(backend, &all));
+    return keep_share(parameters, backend->device, (moe_range){offset, offset + count}, values);
 }
 
 moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed)
@@ -191,6 +263,10 @@ moe_status moe_parameters_store(const moe_parameters *parameters, moe_device *de
 {
     const moe_float_type type = offset < parameters->master_count ? MOE_FP32 : MOE_BF16;
     char *buffer = type == MOE_FP32 ? (char *)parameters->weights : parameters->operands;
+    if (type != MOE_FP32 && parameters->buckets) {
+        MOE_TRY(keep_share(parameters, device, (moe_range){offset, offset + count}, values));
+        MOE_TRY(moe_device_finish(device));
+    }
     moe_floats_narrow(type, values, count);
     MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, buffer + offset * moe_float_bytes(type), values,
                             count * moe_float_bytes(type)));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experiments/model/config.h"
+#include "experiments/model/shards.h"
 #include "kernels/kernels.h"
 #include "runtime/arena.h"
 
@@ -28,15 +29,21 @@ typedef struct {
  * The gaps that align tensors stay zero. */
 typedef struct {
     moe_tensor *tensors;
-    int tensor_count;
+    int tensor_count, layers;
     const moe_tensor *embedding, *final_norm, *head; /* the head is the embedding when tied */
     moe_block_tensors *blocks;                       /* [layers] */
     size_t gain_end, dense_end, count;
-    size_t master_count; /* the leading elements that `weights` holds: all, unless the model is lean */
+    size_t master_count; /* the leading elements that `weights` holds whole: all, unless lean or sharded */
+
+    moe_bucket *buckets; /* in the buffers' order; only for training */
+    int bucket_count;
+    size_t share_count;  /* the own shares' elements, which the moments hold */
+    size_t weight_count; /* master_count, and the own shares that lie past it */
 
     float *weights;
-    void *operands; /* the weights as reals; on the CPU, `weights` itself */
-    float *gradients, *first_moments, *second_moments; /* NULL unless training */
+    void *operands;   /* the weights as reals; on the CPU, `weights` itself */
+    float *gradients; /* NULL unless training; after a step, only the own shares are sums over all holders */
+    float *first_moments, *second_moments; /* likewise NULL */
 
     /* Loss-free balancing's state, "router_bias". It is not trained, so it is in neither the table nor the
      * flat buffers. */
@@ -52,6 +59,13 @@ void moe_parameters_destroy(moe_parameters *parameters);
 /* Before laying out, for a model that is only run: where reals are not floats, keeps in fp32 only the tensors
  * that kernels read so, the gains and the embedding. moe_parameters_store must then fill it. */
 void moe_parameters_make_lean(moe_parameters *parameters, size_t real_bytes);
+
+/* Before laying out, for training as rank `rank` of `ranks`, in groups of `places`: cuts the buckets. With
+ * several ranks, the model is then lean but for this rank's shares. */
+moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places, int rank);
+
+/* The bucket that holds a tensor; NULL if the model is not for training. */
+const moe_bucket *moe_parameters_bucket_at(const moe_parameters *parameters, size_t offset);
 
 void moe_parameters_lay_out(moe_parameters *parameters, moe_arena *arena, size_t real_bytes, bool training);
 
@@ -74,5 +88,5 @@ moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend,
 moe_status moe_parameters_store(const moe_parameters *parameters, moe_device *device, size_t offset,
                                 float *values, size_t count);
 
-/* Brings the operands up to date, after `weights` has been written. */
+/* Brings the operands up to date, after the leading `master_count` weights have been written. */
 moe_status moe_parameters_refresh(moe_parameters *parameters, moe_backend *backend);

@@ -23,6 +23,10 @@ void moe_qk_norms_lay_out(moe_model *model, moe_arena *arena)
     for (int layer = 0; layer < config->layers; layer++)
         for (int side = 0; side < SIDES; side++) {
             moe_norm_state *state = &model->blocks[layer].qk_norms[side];
+            if (layer > 0 && model->options.recompute) {
+                *state = model->blocks[0].qk_norms[side];
+                continue;
+            }
             const size_t columns = side_columns(config, side);
             const size_t runs = columns / side_gain(model, layer, side)->columns;
             state->normalised = moe_arena_take(arena, model->most_tokens, columns * model->real_bytes);

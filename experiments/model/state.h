@@ -10,13 +10,15 @@ typedef struct {
     float *inverse_rms; /* [tokens] */
 } moe_norm_state;
 
-/* For training each block has its own; otherwise they share all but, for generation, `qkv`: the cache. */
+/* For training each block has its own. Otherwise they share all but, for generation, `qkv`: the cache;
+ * and under recomputation, `input`. */
 typedef struct {
     moe_norm_state attention_norm, experts_norm;
     moe_norm_state qk_norms[2]; /* of the queries and the keys, which are normalised in place */
     void *qkv;
     void *mixed; /* attention's output */
     float *log_sums;
+    float *input; /* [tokens, width]: the residual as the block found it; only under recomputation */
 } moe_block_state;
 
 /* A batch, as one run of memory that one copy uploads. */
@@ -24,6 +26,13 @@ typedef struct {
     int32_t *ids, *targets;
     int32_t *order, *starts; /* as in moe_embed_backward_args */
 } moe_inputs;
+
+/* The summing of gradients in one team. */
+typedef struct {
+    const moe_bucket *bucket; /* the latest started, until it is finished */
+    moe_ticket ticket;
+    uint16_t *sent, *received; /* for a wire of bf16: the bucket, and [other holders, own share] */
+} moe_reduction;
 
 /* The host fills one staging buffer while the device may still be reading the ones before it. */
 enum { MOE_STAGING_BUFFERS = 4 };
@@ -50,6 +59,7 @@ struct moe_model {
     float *losses; /* [tokens], or for generation the logits as floats */
     void *norm_gradient, *mixed_gradient, *qkv_gradient;
     float *row_dots;
+    moe_reduction reductions[MOE_TEAMS];
 
     moe_inputs inputs;
     size_t input_bytes;
@@ -77,6 +87,13 @@ moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch);
 /* transformer.c: from the inputs to final_norm.out, and from norm_gradient to the gradients. */
 moe_status moe_transformer_forward(const moe_pass *pass);
 moe_status moe_transformer_backward(const moe_pass *pass);
+
+/* reduction.c: starts on the buckets of a layer, or of -1; and finishes all that were started. The bytes are
+ * added for one team of this rank, over all its members. */
+void moe_reductions_lay_out(moe_model *model, moe_arena *arena);
+moe_status moe_reductions_start(moe_model *model, int layer);
+moe_status moe_reductions_finish(moe_model *model);
+void moe_reductions_count_bytes(const moe_model *model, moe_team team, moe_model_traffic *traffic);
 
 /* qk_norm.c: in place, on a pass's rows of qkv and on qkv_gradient. Without such norms they do nothing. */
 void moe_qk_norms_lay_out(moe_model *model, moe_arena *arena);

@@ -19,6 +19,7 @@ static moe_dropout dropout_at(const moe_pass *pass, int layer, dropout_site site
 typedef struct {
     const moe_tensor *gain;
     const moe_norm_state *state;
+    float *residual;
     void *branch;
     moe_dropout dropout;
 } norm_site;
@@ -31,6 +32,7 @@ static norm_site norm_before(const moe_pass *pass, int layer)
     return (norm_site){
         .gain = is_final ? model->parameters.final_norm : model->parameters.blocks[layer].attention_norm,
         .state = is_final ? &model->final_norm : &model->blocks[layer].attention_norm,
+        .residual = model->residual,
         .branch = layer > 0 ? model->branch : NULL,
         .dropout = dropout_at(pass, layer - 1, EXPERTS_BRANCH),
     };
@@ -42,6 +44,7 @@ static norm_site norm_within(const moe_pass *pass, int layer)
     return (norm_site){
         .gain = model->parameters.blocks[layer].experts_norm,
         .state = &model->blocks[layer].experts_norm,
+        .residual = model->residual,
         .branch = model->branch,
         .dropout = dropout_at(pass, layer, ATTENTION_BRANCH),
     };
@@ -50,7 +53,7 @@ static norm_site norm_within(const moe_pass *pass, int layer)
 static moe_status norm(const moe_pass *pass, norm_site site)
 {
     const moe_model *model = pass->model;
-    return MOE_RUN(pass->backend, norm, .residual = model->residual, .branch = site.branch,
+    return MOE_RUN(pass->backend, norm, .residual = site.residual, .branch = site.branch,
                    .gain = model->parameters.weights + site.gain->offset, .out = site.state->out,
                    .normalised = site.state->normalised, .inverse_rms = site.state->inverse_rms,
                    .tokens = pass->tokens, .width = site.gain->columns,
@@ -109,7 +112,7 @@ static moe_attention_args attention_args(const moe_pass *pass, int layer)
     };
 }
 
-static moe_status attend(const moe_pass *pass, int layer)
+static moe_status attend(const moe_pass *pass, int layer, void *branch)
 {
     const moe_model *model = pass->model;
     const moe_block_tensors *tensors = &model->parameters.blocks[layer];
@@ -120,7 +123,7 @@ static moe_status attend(const moe_pass *pass, int layer)
     MOE_TRY(moe_qk_norms_forward(pass, layer, uncached_qkv));
     MOE_TRY(pass->backend->kernels->rotate(pass->backend, &attention));
     MOE_TRY(pass->backend->kernels->attention(pass->backend, &attention));
-    return linear(pass, tensors->attention_out, block->mixed, model->branch);
+    return linear(pass, tensors->attention_out, block->mixed, branch);
 }
 
 static moe_status attend_backward(const moe_pass *pass, int layer)
@@ -174,6 +177,31 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     return io;
 }
 
+static moe_status keep_input(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    if (!pass->training || !model->options.recompute)
+        return MOE_OK;
+    return moe_device_copy(pass->backend->device, MOE_STREAM_COMPUTE, model->blocks[layer].input,
+                           model->residual, sizeof(float) * pass->tokens * model->options.config.width);
+}
+
+/* Runs a block again from its input, as far as the MoE layer, which has kept its routing and makes its own
+ * rows again. The residual and the branch hold gradients by now, so the input and the idle norm_gradient
+ * stand in for them. */
+static moe_status recompute(const moe_pass *pass, int layer)
+{
+    const moe_model *model = pass->model;
+    norm_site before = norm_before(pass, layer), within = norm_within(pass, layer);
+    before.residual = within.residual = model->blocks[layer].input;
+    before.branch = NULL;
+    within.branch = model->norm_gradient;
+    MOE_TRY(moe_timeline_enter_layer(model->rank->timeline, MOE_PART_ATTENTION, layer));
+    MOE_TRY(norm(pass, before));
+    MOE_TRY(attend(pass, layer, within.branch));
+    return norm(pass, within);
+}
+
 moe_status moe_transformer_forward(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
@@ -189,7 +217,8 @@ moe_status moe_transformer_forward(const moe_pass *pass)
         const moe_layer_io io = layer_io(pass, layer);
         MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, layer));
         MOE_TRY(norm(pass, norm_before(pass, layer)));
-        MOE_TRY(attend(pass, layer));
+        MOE_TRY(keep_input(pass, layer));
+        MOE_TRY(attend(pass, layer, model->branch));
         MOE_TRY(norm(pass, norm_within(pass, layer)));
         MOE_TRY(moe_layer_forward(model->stack, layer, &io));
     }
@@ -197,44 +226,22 @@ moe_status moe_transformer_forward(const moe_pass *pass)
     return norm(pass, norm_before(pass, config->layers));
 }
 
-/* Gradients are finished from the end of the buffers to their start, and summed over ranks as they are. */
-typedef struct {
-    size_t dense_end, experts_end; /* sums have been started from here on */
-    moe_ticket dense_ticket, experts_ticket;
-} reduction;
-
-/* Starts summing the finished gradients of `layer` and all after it; for layer 0, all that are left. */
-static moe_status reduce_from(const moe_pass *pass, int layer, reduction *state)
-{
-    const moe_parameters *parameters = &pass->model->parameters;
-    moe_exchange *exchange = pass->model->rank->exchange;
-    if (!pass->training->is_last || layer == pass->model->options.config.layers)
-        return MOE_OK;
-    const moe_label label = moe_transfer_label(MOE_TRANSFER_GRADIENTS, layer);
-    const size_t dense = layer == 0 ? 0 : parameters->blocks[layer].qkv->offset;
-    const size_t experts = parameters->blocks[layer].up->offset;
-    MOE_TRY(moe_exchange_start_sum(exchange, label, MOE_TEAM_ALL, parameters->gradients + dense,
-                                   state->dense_end - dense, &state->dense_ticket));
-    MOE_TRY(moe_exchange_start_sum(exchange, label, MOE_TEAM_PLACE, parameters->gradients + experts,
-                                   state->experts_end - experts, &state->experts_ticket));
-    state->dense_end = dense;
-    state->experts_end = experts;
-    return MOE_OK;
-}
-
+/* In a step's last pass, each layer's gradients are summed while the next layer's experts compute. */
 moe_status moe_transformer_backward(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
     const moe_model_config *config = &model->options.config;
     moe_timeline *timeline = model->rank->timeline;
-    reduction sums = {.dense_end = model->parameters.dense_end, .experts_end = model->parameters.count};
     MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
     MOE_TRY(norm_backward(pass, norm_before(pass, config->layers)));
     for (int layer = config->layers - 1; layer >= 0; layer--) {
         const moe_layer_io io = layer_io(pass, layer);
+        if (model->options.recompute)
+            MOE_TRY(recompute(pass, layer));
         MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_EXPERTS, layer));
         MOE_TRY(moe_layer_start_backward(model->stack, layer, &io));
-        MOE_TRY(reduce_from(pass, layer + 1, &sums));
+        if (pass->training->is_last)
+            MOE_TRY(moe_reductions_start(pass->model, layer + 1));
         MOE_TRY(moe_layer_finish_backward(model->stack, layer, &io));
         MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
         MOE_TRY(norm_backward(pass, norm_within(pass, layer)));
@@ -242,6 +249,8 @@ moe_status moe_transformer_backward(const moe_pass *pass)
         MOE_TRY(norm_backward(pass, norm_before(pass, layer)));
     }
     MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
+    if (pass->training->is_last)
+        MOE_TRY(moe_reductions_start(pass->model, 0));
     MOE_TRY(MOE_RUN(pass->backend, embed_backward, .order = model->inputs.order,
                     .starts = model->inputs.starts, .residual_gradient = model->residual,
                     .table_gradient = moe_gradient(model, model->parameters.embedding),
@@ -250,7 +259,6 @@ moe_status moe_transformer_backward(const moe_pass *pass)
                     .accumulate = !pass->training->is_first || config->tied_embeddings));
     if (!pass->training->is_last)
         return MOE_OK;
-    MOE_TRY(reduce_from(pass, 0, &sums));
-    MOE_TRY(moe_exchange_finish(model->rank->exchange, sums.dense_ticket));
-    return moe_exchange_finish(model->rank->exchange, sums.experts_ticket);
+    MOE_TRY(moe_reductions_start(pass->model, -1));
+    return moe_reductions_finish(pass->model);
 }

@@ -1,6 +1,6 @@
 #include "experiments/presets/presets.h"
 
-#define PRESETS(X) X(cpu) X(tiny) X(base)
+#define PRESETS(X) X(cpu) X(tiny) X(base) X(1b)
 
 /* The assembler finds the file from the repository's root, where the compiler runs. */
 #define EMBED(name)                                           \

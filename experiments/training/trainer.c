@@ -210,40 +210,55 @@ static moe_status queue_pass(moe_trainer *trainer, step_report *report, int inde
     return moe_model_train_pass(trainer->model, &pass);
 }
 
-/* Adds the squares of one holder's share of some gradients, so that over all ranks each counts once. */
-static moe_status add_squares(moe_trainer *trainer, size_t begin, size_t end, int holder, int holders)
+/* Updates `count` weights, from the start of a bucket's own share on. */
+static moe_status update(moe_trainer *trainer, const step_report *report, const moe_bucket *bucket, size_t count)
 {
-    enum { BLOCK = 8 };
-    const size_t from = share_start((end - begin) / BLOCK, holder, holders) * BLOCK;
-    const size_t to = share_start((end - begin) / BLOCK, holder + 1, holders) * BLOCK;
-    return MOE_RUN(trainer->rank->backend, sum,
-                   .values = moe_model_parameters(trainer->model)->gradients + begin + from,
-                   .count = to - from, .total = &trainer->state->totals.gradient_squares, .squares = true);
+    moe_backend *backend = trainer->rank->backend;
+    const moe_parameters *parameters = moe_model_parameters(trainer->model);
+    const moe_trainer_options *options = &trainer->options;
+    const size_t first = bucket->own.begin;
+    return MOE_RUN(backend, adamw, .weights = parameters->weights + bucket->weight_offset,
+                   .first_moments = parameters->first_moments + bucket->moment_offset,
+                   .second_moments = parameters->second_moments + bucket->moment_offset,
+                   .gradients = parameters->gradients + first,
+                   .operands = (char *)parameters->operands + first * backend->real_bytes, .count = count,
+                   .first_decayed = parameters->gain_end - MIN(first, parameters->gain_end),
+                   .totals = &trainer->state->totals, .halted = &trainer->state->halted,
+                   .learning_rate = report->learning_rate, .beta1 = beta1, .beta2 = options->beta2,
+                   .epsilon = epsilon, .weight_decay = options->weight_decay, .clip = options->clip,
+                   .correction1 = (float)(1 - pow(beta1, (double)report->step)),
+                   .correction2 = (float)(1 - pow(options->beta2, (double)report->step)));
+}
+
+/* Each gradient is in one rank's share, so the sum over all ranks is the whole norm's square. */
+static moe_status sum_totals(moe_trainer *trainer)
+{
+    const moe_rank *rank = trainer->rank;
+    const moe_parameters *parameters = moe_model_parameters(trainer->model);
+    moe_step_totals *totals = &trainer->state->totals;
+    moe_ticket ticket = 0;
+    for (int index = 0; index < parameters->bucket_count; index++) {
+        const moe_range own = parameters->buckets[index].own;
+        MOE_TRY(MOE_RUN(rank->backend, sum, .values = parameters->gradients + own.begin,
+                        .count = moe_range_count(own), .total = &totals->gradient_squares, .squares = true));
+    }
+    MOE_TRY(moe_exchange_start_sum(rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
+                                   MOE_TEAM_ALL, (float *)totals, sizeof *totals / sizeof(float), &ticket));
+    return moe_exchange_finish(rank->exchange, ticket);
 }
 
 static moe_status queue_update(moe_trainer *trainer, const step_report *report)
 {
-    const moe_rank *rank = trainer->rank;
-    const moe_world *world = rank->world;
     const moe_parameters *parameters = moe_model_parameters(trainer->model);
-    const moe_trainer_options *options = &trainer->options;
-    moe_step_totals *totals = &trainer->state->totals;
-    moe_ticket ticket = 0;
-    MOE_TRY(moe_timeline_enter(rank->timeline, MOE_PART_OPTIMISER));
-    MOE_TRY(add_squares(trainer, 0, parameters->dense_end, world->rank, world->ranks));
-    MOE_TRY(add_squares(trainer, parameters->dense_end, parameters->count, world->group,
-                        moe_team_size(world, MOE_TEAM_PLACE)));
-    MOE_TRY(moe_exchange_start_sum(rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
-                                   MOE_TEAM_ALL, (float *)totals, sizeof *totals / sizeof(float), &ticket));
-    MOE_TRY(moe_exchange_finish(rank->exchange, ticket));
-    return MOE_RUN(rank->backend, adamw, .weights = parameters->weights,
-                   .first_moments = parameters->first_moments, .second_moments = parameters->second_moments,
-                   .gradients = parameters->gradients, .operands = parameters->operands,
-                   .count = parameters->count, .first_decayed = parameters->gain_end, .totals = totals,
-                   .halted = &trainer->state->halted, .learning_rate = report->learning_rate, .beta1 = beta1,
-                   .beta2 = options->beta2, .epsilon = epsilon, .weight_decay = options->weight_decay,
-                   .clip = options->clip, .correction1 = (float)(1 - pow(beta1, (double)report->step)),
-                   .correction2 = (float)(1 - pow(options->beta2, (double)report->step)));
+    MOE_TRY(moe_timeline_enter(trainer->rank->timeline, MOE_PART_OPTIMISER));
+    MOE_TRY(sum_totals(trainer));
+    if (trainer->rank->world->ranks == 1) /* its shares are all of the buffers */
+        return update(trainer, report, parameters->buckets, parameters->count);
+    for (int index = 0; index < parameters->bucket_count; index++) {
+        const moe_bucket *bucket = &parameters->buckets[index];
+        MOE_TRY(update(trainer, report, bucket, moe_range_count(bucket->own)));
+    }
+    return moe_model_gather_weights(trainer->model);
 }
 
 /* It follows the optimiser, which halts on a step that is not finite. */

@@ -22,6 +22,7 @@ moe_status check(cublasStatus_t error, const char *what)
 static moe_status open_cublas(cuda_state &state, moe_device *device)
 {
     constexpr size_t workspace_bytes = 32 << 20;
+    static_assert(workspace_bytes + scratch_bytes == MOE_CUDA_BACKEND_BYTES, "plans of memory count these");
     MOE_TRY(moe_device_allocate(device, workspace_bytes, &state.cublas_workspace));
     MOE_TRY(check(cublasCreate(&state.cublas), "cublasCreate"));
     MOE_TRY(check(cublasSetStream(state.cublas, state.stream), "cublasSetStream"));

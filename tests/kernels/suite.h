@@ -6,6 +6,8 @@
 #define KERNEL_TEST_LIST(X)                                 \
     X(shapes_are_refused_only_where_unsupported)            \
     X(conversions_round_to_nearest)                         \
+    X(to_halves_rounds_to_nearest_even)                     \
+    X(add_halves_adds_in_order_in_fp32)                     \
     X(draw_is_normal_and_keyed_by_index)                    \
     X(dropout_keeps_its_share_independently)                \
     X(sum_adds_to_its_total)                                \

@@ -66,7 +66,7 @@ static void mixtral_generates_on_eight_24_gb_cards(void **state)
                                  .is_lean = true};
     options.config.context = 2048;
     moe_model_memory memory;
-    EXPECT_OK(moe_model_plan(&options, MOE_DEVICE_CUDA, 8, &memory));
+    EXPECT_OK(moe_model_plan(&options, MOE_DEVICE_CUDA, 8, 8, &memory));
     assert_in_range(memory.parameter_bytes + memory.activation_bytes, (87LL << 30) / 8, 16LL << 30);
 }
 

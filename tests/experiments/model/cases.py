@@ -113,7 +113,27 @@ LIMITED = {
     "capacity_with_bias": Case(router="sigmoid", bias_rate=0.01, capacity_factor=0.5, expert_ranks=1),
 }
 
+# The first are also run with recomputation, and the second with gradients that travel as bf16.
+RECOMPUTED = {
+    "with_everything": replace(
+        ACCUMULATION, shared_experts=1, qk_norm=QK_NORM_HEAD, bias_rate=0.01, capacity_factor=0.9, layers=3
+    ),
+    "in_rounds": TO_LAST_RANK,
+    "in_groups_of_one": Case(expert_ranks=1, router="expert-choice", batch=2, dropout=0.1),
+}
+NARROWED = {
+    "in_one_group": ACCUMULATION,
+    "in_groups_of_two": Case(expert_ranks=2, experts=3, tied_embeddings=True, layers=3),
+}
+
 OTHERS = {
+    **{f"stored_{name}": case for name, case in RECOMPUTED.items()},
+    **{f"recomputed_{name}": replace(case, recompute=True) for name, case in RECOMPUTED.items()},
+    **{f"fp32_{name}": case for name, case in NARROWED.items()},
+    **{f"bf16_{name}": replace(case, has_bf16_gradients=True) for name, case in NARROWED.items()},
+    "adamw_in_groups": replace(ADAMW, expert_ranks=2, experts=3, tied_embeddings=True),
+    "adamw_with_bf16": replace(ADAMW, expert_ranks=1, has_bf16_gradients=True, recompute=True),
+    "drawn_for_training": Case(experts=4, expert_ranks=2, draws_weights=True),
     **LIMITED,
     "zeroed_capacity": replace(LIMITED["capacity"], is_poisoned=False),
     "bias_not_finite": Case(steps=3, queued_ahead=3, bias_rate=0.01, edit=nan_token_in_step_two),

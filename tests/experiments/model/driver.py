@@ -42,6 +42,8 @@ class Case:
     pass_sequences: int = 0  # over all ranks, rounded up to a multiple of them; 0 for the whole batch
     expert_ranks: int = 0  # 0 for the largest groups
     spare_bytes: int = 0
+    recompute: bool = False
+    has_bf16_gradients: bool = False
     loopback: bool = False
     logit_tokens: int = 0  # the most that the classifier takes at a time; 0 leaves that to the model
     is_poisoned: bool = True  # scratch and gradients hold NaN before each step, or zeros before the first
@@ -170,17 +172,38 @@ class Result:
         """The first step's "entropies" or "z_losses"."""
         return self._shared(name, np.float64)[: self.case.layers]
 
+    def _flat(self, buffer: str, rank: int, dump: int) -> tuple[Array, Array]:
+        """A rank's values, and which of them it has: its shares, and the weights that it holds whole."""
+        results = self.by_rank[rank]
+        values = self.read(buffer, rank)
+        if buffer == "operands" and results["device"] == "cuda":
+            values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        has = np.full(results["count"], buffer == "operands")
+        has[: results["master_count"]] |= buffer == "weights"
+        for begin, end in results["shares"]:
+            has[begin:end] = True
+        return values.reshape(-1, results["count"])[dump], has
+
     def tensors(self, buffer: str, dump: int = 0) -> Tensors:
-        """There is a dump after each step, and for the weights one before them all."""
+        """There is a dump after each step, and for the weights and the operands one before them all."""
         shapes = self.case.shapes()
-        pieces: dict[str, dict[int, Array]] = {name: {} for name in shapes}
+        whole = {name: np.zeros(np.prod(shape), np.float32) for name, shape in shapes.items()}
+        copies = {name: np.zeros(len(values), int) for name, values in whole.items()}
         for rank, results in enumerate(self.by_rank):
-            flat = self.read(buffer, rank).reshape(-1, results["count"])[dump]
+            flat, has = self._flat(buffer, rank, dump)
             for name, first_expert, held, offset in results["tensors"]:
-                piece = flat[offset : offset + held * int(np.prod(shapes[name][-2:]))]
-                known = pieces[name].setdefault(first_expert, piece)
-                assert piece.tobytes() == known.tobytes(), f"rank {rank} has other {buffer} for {name}"
-        return {name: np.concatenate(list(pieces[name].values())).reshape(shapes[name]) for name in shapes}
+                size = int(np.prod(shapes[name][-2:]))
+                indices = np.flatnonzero(has[offset : offset + held * size])
+                values, places = flat[offset + indices], first_expert * size + indices
+                seen = copies[name][places] > 0
+                is_same = values[seen].tobytes() == whole[name][places[seen]].tobytes()
+                assert is_same, f"rank {rank} has other {buffer} for {name}"
+                whole[name][places] = values
+                copies[name][places] += 1
+        for name, counts in copies.items():
+            assert counts.min() >= 1, f"no rank has some {buffer} of {name}"
+            assert counts.max() == 1 or buffer in ("weights", "operands"), f"shares of {name} overlap"
+        return {name: whole[name].reshape(shape) for name, shape in shapes.items()}
 
     def _by_token(self, name: str, dtype: type, dump: int) -> Array:
         case = self.case

@@ -81,17 +81,56 @@ static moe_status dump(const job *j, const char *name, const float *values, size
     return status;
 }
 
-static moe_status load_tensor(const job *j, const moe_tensor *tensor, float *buffer)
+/* Dumps as many values as the flat buffers have: the leading `whole` of them, and this rank's shares. */
+static moe_status dump_shares(const job *j, const char *name, const float *values, size_t whole)
 {
-    const size_t bytes = moe_tensor_count(tensor) * sizeof(float);
+    const moe_parameters *parameters = &j->model->parameters;
+    float *flat = calloc(parameters->count, sizeof *flat);
+    moe_status status = flat ? copy_now(j, flat, values, whole * sizeof *flat) : MOE_FAIL("out of memory");
+    for (int index = 0; index < parameters->bucket_count && status == MOE_OK; index++) {
+        const moe_bucket *bucket = &parameters->buckets[index];
+        const size_t offset = values == parameters->weights ? bucket->weight_offset : bucket->moment_offset;
+        status = copy_now(j, flat + bucket->own.begin, values + offset, moe_range_count(bucket->own) * sizeof *flat);
+    }
+    if (status == MOE_OK)
+        status = dump_host(j, name, flat, parameters->count * sizeof *flat);
+    free(flat);
+    return status;
+}
+
+static moe_status dump_weights(const job *j)
+{
+    const moe_parameters *parameters = &j->model->parameters;
+    MOE_TRY(dump_shares(j, "weights", parameters->weights, parameters->master_count));
+    return dump(j, "operands", parameters->operands, parameters->count * j->model->real_bytes / sizeof(float));
+}
+
+static moe_status load_tensor(const job *j, const moe_tensor *tensor)
+{
+    const moe_parameters *parameters = &j->model->parameters;
+    const size_t count = moe_tensor_count(tensor), bytes = count * sizeof(float);
     float *values = malloc(bytes);
     moe_status status =
         values ? read_input(j, tensor->name, bytes / tensor->held * tensor->first_expert, values, bytes)
                : MOE_FAIL("out of memory");
     if (status == MOE_OK)
-        status = copy_now(j, buffer + tensor->offset, values, bytes);
+        status = tensor == &parameters->bias_tensor
+                     ? copy_now(j, parameters->router_bias, values, bytes)
+                     : moe_parameters_store(parameters, j->rank->device, tensor->offset, values, count);
     free(values);
     return status;
+}
+
+static void describe_shares(const job *j)
+{
+    const moe_parameters *parameters = &j->model->parameters;
+    json_t *shares = json_array();
+    for (int index = 0; index < parameters->bucket_count; index++) {
+        const moe_range own = parameters->buckets[index].own;
+        json_array_append_new(shares, json_pack("[II]", (json_int_t)own.begin, (json_int_t)own.end));
+    }
+    json_object_set_new(j->results, "shares", shares);
+    json_object_set_new(j->results, "master_count", json_integer((json_int_t)parameters->master_count));
 }
 
 static moe_status set_weights(const job *j)
@@ -104,13 +143,14 @@ static moe_status set_weights(const job *j)
         json_array_append_new(table,
                               json_pack("[siiI]", t->name, t->first_expert, t->held, (json_int_t)t->offset));
         if (!integer(j, "draws_weights"))
-            MOE_TRY(load_tensor(j, t, parameters->weights));
+            MOE_TRY(load_tensor(j, t));
     }
     if (parameters->router_bias)
-        MOE_TRY(load_tensor(j, &parameters->bias_tensor, parameters->router_bias));
+        MOE_TRY(load_tensor(j, &parameters->bias_tensor));
     MOE_TRY(integer(j, "draws_weights") ? moe_parameters_initialise(parameters, j->rank->backend, 7)
                                         : moe_parameters_refresh(parameters, j->rank->backend));
-    return dump(j, "weights", parameters->weights, parameters->count);
+    describe_shares(j);
+    return dump_weights(j);
 }
 
 static moe_status fill_scratch(const job *j)
@@ -169,10 +209,10 @@ static moe_status dump_wire(const job *j)
 static moe_status dump_state(const job *j)
 {
     const moe_parameters *parameters = &j->model->parameters;
-    MOE_TRY(dump(j, "weights", parameters->weights, parameters->count));
+    MOE_TRY(dump_weights(j));
     MOE_TRY(dump(j, "gradients", parameters->gradients, parameters->count));
-    MOE_TRY(dump(j, "first_moments", parameters->first_moments, parameters->count));
-    MOE_TRY(dump(j, "second_moments", parameters->second_moments, parameters->count));
+    MOE_TRY(dump_shares(j, "first_moments", parameters->first_moments, 0));
+    MOE_TRY(dump_shares(j, "second_moments", parameters->second_moments, 0));
     if (parameters->router_bias)
         MOE_TRY(dump(j, "bias", parameters->router_bias, moe_tensor_count(&parameters->bias_tensor)));
     MOE_TRY(dump_wire(j));
@@ -307,6 +347,8 @@ static moe_status run_model(job *j)
     const moe_model_options options = {.config = j->config,
                                        .use = (moe_model_use)integer(j, "use"),
                                        .sequences = integer(j, "micro_batch"),
+                                       .recompute = integer(j, "recompute"),
+                                       .gradient_wire = (moe_gradient_wire)integer(j, "has_bf16_gradients"),
                                        .spare_bytes = (size_t)number(j, "spare_bytes"),
                                        .loopback = integer(j, "loopback")};
     MOE_TRY(moe_model_create(j->rank, &options, &j->model));

@@ -15,8 +15,10 @@ import pytest
 
 from tests.experiments.model.cases import (
     AGREEING,
+    NARROWED,
     ON_A_CROWDED_GPU,
     OTHERS,
+    RECOMPUTED,
     STARVED_EXPERT,
     in_turn,
     on_one_rank,
@@ -294,16 +296,49 @@ def test_experts_that_choose_give_a_token_from_none_to_many_of_them(reference: L
     assert (reference["expert_choice_of_40"].routing() >= 0).sum(axis=-1).max() > 32  # top-k's limit
 
 
-def test_experts_start_different_and_the_same_as_on_one_rank(world: Launch, reference: Launch) -> None:
-    weights = result_of(world, "drawn").tensors("weights")
+@pytest.mark.parametrize("name", ["drawn", "drawn_for_training"])
+def test_experts_start_different_and_the_same_as_on_one_rank(world: Launch, reference: Launch, name: str) -> None:
+    weights = result_of(world, name).tensors("weights")
     assert_close(weights, reference["drawn"].tensors("weights"), 1e-5 if ON_GPU else 0)
     for kind in ("up", "down"):
         experts = np.concatenate([weights[f"layers.{layer}.{kind}"].reshape(4, -1) for layer in (0, 1)])
         assert np.abs(np.corrcoef(experts) - np.eye(8)).max() < 0.1
 
 
-def test_clipped_steps_equal_adamw_stated_in_numpy(world: Launch) -> None:
-    result = result_of(world, "adamw")
+@pytest.mark.parametrize("name", RECOMPUTED)
+def test_recomputation_changes_no_bit_and_counts_routing_once(world: Launch, name: str) -> None:
+    result, expected = result_of(world, f"recomputed_{name}"), result_of(world, f"stored_{name}")
+    assert all(rounds == unsaved for rounds, unsaved in result.by_rank[0]["rounds"])
+    assert result.scalars()["is_finite"]
+    assert_same_bits(result.tensors("gradients"), expected.tensors("gradients"))
+    assert result.scalars() == expected.scalars()
+    np.testing.assert_array_equal(result.load(), expected.load())
+    np.testing.assert_array_equal(result.dropped(), expected.dropped())
+
+
+@pytest.mark.parametrize("name", NARROWED)
+def test_only_gradients_that_travel_are_rounded_to_bf16(world: Launch, name: str) -> None:
+    result, expected = result_of(world, f"bf16_{name}"), result_of(world, f"fp32_{name}").tensors("gradients")
+    gradients = result.tensors("gradients")
+    assert_close(gradients, expected, 2**-8)
+    has_groups = result.by_rank[0]["group_ranks"] < world.ranks
+    for tensor, travels in {"layers.1.qkv": world.ranks > 1, "layers.1.up": has_groups}.items():
+        assert (relative_error(gradients[tensor], expected[tensor]) > 1e-4) == travels, tensor
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamw_in_groups", "adamw_with_bf16", "drawn_for_training"])
+def test_every_holder_computes_with_the_latest_weights(world: Launch, name: str) -> None:
+    result = result_of(world, name)
+    for dump in range(result.case.steps + 1):
+        weights = result.tensors("weights", dump)
+        for bits in (values.view(np.uint32) for values in weights.values() if ON_GPU):
+            bits[...] = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        assert_same_bits(result.tensors("operands", dump), weights)
+
+
+@pytest.mark.parametrize("case_name", ["adamw", "adamw_in_groups", "adamw_with_bf16"])
+def test_clipped_steps_equal_adamw_stated_in_numpy(world: Launch, case_name: str) -> None:
+    result = result_of(world, case_name)
     case = result.case
     start = {name: values.astype(np.float64) for name, values in case.inputs()[0].items()}
     weights = dict(start)

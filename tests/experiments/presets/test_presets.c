@@ -23,7 +23,7 @@ static void every_preset_trains_on_one_24_gb_card_in_one_pass(void **state)
         assert_int_equal(model.sequences, options.batch);
         moe_model_memory memory = {0};
         EXPECT_OK(moe_model_config_from_options(&options, &model.config));
-        EXPECT_OK(moe_model_plan(&model, MOE_DEVICE_CUDA, 1, &memory));
+        EXPECT_OK(moe_model_plan(&model, MOE_DEVICE_CUDA, 1, 1, &memory));
         assert_in_range(memory.parameter_bytes + memory.activation_bytes, 1, (size_t)22 << 30);
         moe_options_destroy(&options);
     }

@@ -1,0 +1,32 @@
+/* How a tensor's holders split its optimiser state. The flat buffers are cut into buckets, and each bucket
+ * into one share for each holder. A holder gets the sum of its share's gradients, and updates its weights. */
+#pragma once
+
+#include "runtime/world.h"
+
+#include <stddef.h>
+
+/* A run of the flat buffers, in elements. */
+typedef struct {
+    size_t begin, end;
+} moe_range;
+
+typedef struct {
+    moe_range whole, own;
+    moe_team team; /* of its holders: all ranks, or for experts those at one place */
+    int holders, holder;
+    int layer;            /* after whose backward its gradients are finished; -1 for the end of the pass */
+    size_t weight_offset; /* of the own share, in `weights` */
+    size_t moment_offset; /* and in the moments */
+} moe_bucket;
+
+static inline size_t moe_range_count(moe_range range)
+{
+    return range.end - range.begin;
+}
+
+/* What two ranges have in common, which may be empty. */
+moe_range moe_range_overlap(moe_range a, moe_range b);
+
+/* Shares are multiples of 8 elements, and earlier holders get the spare ones. */
+moe_range moe_bucket_share(const moe_bucket *bucket, int holder);
