@@ -31,7 +31,7 @@ static void exact_sinkhorn(gate_shape s, const double *logits, double *appeals)
     for (size_t i = 0; i < s.length * s.experts; i++)
         appeals[i] = exp(logits[i]);
     for (int half = 0; half < 2 * MOE_SINKHORN_ROUNDS; half++) {
-        const size_t lines = half % 2 ? s.experts : s.length, count = s.length * s.experts / lines;
+        const size_t lines = half % 2 ? s.experts : s.length, count = half % 2 ? s.length : s.experts;
         const size_t across = half % 2 ? 1 : s.experts, along = half % 2 ? s.experts : 1;
         for (size_t line = 0; line < lines; line++) {
             double sum = 0;
