@@ -164,6 +164,7 @@ static json_t *summary_as_json(const moe_summary *summary)
         {"best_val_loss", moe_json_number(tally->state.best_val_loss)},
         {"tokens_per_s", moe_json_number(moe_tally_tokens_per_second(tally))},
         {"max_vio", moe_json_number(moe_tally_imbalance(tally))},
+        {"dropped_share", moe_json_number(moe_tally_dropped_share(tally))},
         {"comm_share", moe_json_number(moe_tally_communication_share(tally))},
         {"peak_bytes", json_integer((json_int_t)summary->outcome->peak_bytes)},
         {"device", json_string(summary->device)},
@@ -204,6 +205,10 @@ static moe_status report(const job *work)
                                  .parameters = moe_parameters_total(parameters),
                                  .active_parameters =
                                      moe_parameters_active(parameters, session->options.top_k)};
+    if (work->outcome.timeline[0])
+        moe_say(session, "The timeline is in %s; open it at ui.perfetto.dev", work->outcome.timeline);
+    else if (session->options.timeline)
+        moe_say(session, "There is no timeline, as none of its steps was run");
     if (work->outcome.signal != 0) {
         session->exit_status = 128 + work->outcome.signal;
         if (work->outcome.tally.saved_step == 0)

@@ -8,7 +8,8 @@
 #include "runtime/rank_links.h"
 
 typedef struct {
-    int layers, experts, top_k;
+    int layers, experts;
+    int top_k; /* the entries in a token's row of choices; under expert choice, one for each expert */
     int ranks, expert_ranks;
     int sample_tokens;
 } moe_trace_shape;
@@ -29,8 +30,9 @@ typedef struct {
 typedef struct {
     int64_t step;
     double loss, balance_loss, z_loss, gradient_norm, learning_rate, seconds;
-    const moe_rank_cost *costs; /* of all ranks; NULL for a step that is not traced in detail */
-    const int64_t *load;        /* [layers, experts] */
+    const moe_rank_cost *costs;               /* of all ranks; NULL for a step that is not traced in detail */
+    const int64_t *load, *dropped;            /* [layers, experts] */
+    const double *entropies, *layer_z_losses; /* [layers] */
 } moe_trace_step;
 
 typedef struct moe_trace moe_trace;
@@ -43,7 +45,7 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
 
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
-/* `sample` is [layers, sample_tokens, top_k] experts. */
+/* `sample` is [layers, sample_tokens, top_k] experts, or -1 for none. */
 moe_status moe_trace_add_evaluation(moe_trace *trace, int64_t step, double loss, const int32_t *sample);
 
 /* A reading of each rank's GPU. */

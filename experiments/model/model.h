@@ -47,20 +47,30 @@ typedef struct {
     const int32_t *inputs;  /* [sequences, context], each below the vocabulary */
     const int32_t *targets; /* [sequences, context]; -1 where no loss is taken */
     int sequences;
-    /* Replays a routing: [layers, sequences * context, top_k] experts. NULL lets the routers choose. */
+    /* Replays a routing: [layers, sequences * context, top_k] experts. NULL lets the routers choose.
+     * In training under expert choice, it is one that moe_model_read_routing gave. */
     const int32_t *forced_routing;
 } moe_batch;
 
 /* Gives the sum of this rank's losses, in nats. No dropout. Waits for the device. */
 moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *loss_sum);
 
+/* After the evaluation of a batch by a model for training, leaves moe_model_read_routing the choices that
+ * training would make. That takes another pass only if the gate works within a sequence. */
+moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch);
+
 /* Appends `count` tokens to the first `cached` of the sequence in the key-value cache, up to the context,
  * and gives the host the last one's logits[vocab]. A rank with a count of 0 only serves its experts. */
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits);
 
 /* experts[layers, tokens, top_k] = the choices of this rank's first `tokens` tokens in the latest pass.
+ * After a training pass of expert choice, a token has an entry for each expert, and the spare ones are -1.
  * Waits for the device; not collective. */
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts);
+
+/* The same for one layer's first `count` choices, with their weights; and for the first tokens' losses. */
+moe_status moe_model_read_choices(moe_model *model, int layer, size_t count, moe_choice *choices);
+moe_status moe_model_read_losses(moe_model *model, int tokens, float *losses);
 
 /* One pass of a training step. */
 typedef struct {
@@ -70,9 +80,12 @@ typedef struct {
     moe_dropout dropout;              /* keyed by the step */
     bool is_first, is_last;           /* the first pass sets the gradients; the last sums them over ranks */
     float *loss_sum;                  /* device memory, to which this rank's losses are added */
-    /* From moe_device_allocate_host. Once the pass has run, it holds [layers, 2 * experts + 1] statistics,
-     * as moe_route_args has them, summed over all ranks. */
+    /* From moe_device_allocate_host. Once the pass has run, it holds the statistics of
+     * experts/statistics.h, summed over all ranks. */
     float *statistics;
+    bool wants_entropy; /* among them */
+    int32_t *
+        load; /* device memory, or NULL: [layers, experts] choices of all ranks in the step's passes so far */
 } moe_training_pass;
 
 /* Queues forward and backward. The gradients are those of the step's mean loss. */

@@ -140,6 +140,8 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     const moe_model *model = pass->model;
     const moe_model_config *config = &model->options.config;
     const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const size_t choices = (size_t)pass->tokens * moe_stack_choices_each(model->stack);
+    const float *bias = model->parameters.router_bias;
     moe_layer_io io = {
         .tokens = pass->tokens,
         .gate = moe_operand(model, tensors->router),
@@ -147,7 +149,11 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
         .down = moe_operand(model, tensors->down),
         .x = model->blocks[layer].experts_norm.out,
         .y = model->branch,
-        .forced = pass->is_forced ? model->forced + (size_t)layer * pass->tokens * config->top_k : NULL,
+        .forced = pass->is_forced ? model->forced + layer * choices : NULL,
+        .ids = model->inputs.ids,
+        .bias = bias ? bias + (size_t)layer * config->experts : NULL,
+        .shared_up = moe_operand(model, tensors->shared_up),
+        .shared_down = moe_operand(model, tensors->shared_down),
     };
     if (!pass->training)
         return io;
@@ -156,6 +162,8 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     io.gate_gradient = moe_gradient(model, tensors->router);
     io.up_gradient = moe_gradient(model, tensors->up);
     io.down_gradient = moe_gradient(model, tensors->down);
+    io.shared_up_gradient = moe_gradient(model, tensors->shared_up);
+    io.shared_down_gradient = moe_gradient(model, tensors->shared_down);
     io.accumulate = !pass->training->is_first;
     io.balance_loss = pass->training->balance_loss;
     io.z_loss = pass->training->z_loss;
@@ -169,7 +177,7 @@ moe_status moe_transformer_forward(const moe_pass *pass)
     const moe_model *model = pass->model;
     const moe_model_config *config = &model->options.config;
     moe_timeline *timeline = model->rank->timeline;
-    moe_stack_begin_pass(model->stack, pass->training != NULL);
+    moe_stack_begin_pass(model->stack, pass->training != NULL || pass->routes_as_in_training);
     MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
     MOE_TRY(MOE_RUN(pass->backend, embed, .ids = model->inputs.ids,
                     .table = model->parameters.weights + model->parameters.embedding->offset,
@@ -177,12 +185,13 @@ moe_status moe_transformer_forward(const moe_pass *pass)
                     .dropout = dropout_at(pass, -1, EMBEDDING)));
     for (int layer = 0; layer < config->layers; layer++) {
         const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, layer));
         MOE_TRY(norm(pass, norm_before(pass, layer)));
         MOE_TRY(attend(pass, layer));
         MOE_TRY(norm(pass, norm_within(pass, layer)));
         MOE_TRY(moe_layer_forward(model->stack, layer, &io));
-        MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
     }
+    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
     return norm(pass, norm_before(pass, config->layers));
 }
 
@@ -221,6 +230,7 @@ moe_status moe_transformer_backward(const moe_pass *pass)
     MOE_TRY(norm_backward(pass, norm_before(pass, config->layers)));
     for (int layer = config->layers - 1; layer >= 0; layer--) {
         const moe_layer_io io = layer_io(pass, layer);
+        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_EXPERTS, layer));
         MOE_TRY(moe_layer_start_backward(model->stack, layer, &io));
         MOE_TRY(reduce_from(pass, layer + 1, &sums));
         MOE_TRY(moe_layer_finish_backward(model->stack, layer, &io));
@@ -229,6 +239,7 @@ moe_status moe_transformer_backward(const moe_pass *pass)
         MOE_TRY(attend_backward(pass, layer));
         MOE_TRY(norm_backward(pass, norm_before(pass, layer)));
     }
+    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
     MOE_TRY(MOE_RUN(pass->backend, embed_backward, .order = model->inputs.order,
                     .starts = model->inputs.starts, .residual_gradient = model->residual,
                     .table_gradient = moe_gradient(model, model->parameters.embedding),
