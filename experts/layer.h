@@ -19,6 +19,8 @@ typedef struct {
     /* For timing the path of several ranks in a group of one: the rank takes its own tokens as guests, and a
      * copy stands in for the wire. */
     bool loopback;
+    moe_wire_format wire; /* of the tokens that travel; a rank's own rows stay as they are */
+    int overlap; /* the chunks that they travel in, beside compute; 0 and 1 are all at once, in turn */
     size_t real_bytes;
     size_t spare_bytes; /* what the pool may take beyond its usual margin, if uneven routing could use it */
 } moe_stack_shape;

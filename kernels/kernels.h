@@ -10,6 +10,7 @@
 #include "kernels/expert_args.h"
 #include "kernels/gate_args.h"
 #include "kernels/qk_norm_args.h"
+#include "kernels/wire_args.h"
 #include "runtime/device.h"
 
 typedef struct moe_backend moe_backend;

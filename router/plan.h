@@ -10,6 +10,8 @@
 #include "router/placement.h"
 #include "runtime/world.h"
 
+enum { MOE_MAX_CHUNKS = 16 };
+
 /* What arrives at one place. */
 typedef struct {
     int tokens; /* its own, at most */

@@ -135,6 +135,8 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
         .training = true,
         .places = world->group_ranks,
         .loopback = session->options.loopback,
+        .wire = session->options.wire,
+        .overlap = session->options.overlap,
         .real_bytes = rank->backend->real_bytes,
         .spare_bytes = MOE_SPARE_BYTES,
     };

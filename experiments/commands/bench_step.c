@@ -39,6 +39,8 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
             moe_choose_micro_batch(options->micro_batch, batch, options->ranks, bench->config.context),
         .spare_bytes = MOE_SPARE_BYTES,
         .loopback = options->loopback,
+        .wire = options->wire,
+        .overlap = options->overlap,
     };
     MOE_TRY(moe_model_create(&session->rank, &model, &bench->model));
     MOE_TRY(moe_parameters_initialise(moe_model_parameters(bench->model), session->rank.backend, seed));

@@ -139,6 +139,8 @@ static moe_status make_plan(moe_session *session, moe_training_plan *plan)
 
     plan->model.use = MOE_USE_TRAINING;
     plan->model.spare_bytes = MOE_SPARE_BYTES;
+    plan->model.wire = options->wire;
+    plan->model.overlap = options->overlap;
     return moe_model_config_from_options(options, &plan->model.config);
 }
 

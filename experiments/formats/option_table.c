@@ -2,6 +2,7 @@
 
 #include "kernels/gates/table.h"
 #include "kernels/kernels.h"
+#include "router/plan.h"
 #include "runtime/exchange.h"
 
 /* A choice's words are in the order of its enumeration. */
@@ -9,6 +10,7 @@ _Static_assert(MOE_DEVICE_CPU == 0 && MOE_DEVICE_CUDA == 1 && MOE_DEVICE_AUTO ==
 _Static_assert(MOE_TRANSPORT_NCCL == 0 && MOE_TRANSPORT_MPI == 1 && MOE_TRANSPORT_AUTO == 2, "--transport");
 _Static_assert(MOE_PATH_AUTO == 0 && MOE_PATH_PCIE_P2P == 2 && MOE_PATH_MPI == 5, "--path");
 _Static_assert(MOE_KERNELS_AUTO == 0 && MOE_KERNELS_SM80 == 1, "--kernels");
+_Static_assert(MOE_WIRE_NATIVE == 0 && MOE_WIRE_BF16 == 1 && MOE_WIRE_FP8 == 2, "--wire");
 
 enum {
     TRAIN = MOE_FOR_TRAIN,
@@ -120,6 +122,10 @@ const moe_option moe_option_table[] = {
     {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
      .help = "ranks in a group that holds each expert once; 1 is data parallelism, auto the largest group",
      .group = "links"},
+    {"wire", CHOICE(wire, MOE_WIRE_WORDS), USE("native", ALL, FREE),
+     .help = "the format of tokens between ranks; native is bf16 on GPUs and fp32 on the CPU"},
+    {"overlap", INT(overlap, 1, MOE_MAX_CHUNKS), USE("1", ALL, FREE),
+     .help = "send tokens in this many chunks while the experts compute; 1 is no overlap"},
     {"path", CHOICE(path, "auto|nvlink|pcie-p2p|pcie-host|sockets|mpi"), USE("auto", TRAIN | PROFILE, FREE),
      .help = "between the ranks; auto is NCCL's choice for train, and each in turn for profile"},
     {"min-bytes", SIZE(min_bytes), USE("1KB", PROFILE, UNSAVED),

@@ -113,6 +113,8 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
         .training = options->use == MOE_USE_TRAINING,
         .places = places,
         .loopback = options->loopback,
+        .wire = options->wire,
+        .overlap = options->overlap,
         .real_bytes = model->real_bytes,
         .spare_bytes = options->spare_bytes,
     };

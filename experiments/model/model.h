@@ -15,6 +15,9 @@ typedef struct {
     size_t spare_bytes; /* as in moe_stack_shape; MOE_SPARE_BYTES suits most runs */
     bool loopback;      /* as in moe_stack_shape */
     bool is_lean;       /* see moe_parameters_make_lean; not for training */
+
+    moe_wire_format wire; /* these two as in moe_stack_shape */
+    int overlap;
 } moe_model_options;
 
 /* Little for a card, but with it a small model never recomputes, however unevenly it routes. */
