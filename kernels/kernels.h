@@ -11,6 +11,7 @@
 #include "kernels/gate_args.h"
 #include "kernels/halves_args.h"
 #include "kernels/qk_norm_args.h"
+#include "kernels/wire_args.h"
 #include "runtime/device.h"
 
 typedef struct moe_backend moe_backend;

@@ -19,6 +19,9 @@ typedef struct {
     bool is_lean;       /* see moe_parameters_make_lean; not for training */
     bool recompute;     /* training keeps each block's input and routing, and backward makes the rest again */
     moe_gradient_wire gradient_wire;
+
+    moe_wire_format wire; /* these two as in moe_stack_shape */
+    int overlap;
 } moe_model_options;
 
 /* Little for a card, but with it a small model never recomputes, however unevenly it routes. */
