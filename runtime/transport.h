@@ -40,6 +40,6 @@ extern const moe_transport_ops moe_mpi_transport, moe_staged_transport;
 moe_status moe_exchange_open_transport(moe_world *world, moe_device *device, moe_timeline *timeline,
                                        const moe_transport_ops *ops, moe_exchange **exchange);
 
-/* Sends a message between every pair of a group, sums over every team, and checks what arrives. Collective.
- */
+/* Sends a message between every pair of a group, sums over every team, whole and by shares, and checks what
+ * arrives. Collective. */
 moe_status moe_exchange_warm_up(moe_exchange *exchange, moe_world *world, moe_device *device);

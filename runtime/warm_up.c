@@ -7,8 +7,8 @@ enum { VALUES = 1024, BLOCK_BYTES = VALUES * sizeof(float) };
 static const moe_label LABEL = {.name = "warm-up", .kind = -1, .layer = -1};
 static const char ADVICE[] = "turn off ACS and the IOMMU, set NCCL_P2P_DISABLE=1, or use --transport mpi";
 
-/* Blocks of VALUES: one for each team's sum, then one to each place, then one from each place. */
-enum { FIRST_SENT = MOE_TEAMS };
+/* Blocks of VALUES: one for each team's sum, one for each team's sum by shares, then one to each place, then one from each place. */
+enum { FIRST_SENT = 2 * MOE_TEAMS };
 
 /* Whole numbers, small enough that floats hold them and their sums exactly. */
 static float message_value(int source, int destination, int i)
@@ -30,13 +30,24 @@ static void fill_blocks(const moe_world *world, float *blocks)
 {
     for (int i = 0; i < VALUES; i++) {
         for (int team = 0; team < MOE_TEAMS; team++)
-            block(blocks, team)[i] = summand(world->rank, i);
+            block(blocks, team)[i] = block(blocks, MOE_TEAMS + team)[i] = summand(world->rank, i);
         for (int place = 0; place < world->group_ranks; place++) {
             const int peer = moe_team_rank(world, MOE_TEAM_GROUP, place);
             block(blocks, FIRST_SENT + place)[i] = message_value(world->rank, peer, i);
             block(blocks, FIRST_SENT + world->group_ranks + place)[i] = -1;
         }
     }
+}
+
+static moe_status sum_by_shares(moe_exchange *exchange, const moe_world *world, moe_team team, float *values,
+                                moe_ticket *ticket)
+{
+    const int members = moe_team_size(world, team);
+    size_t starts[MOE_MAX_RANKS + 1];
+    for (int member = 0; member <= members; member++)
+        starts[member] = (size_t)VALUES * member / members;
+    MOE_TRY(moe_exchange_start_reduce_scatter(exchange, LABEL, team, values, starts, ticket));
+    return moe_exchange_start_all_gather(exchange, LABEL, team, values, starts, ticket);
 }
 
 static moe_status transfer_blocks(moe_exchange *exchange, const moe_world *world, float *blocks)
@@ -54,6 +65,8 @@ static moe_status transfer_blocks(moe_exchange *exchange, const moe_world *world
     MOE_TRY(moe_exchange_start(exchange, &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
     for (moe_team team = 0; team < MOE_TEAMS; team++)
         MOE_TRY(moe_exchange_start_sum(exchange, LABEL, team, block(blocks, (int)team), VALUES, &ticket));
+    for (moe_team team = 0; team < MOE_TEAMS; team++)
+        MOE_TRY(sum_by_shares(exchange, world, team, block(blocks, MOE_TEAMS + (int)team), &ticket));
     return moe_exchange_finish(exchange, ticket);
 }
 
@@ -71,7 +84,7 @@ static moe_status check_blocks(const moe_world *world, float *blocks)
             float sum = 0;
             for (int member = 0; member < moe_team_size(world, team); member++)
                 sum += summand(moe_team_rank(world, team, member), i);
-            if (block(blocks, (int)team)[i] != sum)
+            if (block(blocks, (int)team)[i] != sum || block(blocks, MOE_TEAMS + (int)team)[i] != sum)
                 return MOE_FAIL("a test sum reached rank %d with " MOE_WRONG_BYTES "; %s", world->rank,
                                 ADVICE);
         }

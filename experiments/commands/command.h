@@ -87,6 +87,9 @@ typedef struct {
  * the plan's dataset follows it, even after a failure. */
 moe_status moe_plan_training(moe_session *session, moe_training_plan *plan);
 
+/* The same plan for --dry-run, which reads the data or the tokenizer only if the vocabulary is not given. */
+moe_status moe_plan_dry_run(moe_session *session, moe_training_plan *plan);
+
 /* The checked shape of a model from planned options, such as those stored with a run. */
 moe_status moe_model_config_from_options(const moe_options *options, moe_model_config *config);
 

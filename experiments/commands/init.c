@@ -132,7 +132,7 @@ moe_status moe_init_options(moe_options *options)
     moe_options_destroy(&facts.options);
     MOE_TRY(status);
     MOE_TRY(anchor(options));
-    if (lies_in_out(options))
+    if (options->out && lies_in_out(options))
         return MOE_REFUSE(
             "%s holds the model to start from; choose another --out, or go on with --resume alone",
             options->out);

@@ -50,8 +50,8 @@ static int default_ranks(const moe_options *options)
     const int gpus = moe_usable_gpus(options);
     if (gpus > 0)
         return MIN(gpus, MOE_MAX_RANKS);
-    if (options->device == MOE_DEVICE_CUDA)
-        return 1; /* which will be refused, with the reason */
+    if (options->device == MOE_DEVICE_CUDA || (options->dry_run && options->device != MOE_DEVICE_CPU))
+        return 1; /* which will be refused, with the reason, unless it is only planned */
     const int cores = MIN(moe_host_cores(), moe_host_core_quota());
     return MIN(cores, MOST_DEFAULT_CPU_RANKS);
 }
@@ -118,6 +118,11 @@ static moe_status print_help(const moe_command *command)
     return moe_flush_output();
 }
 
+static bool stays_one_process(const moe_command *command, const moe_options *options)
+{
+    return command->starts_own_ranks || options->dry_run;
+}
+
 static moe_status serve(moe_session *session, const request *asked)
 {
     moe_world *world = session->world;
@@ -129,7 +134,7 @@ static moe_status serve(moe_session *session, const request *asked)
     const int asked_ranks = moe_options_given(&session->options, "ranks") ? session->options.ranks : 0;
     if (asked_ranks > 0 && asked_ranks != world->ranks && moe_world_was_launched())
         moe_say(session, "Note: --ranks is ignored, as mpirun or srun started %d", world->ranks);
-    if (!asked->command->starts_own_ranks || moe_world_was_launched())
+    if (!stays_one_process(asked->command, &session->options) || moe_world_was_launched())
         session->options.ranks = world->ranks;
     MOE_TRY(moe_share_cores(world));
     return asked->command->run(session);
@@ -204,7 +209,7 @@ int main(int argc, char **argv)
 
     int exit_status = 0;
     const bool computes = status == MOE_OK && asked.command && !asked.wants_help;
-    if (computes && !asked.command->starts_own_ranks && session.options.ranks > 1 &&
+    if (computes && !stays_one_process(asked.command, &session.options) && session.options.ranks > 1 &&
         !moe_world_was_launched()) {
         const moe_status launched = moe_launch(session.options.ranks, argv, &exit_status);
         if (launched != MOE_OK)

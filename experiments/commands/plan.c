@@ -126,6 +126,17 @@ static moe_status open_data(moe_session *session, moe_dataset *dataset)
     return moe_session_agree(session, moe_dataset_split(dataset, &data));
 }
 
+static moe_status plan_model(const moe_options *options, moe_model_options *model)
+{
+    model->use = MOE_USE_TRAINING;
+    model->spare_bytes = MOE_SPARE_BYTES;
+    model->recompute = options->recompute;
+    model->gradient_wire = (moe_gradient_wire)options->gradient_wire;
+    model->wire = options->wire;
+    model->overlap = options->overlap;
+    return moe_model_config_from_options(options, &model->config);
+}
+
 static moe_status make_plan(moe_session *session, moe_training_plan *plan)
 {
     moe_options *options = &session->options;
@@ -136,12 +147,7 @@ static moe_status make_plan(moe_session *session, moe_training_plan *plan)
     MOE_TRY(moe_anchor_paths(&options->val_data));
     MOE_TRY(
         moe_anchor_paths(&(moe_strings){.items = &options->tokenizer, .count = options->tokenizer != NULL}));
-
-    plan->model.use = MOE_USE_TRAINING;
-    plan->model.spare_bytes = MOE_SPARE_BYTES;
-    plan->model.wire = options->wire;
-    plan->model.overlap = options->overlap;
-    return moe_model_config_from_options(options, &plan->model.config);
+    return plan_model(options, &plan->model);
 }
 
 /* On several hosts, one path can name different files. */
@@ -156,6 +162,32 @@ static moe_status check_same_data(moe_session *session, const moe_dataset *datas
                          "every host the same files",
                          session->world->rank);
     return moe_session_agree(session, status);
+}
+
+static moe_status find_vocab(moe_session *session, moe_dataset *dataset)
+{
+    moe_options *options = &session->options;
+    if (options->tokenizer) {
+        MOE_TRY(moe_session_open_tokenizer(session, NULL, "", &dataset->tokenizer));
+        options->vocab = moe_vocab_for_ids(moe_tokenizer_vocab(dataset->tokenizer));
+    } else if (options->data.count > 0) {
+        MOE_TRY(open_data(session, dataset));
+        options->vocab = dataset->vocab;
+    } else {
+        options->vocab = MOE_BYTE_VOCAB;
+        moe_say(session, "Note: assuming a vocabulary of %d, as for text; --vocab, --tokenizer or --data sets it",
+                options->vocab);
+    }
+    return MOE_OK;
+}
+
+moe_status moe_plan_dry_run(moe_session *session, moe_training_plan *plan)
+{
+    *plan = (moe_training_plan){0};
+    MOE_TRY(moe_session_agree(session, moe_options_locate(&session->options, check_options(session, plan))));
+    if (session->options.vocab == 0)
+        MOE_TRY(find_vocab(session, &plan->dataset));
+    return moe_session_agree(session, plan_model(&session->options, &plan->model));
 }
 
 moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)

@@ -14,6 +14,8 @@ static moe_status prepare(moe_options *options)
     if (moe_world_was_launched())
         return MOE_REFUSE(
             "sweep starts each run's ranks itself; run it without mpirun or srun, with --ranks");
+    if (options->dry_run || moe_options_given(options, "gpu-memory"))
+        return MOE_REFUSE("--dry-run and --gpu-memory plan a single run; give them to train");
     if (!options->out)
         return MOE_REFUSE("sweep needs a folder for its results; give --out DIR");
     if (options->vary.count == 0 && !moe_options_given(options, "seeds"))

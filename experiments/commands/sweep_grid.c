@@ -24,7 +24,7 @@ static bool names_input(const moe_option *option)
 
 bool moe_grid_hands_on(const moe_option *option)
 {
-    static const char *const own[] = {"out", "resume", "force", "json", "help"};
+    static const char *const own[] = {"out", "resume", "force", "json", "help", "dry-run", "gpu-memory"};
     for (size_t i = 0; i < sizeof own / sizeof *own; i++)
         if (is_named(option, own[i]))
             return false;

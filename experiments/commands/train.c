@@ -1,4 +1,5 @@
 #include "experiments/commands/command.h"
+#include "experiments/commands/dry_run.h"
 #include "experiments/commands/init.h"
 #include "experiments/commands/launch.h"
 #include "experiments/commands/report.h"
@@ -27,6 +28,11 @@ typedef struct {
 
 static moe_status prepare(moe_options *options)
 {
+    if (!options->dry_run && moe_options_given(options, "gpu-memory"))
+        return MOE_REFUSE("--gpu-memory is for --dry-run, as a run finds its cards' memory itself; add "
+                          "--dry-run, or leave it out");
+    if (options->dry_run && !options->resume)
+        return options->init ? moe_init_options(options) : MOE_OK;
     if (!options->out)
         return MOE_REFUSE("train needs a folder for its results; give --out DIR");
     if (options->resume && options->force)
@@ -257,6 +263,8 @@ static bool has_diverged(void)
 
 static moe_status run(moe_session *session)
 {
+    if (session->options.dry_run)
+        return moe_dry_run(session);
     job work = {.session = session, .folder.lock = -1};
     moe_status status = set_up(&work);
     if (status == MOE_OK) {

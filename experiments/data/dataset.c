@@ -50,6 +50,11 @@ static moe_status check_spans(const moe_dataset *dataset)
     return MOE_OK;
 }
 
+int moe_vocab_for_ids(int64_t ids)
+{
+    return (int)MIN(((ids - 1) / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
+}
+
 static int choose_vocab(const moe_tokenizer *tokenizer, const moe_corpus_facts *training,
                         const moe_corpus_facts *held_out)
 {
@@ -57,7 +62,7 @@ static int choose_vocab(const moe_tokenizer *tokenizer, const moe_corpus_facts *
         return MOE_BYTE_VOCAB;
     const int64_t largest =
         tokenizer ? moe_tokenizer_vocab(tokenizer) - 1 : MAX(training->largest_id, held_out->largest_id);
-    return (int)MIN((largest / VOCAB_MULTIPLE + 1) * VOCAB_MULTIPLE, LARGEST_VOCAB);
+    return moe_vocab_for_ids(largest + 1);
 }
 
 /* How many offsets an epoch's windows can have: a whole context's, unless the data is nearly one window. */

@@ -30,6 +30,9 @@ void moe_dataset_close(moe_dataset *dataset);
 moe_status moe_dataset_open_files(moe_dataset *dataset, const moe_dataset_options *options);
 moe_status moe_dataset_split(moe_dataset *dataset, const moe_dataset_options *options);
 
+/* The vocabulary that is chosen for the ids below `ids`. */
+int moe_vocab_for_ids(int64_t ids);
+
 /* Where sequence `index` of a step (counted from 1) starts. It depends on the seed, the step and the index
  * alone, so the step is all the position that a checkpoint needs. */
 int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index);

@@ -1,43 +1,36 @@
 #include "experiments/links/prediction.h"
 
-#include "experiments/model/model.h"
+#include "experiments/training/footprint.h"
 
 #include <math.h>
 #include <stdlib.h>
-
-/* For CUDA's context, NCCL's buffers and the libraries' kernels. */
-static const double reserve_bytes = 0x1p30;
 
 /* Compute is taken to grow with the tokens. This is the doubt in that: always, and for each doubling or
  * halving of a pass, or of an expert's rows, against the trace's. */
 static const double least_doubt = 0.05, doubt_a_doubling = 0.04;
 
-static moe_status plan_memory(const moe_workload *work, moe_setting setting, double *bytes)
-{
-    const moe_model_options options = {.config = work->config,
-                                       .use = MOE_USE_TRAINING,
-                                       .sequences = setting.micro_batch,
-                                       .spare_bytes = MOE_SPARE_BYTES};
-    moe_model_memory memory = {0};
-    MOE_TRY(moe_model_plan(&options, work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
-                           setting.ranks, setting.expert_ranks, &memory));
-    *bytes = (double)(memory.parameter_bytes + memory.activation_bytes);
-    return MOE_OK;
-}
-
 /* Lowers the micro-batch to the largest that the card holds. If it holds none, leaves it as it was asked. */
 static moe_status fit_card(const moe_workload *work, moe_prediction *row)
 {
-    const double room = work->card ? work->card->memory_bytes - reserve_bytes : INFINITY;
-    MOE_TRY(plan_memory(work, row->setting, &row->memory_bytes));
-    row->fits = row->memory_bytes <= room;
-    for (moe_setting smaller = row->setting; !row->fits && --smaller.micro_batch > 0;) {
-        double bytes = 0;
-        MOE_TRY(plan_memory(work, smaller, &bytes));
-        if (bytes <= room)
-            *row = (moe_prediction){
-                .setting = smaller, .was_lowered = true, .fits = true, .memory_bytes = bytes};
-    }
+    moe_run_shape run = {.model = {.config = work->config,
+                                   .use = MOE_USE_TRAINING,
+                                   .sequences = row->setting.micro_batch,
+                                   .spare_bytes = MOE_SPARE_BYTES,
+                                   .recompute = work->trace->options.recompute,
+                                   .gradient_wire = (moe_gradient_wire)work->trace->options.gradient_wire},
+                         .device = work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
+                         .ranks = row->setting.ranks,
+                         .expert_ranks = row->setting.expert_ranks};
+    const int asked = run.model.sequences;
+    const int fitting =
+        work->card ? moe_footprint_largest_micro_batch(&run, asked, (size_t)work->card->memory_bytes) : asked;
+    row->fits = fitting > 0;
+    row->was_lowered = row->fits && fitting < asked;
+    if (row->was_lowered)
+        run.model.sequences = row->setting.micro_batch = fitting;
+    moe_footprint footprint;
+    MOE_TRY(moe_footprint_of(&run, &footprint));
+    row->memory_bytes = (double)footprint.peak_bytes;
     return MOE_OK;
 }
 

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* Backward does twice forward's products, and the up projection is two thirds of an expert's. */
-static const double forward_share = 1.0 / 3, backward_share = 2.0 / 3, up_share = 2.0 / 9;
+static const double forward_share = MOE_FORWARD_SHARE, backward_share = 1 - MOE_FORWARD_SHARE;
+static const double up_share = MOE_UP_SHARE;
 
 /* Between processes of one host. */
 static const double count_swap_seconds[MOE_OUTLOOKS] = {2e-6, 10e-6, 50e-6};
@@ -153,21 +153,51 @@ static void sum_statistics(player *play, double values)
     finish_transfers(play);
 }
 
-/* The bucket of one layer: the head goes with the last, and the embedding and the gains with the first. */
-static void start_gradient_sums(player *play, int layer)
+/* Each of the ranks that lie `stride` apart sends every other a share of `bytes`. */
+static void start_shares(player *play, int stride, double bytes)
+{
+    const moe_step_input *input = play->input;
+    const int members = play->ranks / stride;
+    moe_traffic_matrix shares;
+    for (int from = 0; from < play->ranks; from++)
+        for (int to = 0; to < play->ranks; to++)
+            shares[from][to] = from != to && from % stride == to % stride ? bytes / members : 0;
+    start_transfer(play, members, stride,
+                   input->wiring ? moe_exchange_seconds(input->wiring, input->outlook, shares) : 0);
+}
+
+/* A bucket's gradients go to the holders of its shares, or its weights come from them. In fp32 the former is
+ * half of a sum. In bf16 it is sent straight, once the bucket before it has arrived. */
+static void start_bucket(player *play, int stride, double values, bool is_gather, double weight_bytes)
+{
+    const bool is_narrow = play->input->work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    if (is_gather || is_narrow)
+        start_shares(play, stride, values * (is_gather ? weight_bytes : sizeof(uint16_t)));
+    else
+        start_sum(play, stride, values / 2);
+}
+
+/* As experiments/model/reduction.c: the head goes with the last layer, and the embedding and the gains, which
+ * are always gathered in fp32, are layer -1. */
+static void start_buckets(player *play, int layer, bool is_gather)
 {
     const moe_workload *work = play->input->work;
     const moe_model_config *config = &work->config;
+    const bool is_narrow = work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    const double weight_bytes = layer < 0 ? sizeof(float) : work->real_bytes;
+    const double value_bytes = is_gather ? weight_bytes : is_narrow ? sizeof(uint16_t) : sizeof(float);
+    const double expert = layer < 0 ? 0 : work->expert_parameters;
     const int groups = play->ranks / play->places;
-    double dense = work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
-    if (layer == 0)
-        dense += work->dense_parameters - work->head_parameters - config->layers * work->block_parameters;
-    start_sum(play, 1, dense);
-    start_sum(play, play->places,
-              work->expert_parameters * moe_placement_count(play->stack->plan_shape.placement, 0));
-    play->totals.sum_bytes +=
-        2.0 * sizeof(float) *
-        (dense * (play->ranks - 1) + work->expert_parameters * config->experts * (groups - 1));
+    const double dense =
+        layer < 0 ? work->dense_parameters - work->head_parameters - config->layers * work->block_parameters
+                  : work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
+    if (is_narrow && !is_gather)
+        finish_transfers(play);
+    start_bucket(play, 1, dense, is_gather, weight_bytes);
+    if (layer >= 0)
+        start_bucket(play, play->places, expert * moe_placement_count(play->stack->plan_shape.placement, 0),
+                     is_gather, weight_bytes);
+    play->totals.sum_bytes += value_bytes * (dense * (play->ranks - 1) + expert * config->experts * (groups - 1));
 }
 
 /* Swaps counts, and cuts the layer into rounds as router/plan.c would if all its pieces were alike. */
@@ -177,7 +207,7 @@ static layer_plan plan_layer(player *play, int layer)
     const moe_layer_routing *routing = &play->routing[layer];
     const int places = play->places;
     if (places == 1)
-        return (layer_plan){.rounds = 1};
+        return (layer_plan){.rounds = 1, .unsaved_share = play->stack->shape.recompute};
     double swap_seconds = input->wiring ? count_swap_seconds[input->outlook] : 0;
     if (input->wiring && input->wiring->link->is_network)
         swap_seconds = moe_latency_seconds(input->wiring->link, input->outlook);
@@ -220,6 +250,10 @@ static void play_forward(player *play, int layer)
 static void play_backward(player *play, int layer, bool sums_later_layer)
 {
     const layer_plan plan = play->plans[layer];
+    const moe_costs *costs = &play->input->costs;
+    if (play->stack->shape.recompute)
+        compute_tokens(play, forward_share * costs->attention +
+                                 up_share * play->input->work->config.shared_experts * costs->row);
     if (plan.unsaved_share > 0) {
         exchange(play, layer, MOE_PHASE_DISPATCH, plan.unsaved_share,
                  (int)ceil(plan.rounds * plan.unsaved_share));
@@ -227,7 +261,7 @@ static void play_backward(player *play, int layer, bool sums_later_layer)
     }
     exchange(play, layer, MOE_PHASE_COMBINE_BACKWARD, 1, plan.rounds);
     if (sums_later_layer)
-        start_gradient_sums(play, layer + 1);
+        start_buckets(play, layer + 1, false);
     compute_experts(play, layer, backward_share, 0.5);
     exchange(play, layer, MOE_PHASE_DISPATCH_BACKWARD, 1, plan.rounds);
     compute_tokens(play, backward_share * home_seconds(play));
@@ -247,8 +281,8 @@ static void play_pass(player *play, int sequences, bool is_last)
     compute_tokens(play, play->input->costs.head);
     for (int layer = config->layers - 1; layer >= 0; layer--)
         play_backward(play, layer, is_last && layer + 1 < config->layers);
-    if (is_last)
-        start_gradient_sums(play, 0);
+    for (int layer = 0; is_last && layer >= -1; layer--)
+        start_buckets(play, layer, false);
 }
 
 static double latest(const player *play)
@@ -279,7 +313,10 @@ static moe_step_estimate play_step(player *play)
     for (int rank = 0; rank < play->ranks; rank++)
         compute(play, rank,
                 input->costs.parameter *
-                    moe_workload_parameters(input->work, play->places, rank % play->places));
+                    moe_workload_parameters(input->work, play->ranks, play->places, rank % play->places));
+    for (int layer = -1; layer < input->work->config.layers; layer++)
+        start_buckets(play, layer, true);
+    finish_transfers(play);
     play->totals.seconds = earlier_seconds + latest(play);
     return play->totals;
 }
@@ -313,6 +350,7 @@ moe_status moe_model_step(const moe_step_input *input, moe_step_estimate *estima
                                    .length = config->context,
                                    .routing = config->routing,
                                    .training = true,
+                                   .recompute = input->work->trace->options.recompute,
                                    .places = input->setting.expert_ranks,
                                    .real_bytes = (size_t)input->work->real_bytes,
                                    .spare_bytes = MOE_SPARE_BYTES};

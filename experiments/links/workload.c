@@ -53,10 +53,10 @@ void moe_workload_route(const moe_workload *work, int step, int layer, int place
             fmin(1, routing->rows[place] * (rows[place] > 0 ? (double)visits[place] / rows[place] : 1));
 }
 
-double moe_workload_parameters(const moe_workload *work, int places, int place)
+double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place)
 {
     const int held = moe_placement_count((moe_placement){work->config.experts, places}, place);
-    return work->dense_parameters + work->expert_parameters * held * work->config.layers;
+    return (work->dense_parameters + work->expert_parameters * held * work->config.layers * places) / ranks;
 }
 
 static moe_status count_parameters(moe_workload *work)
@@ -116,9 +116,11 @@ static void measure_costs(moe_workload *work)
     moe_costs *costs = &work->measured;
 
     work->token_rows = traced_rows(work, tokens) + config->shared_experts;
-    double parameters = 0;
-    for (int rank = 0; rank < ranks; rank++)
-        parameters += moe_workload_parameters(work, places, rank % places);
+    /* A run whose config lacks this option is from before sharding, and every holder updated all it held. */
+    const bool is_sharded = moe_options_source(&trace->options, "gradient-wire") != MOE_SOURCE_DEFAULT;
+    const double experts = work->expert_parameters * config->experts * config->layers;
+    const double parameters =
+        is_sharded ? work->dense_parameters + experts : (work->dense_parameters + experts / places) * ranks;
     costs->parameter = parts[MOE_PART_OPTIMISER] / parameters;
     costs->attention = parts[MOE_PART_ATTENTION] / tokens / config->layers;
     costs->router = parts[MOE_PART_ROUTER] / tokens / config->layers;
@@ -135,6 +137,10 @@ static void measure_costs(moe_workload *work)
     costs->journey *= kept;
     costs->layer *= kept;
     costs->row = (parts[MOE_PART_EXPERTS] - kept * sending) / tokens / config->layers / work->token_rows;
+    if (trace->options.recompute) {
+        costs->attention /= 1 + MOE_FORWARD_SHARE;
+        costs->row /= 1 + MOE_UP_SHARE;
+    }
 }
 
 typedef struct {

@@ -6,7 +6,11 @@
 #include "experiments/links/link.h"
 #include "experiments/model/config.h"
 
-/* Seconds, forward and backward together. */
+/* Backward does twice forward's products, and the up projection is two thirds of an expert's. */
+#define MOE_FORWARD_SHARE (1.0 / 3)
+#define MOE_UP_SHARE (2.0 / 9)
+
+/* Seconds, forward and backward together, with nothing recomputed. */
 typedef struct {
     double attention, router; /* a token, in one layer */
     double row;               /* a token at one expert */
@@ -42,5 +46,5 @@ typedef struct {
 void moe_workload_route(const moe_workload *work, int step, int layer, int places,
                         moe_layer_routing *routing);
 
-/* The parameters that the rank at `place` updates. */
-double moe_workload_parameters(const moe_workload *work, int places, int place);
+/* The parameters that the rank at `place` updates: its shares among their holders. */
+double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place);

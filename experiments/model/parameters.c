@@ -141,14 +141,14 @@ static void add_bucket(moe_parameters *parameters, moe_bucket bucket, int layer,
 {
     const int index = parameters->bucket_count++;
     bucket.layer = layer;
-    bucket.whole = (moe_range){index > 0 ? parameters->buckets[index - 1].whole.end : 0, end};
+    bucket.whole = (moe_extent){index > 0 ? parameters->buckets[index - 1].whole.end : 0, end};
     bucket.own = moe_bucket_share(&bucket, bucket.holder);
     bucket.moment_offset = parameters->share_count;
-    parameters->share_count += moe_range_count(bucket.own);
+    parameters->share_count += moe_extent_count(bucket.own);
     bucket.weight_offset = bucket.own.begin;
     if (bucket.whole.begin >= parameters->master_count) {
         bucket.weight_offset = parameters->weight_count;
-        parameters->weight_count += moe_range_count(bucket.own);
+        parameters->weight_count += moe_extent_count(bucket.own);
     }
     parameters->buckets[index] = bucket;
 }
@@ -215,16 +215,16 @@ int64_t moe_parameters_total(const moe_parameters *parameters)
 }
 
 /* Queues the copy of what this rank owns of `range` into the master weights. `values` holds all of it. */
-static moe_status keep_share(const moe_parameters *parameters, moe_device *device, moe_range range,
+static moe_status keep_share(const moe_parameters *parameters, moe_device *device, moe_extent range,
                              const float *values)
 {
     const moe_bucket *bucket = moe_parameters_bucket_at(parameters, range.begin);
-    const moe_range own = moe_range_overlap(range, bucket ? bucket->own : (moe_range){0});
-    if (!bucket || moe_range_count(own) == 0)
+    const moe_extent own = moe_extent_overlap(range, bucket ? bucket->own : (moe_extent){0});
+    if (!bucket || moe_extent_count(own) == 0)
         return MOE_OK;
     return moe_device_copy(device, MOE_STREAM_COMPUTE,
                            parameters->weights + bucket->weight_offset + (own.begin - bucket->own.begin),
-                           values + (own.begin - range.begin), moe_range_count(own) * sizeof(float));
+                           values + (own.begin - range.begin), moe_extent_count(own) * sizeof(float));
 }
 
 moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend, uint64_t seed,
@@ -248,7 +248,7 @@ moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend,
     const moe_convert_args all = {
         .floats = values, .reals = (char *)parameters->operands + offset * backend->real_bytes, .count = count};
     MOE_TRY(backend->kernels->to_reals(backend, &all));
-    return keep_share(parameters, backend->device, (moe_range){offset, offset + count}, values);
+    return keep_share(parameters, backend->device, (moe_extent){offset, offset + count}, values);
 }
 
 moe_status moe_parameters_initialise(moe_parameters *parameters, moe_backend *backend, uint64_t seed)
@@ -264,7 +264,7 @@ moe_status moe_parameters_store(const moe_parameters *parameters, moe_device *de
     const moe_float_type type = offset < parameters->master_count ? MOE_FP32 : MOE_BF16;
     char *buffer = type == MOE_FP32 ? (char *)parameters->weights : parameters->operands;
     if (type != MOE_FP32 && parameters->buckets) {
-        MOE_TRY(keep_share(parameters, device, (moe_range){offset, offset + count}, values));
+        MOE_TRY(keep_share(parameters, device, (moe_extent){offset, offset + count}, values));
         MOE_TRY(moe_device_finish(device));
     }
     moe_floats_narrow(type, values, count);

@@ -23,8 +23,8 @@ void moe_reductions_lay_out(moe_model *model, moe_arena *arena)
             const moe_bucket *bucket = &parameters->buckets[index];
             if (bucket->team != team || bucket->holders == 1)
                 continue;
-            sent = MAX(sent, moe_range_count(bucket->whole));
-            received = MAX(received, moe_range_count(bucket->own) * (bucket->holders - 1));
+            sent = MAX(sent, moe_extent_count(bucket->whole));
+            received = MAX(received, moe_extent_count(bucket->own) * (bucket->holders - 1));
         }
         model->reductions[team].sent = moe_arena_take(arena, sent, sizeof(uint16_t));
         model->reductions[team].received = moe_arena_take(arena, received, sizeof(uint16_t));
@@ -49,7 +49,7 @@ static moe_status finish_reduction(moe_model *model, moe_reduction *reduction)
     if (!has_halves(model))
         return MOE_OK;
     return MOE_RUN(model->rank->backend, add_halves, .values = model->parameters.gradients + bucket->own.begin,
-                   .halves = reduction->received, .count = moe_range_count(bucket->own),
+                   .halves = reduction->received, .count = moe_extent_count(bucket->own),
                    .parts = bucket->holders - 1);
 }
 
@@ -57,19 +57,19 @@ static moe_status finish_reduction(moe_model *model, moe_reduction *reduction)
 static moe_status start_halves(moe_model *model, const moe_bucket *bucket, moe_label label)
 {
     moe_reduction *reduction = reduction_of(model, bucket);
-    const size_t own_count = moe_range_count(bucket->own);
+    const size_t own_count = moe_extent_count(bucket->own);
     const int peers = bucket->holders - 1;
     moe_message sends[MOE_MAX_RANKS] = {0}, receives[MOE_MAX_RANKS] = {0};
     for (int i = 0; i < peers; i++) {
         const int peer = i + (i >= bucket->holder);
-        const moe_range share = moe_bucket_share(bucket, peer);
+        const moe_extent share = moe_bucket_share(bucket, peer);
         sends[i] = (moe_message){peer, reduction->sent + (share.begin - bucket->whole.begin),
-                                 moe_range_count(share) * sizeof(uint16_t)};
+                                 moe_extent_count(share) * sizeof(uint16_t)};
         receives[i] = (moe_message){peer, reduction->received + i * own_count, own_count * sizeof(uint16_t)};
     }
     MOE_TRY(finish_reduction(model, reduction));
     MOE_TRY(MOE_RUN(model->rank->backend, to_halves, .values = model->parameters.gradients + bucket->whole.begin,
-                    .halves = reduction->sent, .count = moe_range_count(bucket->whole)));
+                    .halves = reduction->sent, .count = moe_extent_count(bucket->whole)));
     return moe_exchange_start_in(model->rank->exchange, bucket->team,
                                  &(moe_all_to_all){label, sends, receives, peers, peers}, &reduction->ticket);
 }
@@ -136,7 +136,7 @@ void moe_reductions_count_bytes(const moe_model *model, moe_team team, moe_model
     const moe_parameters *parameters = &model->parameters;
     for (int index = 0; index < parameters->bucket_count; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
-        const size_t count = bucket->team == team ? moe_range_count(bucket->whole) * (bucket->holders - 1) : 0;
+        const size_t count = bucket->team == team ? moe_extent_count(bucket->whole) * (bucket->holders - 1) : 0;
         traffic->gradient_bytes += count * (has_halves(model) ? sizeof(uint16_t) : sizeof(float));
         traffic->weight_bytes += count * (travels_as_floats(model, bucket) ? sizeof(float) : model->real_bytes);
     }

@@ -9,10 +9,10 @@
 /* A run of the flat buffers, in elements. */
 typedef struct {
     size_t begin, end;
-} moe_range;
+} moe_extent;
 
 typedef struct {
-    moe_range whole, own;
+    moe_extent whole, own;
     moe_team team; /* of its holders: all ranks, or for experts those at one place */
     int holders, holder;
     int layer;            /* after whose backward its gradients are finished; -1 for the end of the pass */
@@ -20,13 +20,13 @@ typedef struct {
     size_t moment_offset; /* and in the moments */
 } moe_bucket;
 
-static inline size_t moe_range_count(moe_range range)
+static inline size_t moe_extent_count(moe_extent range)
 {
     return range.end - range.begin;
 }
 
 /* What two ranges have in common, which may be empty. */
-moe_range moe_range_overlap(moe_range a, moe_range b);
+moe_extent moe_extent_overlap(moe_extent a, moe_extent b);
 
 /* Shares are multiples of 8 elements, and earlier holders get the spare ones. */
-moe_range moe_bucket_share(const moe_bucket *bucket, int holder);
+moe_extent moe_bucket_share(const moe_bucket *bucket, int holder);

@@ -19,19 +19,19 @@ typedef struct {
 } stream;
 
 /* Where a piece is in this rank's flat buffers; nowhere if its expert is on another rank. */
-static moe_range find_piece(const stream *flow, moe_piece piece)
+static moe_extent find_piece(const stream *flow, moe_piece piece)
 {
     const moe_tensor *tensor = flow->tensor;
     const int held = piece.expert - tensor->first_expert;
     if (held < 0 || held >= tensor->held)
-        return (moe_range){0};
+        return (moe_extent){0};
     const size_t begin = tensor->offset + ((size_t)held * tensor->rows + piece.first_row) * tensor->columns;
-    return (moe_range){begin, begin + (size_t)piece.rows * tensor->columns};
+    return (moe_extent){begin, begin + (size_t)piece.rows * tensor->columns};
 }
 
 /* What this rank's share has of a piece. */
 typedef struct {
-    moe_range within; /* counted from the piece's start */
+    moe_extent within; /* counted from the piece's start */
     float *values;    /* device memory */
 } portion;
 
@@ -43,12 +43,12 @@ static bool is_bias(const stream *flow)
 static portion find_portion(const stream *flow, moe_piece piece)
 {
     const moe_parameters *parameters = flow->parameters;
-    const moe_range home = find_piece(flow, piece);
+    const moe_extent home = find_piece(flow, piece);
     if (is_bias(flow))
-        return (portion){{0, moe_range_count(home)}, parameters->router_bias + home.begin};
+        return (portion){{0, moe_extent_count(home)}, parameters->router_bias + home.begin};
     const moe_bucket *bucket = moe_parameters_bucket_at(parameters, flow->tensor->offset);
-    const moe_range own = moe_range_overlap(home, bucket->own);
-    if (moe_range_count(own) == 0)
+    const moe_extent own = moe_extent_overlap(home, bucket->own);
+    if (moe_extent_count(own) == 0)
         return (portion){0};
     float *const shares[MOE_STORED_KINDS] = {
         [MOE_STORED_WEIGHTS] = parameters->weights + bucket->weight_offset,
@@ -70,14 +70,14 @@ static moe_status copy_now(moe_device *device, void *to, const void *from, size_
 }
 
 /* A holder tells rank 0 where its portion lies, and then sends it, unless it is empty. */
-static moe_status pass_portion(stream *flow, int holder_rank, moe_range within)
+static moe_status pass_portion(stream *flow, int holder_rank, moe_extent within)
 {
     moe_world *world = flow->world;
     const bool is_sending = world->rank != 0;
     MOE_TRY(is_sending ? moe_world_send(world, 0, &within, sizeof within)
                        : moe_world_receive(world, holder_rank, &within, sizeof within));
     float *values = flow->staging + within.begin;
-    const size_t bytes = moe_range_count(within) * sizeof(float);
+    const size_t bytes = moe_extent_count(within) * sizeof(float);
     if (bytes == 0)
         return MOE_OK;
     return is_sending ? moe_world_send(world, 0, values, bytes)
@@ -93,7 +93,7 @@ static moe_status save_piece(stream *flow, moe_piece piece)
     const int stride = placement.experts > 0 ? world->group_ranks : 1;
     const portion own = find_portion(flow, piece);
     moe_status status = copy_now(flow->device, flow->staging + own.within.begin, own.values,
-                                 moe_range_count(own.within) * sizeof(float));
+                                 moe_extent_count(own.within) * sizeof(float));
     for (int rank = first; rank < world->ranks && !is_bias(flow); rank += stride)
         if (rank != 0 && (world->rank == 0 || world->rank == rank))
             MOE_TRY(pass_portion(flow, rank, own.within));
@@ -105,15 +105,15 @@ static moe_status save_piece(stream *flow, moe_piece piece)
 /* Every holder needs all of the weights, but only its share of the moments. */
 static moe_status keep_piece(stream *flow, moe_piece piece)
 {
-    const moe_range home = find_piece(flow, piece);
-    if (moe_range_count(home) == 0)
+    const moe_extent home = find_piece(flow, piece);
+    if (moe_extent_count(home) == 0)
         return MOE_OK;
     if (flow->kind == MOE_STORED_WEIGHTS && !is_bias(flow))
         return moe_parameters_store(flow->parameters, flow->device, home.begin, flow->staging,
-                                    moe_range_count(home));
+                                    moe_extent_count(home));
     const portion own = find_portion(flow, piece);
     return copy_now(flow->device, own.values, flow->staging + own.within.begin,
-                    moe_range_count(own.within) * sizeof(float));
+                    moe_extent_count(own.within) * sizeof(float));
 }
 
 static moe_status load_piece(stream *flow, moe_piece piece)

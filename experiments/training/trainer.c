@@ -238,9 +238,9 @@ static moe_status sum_totals(moe_trainer *trainer)
     moe_step_totals *totals = &trainer->state->totals;
     moe_ticket ticket = 0;
     for (int index = 0; index < parameters->bucket_count; index++) {
-        const moe_range own = parameters->buckets[index].own;
+        const moe_extent own = parameters->buckets[index].own;
         MOE_TRY(MOE_RUN(rank->backend, sum, .values = parameters->gradients + own.begin,
-                        .count = moe_range_count(own), .total = &totals->gradient_squares, .squares = true));
+                        .count = moe_extent_count(own), .total = &totals->gradient_squares, .squares = true));
     }
     MOE_TRY(moe_exchange_start_sum(rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
                                    MOE_TEAM_ALL, (float *)totals, sizeof *totals / sizeof(float), &ticket));
@@ -256,7 +256,7 @@ static moe_status queue_update(moe_trainer *trainer, const step_report *report)
         return update(trainer, report, parameters->buckets, parameters->count);
     for (int index = 0; index < parameters->bucket_count; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
-        MOE_TRY(update(trainer, report, bucket, moe_range_count(bucket->own)));
+        MOE_TRY(update(trainer, report, bucket, moe_extent_count(bucket->own)));
     }
     return moe_model_gather_weights(trainer->model);
 }

@@ -62,6 +62,7 @@ def test_the_spans_add_up_to_the_trace(runner: Runner) -> None:
             assert_lasts(select(mine, cat="compute", what=part), trace["compute/seconds"][at, index, rank])
         assert_lasts(select(mine, cat="exposed"), trace["comm/exposed_seconds"][at, rank])
         sums = select(mine, track="exchange stream", what="gradient sum")
+        sums += select(mine, track="exchange stream", what="weight gather")
         assert_lasts(sums, trace["comm/allreduce_seconds"][at, rank])
         for layer, phase in np.ndindex(2, len(PHASES)):
             found = select(mine, cat="exchange", layer=layer, what=PHASES[phase].replace("_", " "))

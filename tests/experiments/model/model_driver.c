@@ -90,7 +90,7 @@ static moe_status dump_shares(const job *j, const char *name, const float *value
     for (int index = 0; index < parameters->bucket_count && status == MOE_OK; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
         const size_t offset = values == parameters->weights ? bucket->weight_offset : bucket->moment_offset;
-        status = copy_now(j, flat + bucket->own.begin, values + offset, moe_range_count(bucket->own) * sizeof *flat);
+        status = copy_now(j, flat + bucket->own.begin, values + offset, moe_extent_count(bucket->own) * sizeof *flat);
     }
     if (status == MOE_OK)
         status = dump_host(j, name, flat, parameters->count * sizeof *flat);
@@ -126,7 +126,7 @@ static void describe_shares(const job *j)
     const moe_parameters *parameters = &j->model->parameters;
     json_t *shares = json_array();
     for (int index = 0; index < parameters->bucket_count; index++) {
-        const moe_range own = parameters->buckets[index].own;
+        const moe_extent own = parameters->buckets[index].own;
         json_array_append_new(shares, json_pack("[II]", (json_int_t)own.begin, (json_int_t)own.end));
     }
     json_object_set_new(j->results, "shares", shares);
