@@ -29,8 +29,3 @@ static inline size_t moe_journey_bytes(moe_wire_format wire, size_t real_bytes, 
                                                                      : 0;
     return width * real_bytes + choices_each * extra_bytes;
 }
-
-static inline const char *moe_wire_name(moe_wire_format wire)
-{
-    return wire == MOE_WIRE_FP8 ? "fp8" : wire == MOE_WIRE_BF16 ? "bf16" : "native";
-}

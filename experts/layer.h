@@ -50,8 +50,8 @@ typedef struct {
 
 typedef struct moe_stack moe_stack;
 
-/* Refuses a shape whose rows could not be numbered in 32 bits, and loopback in a larger group. Needs no
- * device. */
+/* Refuses a shape whose rows could not be numbered in 32 bits, loopback in a larger group, and an unknown
+ * wire or overlap. Needs no device. */
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack);
 void moe_stack_destroy(moe_stack *stack);
 

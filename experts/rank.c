@@ -1,5 +1,6 @@
 #include "experts/rank.h"
 
+#include "router/plan.h"
 #include "runtime/rank_links.h"
 
 /* Settles AUTO alike on all ranks, and refuses a GPU that is not there. */
@@ -66,4 +67,23 @@ moe_label moe_transfer_label(moe_transfer_kind kind, int layer)
         [MOE_TRANSFER_STATISTICS] = "statistics sum",
     };
     return (moe_label){.name = names[kind], .kind = (int)kind, .layer = layer};
+}
+
+/* A label's name is static. */
+#define CHUNKS_OF(name)                                                                                    \
+    {                                                                                                      \
+        name " 1", name " 2", name " 3", name " 4", name " 5", name " 6", name " 7", name " 8", name " 9", \
+            name " 10", name " 11", name " 12", name " 13", name " 14", name " 15", name " 16"             \
+    }
+
+moe_label moe_chunk_label(moe_transfer_kind phase, int layer, int chunk)
+{
+    _Static_assert(MOE_MAX_CHUNKS == 16, "name every chunk");
+    static const char *const names[MOE_PHASES][MOE_MAX_CHUNKS] = {
+        [MOE_PHASE_DISPATCH] = CHUNKS_OF("dispatch chunk"),
+        [MOE_PHASE_COMBINE] = CHUNKS_OF("combine chunk"),
+        [MOE_PHASE_DISPATCH_BACKWARD] = CHUNKS_OF("dispatch backward chunk"),
+        [MOE_PHASE_COMBINE_BACKWARD] = CHUNKS_OF("combine backward chunk"),
+    };
+    return (moe_label){.name = names[phase][chunk], .kind = (int)phase, .layer = layer};
 }

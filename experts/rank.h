@@ -49,3 +49,6 @@ void moe_rank_close(moe_rank *rank);
 
 /* The label of a transfer; `layer` is -1 for none. */
 moe_label moe_transfer_label(moe_transfer_kind kind, int layer);
+
+/* That of one chunk of a phase; `chunk` counts from 0, and the name from 1. */
+moe_label moe_chunk_label(moe_transfer_kind phase, int layer, int chunk);

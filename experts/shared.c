@@ -8,7 +8,7 @@ static moe_swiglu_args activation_of(const moe_stack *stack, int layer, const mo
                              .columns = stack->shape.shared_experts * stack->shape.expert_width};
 }
 
-moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer_io *io)
+moe_status moe_shared_start_forward(const moe_stack *stack, int layer, const moe_layer_io *io)
 {
     moe_backend *backend = stack->rank->backend;
     const moe_swiglu_args activation = activation_of(stack, layer, io);
@@ -18,13 +18,20 @@ moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer
     MOE_TRY(MOE_RUN(backend, matmul, .a = io->x, .b = io->shared_up, .b_transposed = true,
                     .c = activation.gate_up, .rows = io->tokens, .columns = 2 * activation.columns,
                     .depth = width));
-    MOE_TRY(backend->kernels->swiglu(backend, &activation));
-    return MOE_RUN(backend, matmul, .a = activation.hidden, .b = io->shared_down, .b_transposed = true,
-                   .c = io->y, .rows = io->tokens, .columns = width, .depth = activation.columns,
-                   .accumulate = true);
+    return backend->kernels->swiglu(backend, &activation);
 }
 
-moe_status moe_shared_backward(const moe_stack *stack, int layer, const moe_layer_io *io)
+moe_status moe_shared_finish_forward(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_swiglu_args activation = activation_of(stack, layer, io);
+    if (activation.columns == 0)
+        return MOE_OK;
+    return MOE_RUN(stack->rank->backend, matmul, .a = activation.hidden, .b = io->shared_down,
+                   .b_transposed = true, .c = io->y, .rows = io->tokens, .columns = stack->shape.width,
+                   .depth = activation.columns, .accumulate = true);
+}
+
+moe_status moe_shared_start_backward(const moe_stack *stack, int layer, const moe_layer_io *io)
 {
     moe_backend *backend = stack->rank->backend;
     const moe_swiglu_args activation = activation_of(stack, layer, io);
@@ -39,9 +46,17 @@ moe_status moe_shared_backward(const moe_stack *stack, int layer, const moe_laye
     MOE_TRY(MOE_RUN(backend, matmul, .a = io->y_gradient, .b = io->shared_down, .c = activation.hidden,
                     .rows = io->tokens, .columns = columns, .depth = width));
     MOE_TRY(backend->kernels->swiglu_backward(backend, &activation));
-    MOE_TRY(MOE_RUN(backend, matmul, .a = activation.gate_up, .a_transposed = true, .b = io->x,
-                    .c = io->shared_up_gradient, .c_is_float = true, .rows = 2 * columns, .columns = width,
-                    .depth = io->tokens, .accumulate = io->accumulate));
-    return MOE_RUN(backend, matmul, .a = activation.gate_up, .b = io->shared_up, .c = io->x_gradient,
-                   .rows = io->tokens, .columns = width, .depth = 2 * columns, .accumulate = true);
+    return MOE_RUN(backend, matmul, .a = activation.gate_up, .a_transposed = true, .b = io->x,
+                   .c = io->shared_up_gradient, .c_is_float = true, .rows = 2 * columns, .columns = width,
+                   .depth = io->tokens, .accumulate = io->accumulate);
+}
+
+moe_status moe_shared_finish_backward(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_swiglu_args activation = activation_of(stack, layer, io);
+    if (activation.columns == 0)
+        return MOE_OK;
+    return MOE_RUN(stack->rank->backend, matmul, .a = activation.gate_up, .b = io->shared_up,
+                   .c = io->x_gradient, .rows = io->tokens, .columns = stack->shape.width,
+                   .depth = 2 * activation.columns, .accumulate = true);
 }

@@ -4,6 +4,9 @@
 
 #include "experts/stack.h"
 
-/* These add to y and to x_gradient, and do nothing in a stack without shared experts. */
-moe_status moe_shared_forward(const moe_stack *stack, int layer, const moe_layer_io *io);
-moe_status moe_shared_backward(const moe_stack *stack, int layer, const moe_layer_io *io);
+/* A finish is the last product, which adds to y or to x_gradient. A start is all the rest, and touches
+ * neither. They do nothing in a stack without shared experts. */
+moe_status moe_shared_start_forward(const moe_stack *stack, int layer, const moe_layer_io *io);
+moe_status moe_shared_finish_forward(const moe_stack *stack, int layer, const moe_layer_io *io);
+moe_status moe_shared_start_backward(const moe_stack *stack, int layer, const moe_layer_io *io);
+moe_status moe_shared_finish_backward(const moe_stack *stack, int layer, const moe_layer_io *io);

@@ -1,5 +1,7 @@
 #include "experts/stack.h"
 
+#include "experts/journey.h"
+
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -11,10 +13,11 @@ static moe_rows lay_out_rows(const moe_stack *stack, moe_arena *arena, moe_load 
 {
     const moe_stack_shape *shape = &stack->shape;
     const int most_held = moe_placement_count(stack->plan_shape.placement, 0);
+    const int chunks = moe_stack_overlaps(stack) ? 1 + stack->plan_shape.chunks : 1;
     moe_rows rows = {0};
     rows.guest_x = moe_arena_take(arena, load.guests, shape->width * shape->real_bytes);
     rows.slots = moe_arena_take(arena, load.tokens + load.guests, stack->most_choices_each * sizeof(int32_t));
-    rows.starts = moe_arena_take(arena, most_held + 1, sizeof(int32_t));
+    rows.starts = moe_arena_take(arena, chunks, (most_held + 1) * sizeof(int32_t));
     rows.row_token = moe_arena_take(arena, load.rows, sizeof(int32_t));
     rows.row_weight = moe_arena_take(arena, load.rows, sizeof(float));
     rows.gate_up = moe_arena_take(arena, load.rows, shape->expert_width * shape->real_bytes * 2);
@@ -36,6 +39,7 @@ static size_t pool_bytes(const moe_stack *stack, double margin)
 static moe_status create_layers(moe_stack *stack)
 {
     const moe_stack_shape *shape = &stack->shape;
+    const int pieces = moe_plan_pieces(stack->plan_shape);
     stack->layers = calloc(shape->layers, sizeof *stack->layers);
     for (int index = 0; stack->layers && index < shape->layers; index++) {
         moe_layer *layer = &stack->layers[index];
@@ -46,12 +50,36 @@ static moe_status create_layers(moe_stack *stack)
                                      .layer = index,
                                      .renormalise = shape->renormalise,
                                      .policy = shape->routing};
-        layer->rounds = calloc(shape->places, sizeof *layer->rounds);
-        layer->rows = calloc(shape->places, sizeof *layer->rows);
-        if (!layer->rounds || !layer->rows)
+        layer->rounds = calloc(pieces, sizeof *layer->rounds);
+        layer->rows = calloc(pieces, sizeof *layer->rows);
+        layer->chunks = calloc(pieces, sizeof *layer->chunks);
+        if (!layer->rounds || !layer->rows || !layer->chunks)
             return MOE_FAIL("out of host memory for the layers' plans");
     }
     return stack->layers ? MOE_OK : MOE_FAIL("out of host memory for %d layers", shape->layers);
+}
+
+static moe_status check_wire(const moe_stack_shape *shape)
+{
+    if (shape->loopback && shape->places > 1)
+        return MOE_REFUSE("loopback is for a group of one rank, but this one has %d", shape->places);
+    if ((unsigned)shape->wire >= MOE_WIRE_FORMATS)
+        return MOE_REFUSE("wire is %d, which is none of " MOE_WIRE_WORDS, (int)shape->wire);
+    if (shape->overlap < 0 || shape->overlap > MOE_MAX_CHUNKS)
+        return MOE_REFUSE("overlap is %d; set it to a value from 1 to %d", shape->overlap, MOE_MAX_CHUNKS);
+    return MOE_OK;
+}
+
+/* Neither setting has any effect where no token travels. */
+static void choose_wire(moe_stack *stack)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    if (!moe_stack_sends_tokens(stack))
+        return;
+    stack->plan_shape.chunks = shape->overlap;
+    if (moe_wire_is_narrow(shape->wire, shape->real_bytes))
+        stack->record_bytes = moe_journey_bytes(shape->wire, shape->real_bytes, shape->width,
+                                                stack->most_choices_each, MOE_PHASE_DISPATCH);
 }
 
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
@@ -63,8 +91,7 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
         return MOE_REFUSE(
             "one pass could bring %lld rows to a rank, past the limit of %d; lower --micro-batch",
             (long long)most_rows, INT32_MAX / 2);
-    if (shape->loopback && shape->places > 1)
-        return MOE_REFUSE("loopback is for a group of one rank, but this one has %d", shape->places);
+    MOE_TRY(check_wire(shape));
     moe_stack *made = calloc(1, sizeof *made);
     if (!made)
         return MOE_FAIL("out of host memory for the layers");
@@ -78,6 +105,7 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
                                         .top_k = shape->top_k,
                                         .quota = shape->training ? quota : 0,
                                         .loopback = shape->loopback};
+    choose_wire(made);
     const double margin = pool_margin + (double)shape->spare_bytes / (double)pool_bytes(made, 1);
     made->pool_bytes = shape->training ? pool_bytes(made, margin) : 0;
     made->round_limit = moe_plan_round_limit(made->plan_shape, MAX(margin, round_margin));
@@ -99,6 +127,7 @@ void moe_stack_destroy(moe_stack *stack)
     for (int index = 0; stack->layers && index < stack->shape.layers; index++) {
         free(stack->layers[index].rounds);
         free(stack->layers[index].rows);
+        free(stack->layers[index].chunks);
     }
     free(stack->layers);
     free(stack);
@@ -120,10 +149,16 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
     scratch->guest_vectors = moe_arena_take(arena, limit.guests, vector_bytes);
+    scratch->guest_sums = moe_stack_overlaps(stack) && shape->training
+                              ? moe_arena_take(arena, limit.guests, vector_bytes)
+                              : scratch->guest_vectors;
+    scratch->packed_records = moe_arena_take(arena, packed, stack->record_bytes);
+    scratch->guest_records = moe_arena_take(arena, limit.guests, stack->record_bytes);
     scratch->packed_choices = moe_arena_take(arena, packed, stack->most_choices_each * sizeof(moe_choice));
     scratch->guest_choices =
         moe_arena_take(arena, limit.guests, stack->most_choices_each * sizeof(moe_choice));
-    scratch->traffic = moe_arena_take(arena, shape->places, shape->places * sizeof(moe_traffic));
+    scratch->traffic =
+        moe_arena_take(arena, moe_plan_pieces(stack->plan_shape), shape->places * sizeof(moe_traffic));
     if (!shape->training)
         return;
     scratch->parts = moe_arena_take(arena, limit.rows, moe_part_count(shape->expert_width) * sizeof(float));
@@ -210,7 +245,8 @@ moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank)
     stack->rank = rank;
     stack->place = rank->world->place;
     stack->held_experts = moe_placement_count(placement, stack->place);
-    const size_t traffic_bytes = sizeof(moe_traffic) * placement.places * placement.places * placement.places;
+    const size_t traffic_bytes =
+        sizeof(moe_traffic) * placement.places * moe_plan_pieces(stack->plan_shape) * placement.places;
     MOE_TRY(moe_device_allocate_host(rank->device, traffic_bytes, (void **)&stack->group_traffic));
 
     int32_t owner[MOE_MAX_EXPERTS];

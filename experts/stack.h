@@ -7,11 +7,11 @@
 #include "router/router.h"
 
 /* One round's rows at this rank: all that backward needs of it. Its tokens are this rank's own, then the
- * guests by place. */
+ * guests. Slots, starts and row_token count from the start of their chunk. */
 typedef struct {
     void *guest_x;      /* [guests, width] */
     int32_t *slots;     /* [tokens + guests, top_k]: each choice's row */
-    int32_t *starts;    /* [held experts + 1] */
+    int32_t *starts;    /* [held experts + 1], for each chunk */
     int32_t *row_token; /* [rows] */
     float *row_weight;  /* [rows] */
     void *gate_up;      /* [rows, 2 * expert_width] */
@@ -23,8 +23,9 @@ typedef struct {
     int32_t
         *send_slots; /* [tokens, top_k]: where in its round's `packed` a token goes, once for each place */
     int round_count;
-    moe_round *rounds;    /* [places] */
-    moe_rows *rows;       /* [places] */
+    moe_round *rounds; /* these three [pieces] */
+    moe_rows *rows;
+    moe_chunk *chunks;    /* a round's start at its first piece */
     void *shared_gate_up; /* [tokens, 2 * shared_experts * expert_width] */
 } moe_layer;
 
@@ -34,7 +35,9 @@ typedef struct {
     moe_rows unsaved;
     void *hidden, *out; /* as in moe_experts_args */
     float *parts;
-    void *packed_vectors, *guest_vectors;                    /* width reals each */
+    void *packed_vectors, *guest_vectors; /* width reals each */
+    void *guest_sums; /* what goes home; guest_vectors too, unless backward reads those afterwards */
+    void *packed_records, *guest_records;                    /* on a narrow wire; record_bytes each */
     moe_choice *packed_choices, *guest_choices;              /* top_k each */
     float *packed_weight_gradients, *guest_weight_gradients; /* top_k each */
     float *weight_gradients;                                 /* [tokens, top_k] */
@@ -49,6 +52,7 @@ struct moe_stack {
     moe_stack_shape shape;
     moe_plan_shape plan_shape;
     moe_load round_limit;
+    size_t record_bytes; /* of the largest journey, on a narrow wire; otherwise 0 */
     moe_layer *layers;
     moe_stack_scratch scratch;
     float *statistics;
@@ -70,9 +74,19 @@ struct moe_stack {
 
     moe_rank *rank;
     int place, held_experts;
-    moe_traffic *group_traffic; /* on the host: [source, pieces, places] */
-    moe_ticket in_flight;
+    moe_traffic *group_traffic;           /* on the host: [source, pieces, places] */
+    moe_ticket in_flight[MOE_MAX_CHUNKS]; /* each chunk's latest */
 };
+
+static inline bool moe_stack_sends_tokens(const moe_stack *stack)
+{
+    return moe_plan_destinations(stack->plan_shape) > 0;
+}
+
+static inline bool moe_stack_overlaps(const moe_stack *stack)
+{
+    return stack->plan_shape.chunks > 1;
+}
 
 /* Room for a round's rows: in the pool if the pass saves and every place has room, otherwise in scratch. */
 moe_rows moe_stack_take_rows(moe_stack *stack, const moe_round *round);

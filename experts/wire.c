@@ -1,25 +1,96 @@
 #include "experts/wire.h"
 
-/* Per-token items, as they lie at a token's home and at its experts; in both, ordered by place. */
+#include "experts/journey.h"
+
+/* Per-token items, as they lie at a token's home, for the whole round, and at its experts, for one chunk. In
+ * both they are ordered by place. Transfers run in turn, so a chunk that comes home may take the room of any
+ * that left. */
 typedef struct {
     void *packed, *guests;
     size_t item_bytes;
 } cargo;
 
+typedef struct {
+    cargo vectors, extras; /* as the kernels have them */
+    cargo records;         /* both together, on a narrow wire */
+} cargoes;
+
 enum { MOST_CARGOES = 2 };
 
-static int list_messages(const moe_round_view *view, const int *tokens_by_place, void *items,
-                         size_t item_bytes, moe_message *messages)
+static bool is_outward(moe_transfer_kind phase)
 {
-    int count = 0;
-    char *next = items;
-    for (int place = 0; place < view->stack->shape.places; place++) {
-        const size_t bytes = tokens_by_place[place] * item_bytes;
-        if (bytes > 0)
-            messages[count++] = (moe_message){.place = place, .data = next, .bytes = bytes};
-        next += bytes;
+    return phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
+}
+
+static cargoes cargoes_of(const moe_round_view *view, moe_transfer_kind phase, int first_guest)
+{
+    const moe_stack *stack = view->stack;
+    const moe_stack_scratch *scratch = &stack->scratch;
+    void *guests = phase == MOE_PHASE_DISPATCH ? view->rows->guest_x
+                   : is_outward(phase)         ? scratch->guest_vectors
+                                               : scratch->guest_sums;
+    cargoes all = {
+        .vectors = {scratch->packed_vectors, guests, stack->shape.width * stack->shape.real_bytes}};
+    if (moe_phase_extras(phase) == MOE_WITH_CHOICES)
+        all.extras = (cargo){scratch->packed_choices, scratch->guest_choices,
+                             stack->choices_each * sizeof(moe_choice)};
+    if (moe_phase_extras(phase) == MOE_WITH_WEIGHT_GRADIENTS)
+        all.extras = (cargo){scratch->packed_weight_gradients, scratch->guest_weight_gradients,
+                             stack->choices_each * sizeof(float)};
+    all.vectors.guests = moe_skip(all.vectors.guests, first_guest, all.vectors.item_bytes);
+    all.extras.guests = moe_skip(all.extras.guests, first_guest, all.extras.item_bytes);
+
+    /* A chunk has the same room in every phase, since one may leave while a later one arrives. */
+    all.records =
+        (cargo){scratch->packed_records, moe_skip(scratch->guest_records, first_guest, stack->record_bytes),
+                moe_journey_bytes(stack->shape.wire, stack->shape.real_bytes, stack->shape.width,
+                                  stack->choices_each, phase)};
+    return all;
+}
+
+static bool is_narrow(const moe_round_view *view)
+{
+    return view->stack->record_bytes > 0;
+}
+
+static moe_wire_args coding(const moe_round_view *view, moe_transfer_kind phase, int tokens,
+                            const void *vectors, const void *extras, void *records)
+{
+    return (moe_wire_args){.format = view->stack->shape.wire,
+                           .with = moe_phase_extras(phase),
+                           .vectors = (void *)vectors,
+                           .extras = (void *)extras,
+                           .records = records,
+                           .tokens = tokens,
+                           .top_k = view->stack->choices_each,
+                           .width = view->stack->shape.width};
+}
+
+static moe_wire_args coding_of_guests(const moe_round_view *view, moe_transfer_kind phase, int chunk)
+{
+    const cargoes all = cargoes_of(view, phase, view->chunks[chunk].first_guest);
+    return coding(view, phase, view->chunks[chunk].guests, all.vectors.guests, all.extras.guests,
+                  all.records.guests);
+}
+
+typedef struct {
+    moe_message at_home[MOST_CARGOES * MOE_MAX_RANKS], at_experts[MOST_CARGOES * MOE_MAX_RANKS];
+    int home_count, experts_count;
+} message_lists;
+
+static void list_messages(const moe_chunk *chunk, int places, cargo items, message_lists *lists)
+{
+    for (int place = 0, guest = 0; items.item_bytes > 0 && place < places;
+         guest += chunk->received[place++]) {
+        if (chunk->sent[place] > 0)
+            lists->at_home[lists->home_count++] =
+                (moe_message){place, moe_skip(items.packed, chunk->first_sent[place], items.item_bytes),
+                              chunk->sent[place] * items.item_bytes};
+        if (chunk->received[place] > 0)
+            lists->at_experts[lists->experts_count++] =
+                (moe_message){place, moe_skip(items.guests, guest, items.item_bytes),
+                              chunk->received[place] * items.item_bytes};
     }
-    return count;
 }
 
 /* The wire of a rank that is its own guest. */
@@ -31,89 +102,99 @@ static moe_status loop_back(moe_device *device, const moe_all_to_all *transfer)
     return MOE_OK;
 }
 
-static moe_status start(const moe_round_view *view, moe_transfer_kind phase, const cargo *cargoes, int count)
+static moe_status start(const moe_round_view *view, moe_transfer_kind phase, int chunk)
 {
-    moe_message at_home[MOST_CARGOES * MOE_MAX_RANKS];
-    moe_message at_experts[MOST_CARGOES * MOE_MAX_RANKS];
-    int home_count = 0;
-    int experts_count = 0;
-    for (const cargo *next = cargoes; next < cargoes + count; next++) {
-        home_count +=
-            list_messages(view, view->round->sent, next->packed, next->item_bytes, at_home + home_count);
-        experts_count += list_messages(view, view->round->received, next->guests, next->item_bytes,
-                                       at_experts + experts_count);
-    }
-    const bool outward = phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
+    moe_stack *stack = view->stack;
+    const moe_chunk *planned = &view->chunks[chunk];
+    const cargoes all = cargoes_of(view, phase, planned->first_guest);
+    message_lists lists;
+    lists.home_count = lists.experts_count = 0;
+    list_messages(planned, stack->shape.places, is_narrow(view) ? all.records : all.vectors, &lists);
+    if (!is_narrow(view))
+        list_messages(planned, stack->shape.places, all.extras, &lists);
+    const bool outward = is_outward(phase);
     const moe_all_to_all transfer = {
-        .label = moe_transfer_label(phase, view->layer),
-        .sends = outward ? at_home : at_experts,
-        .send_count = outward ? home_count : experts_count,
-        .receives = outward ? at_experts : at_home,
-        .receive_count = outward ? experts_count : home_count,
+        .label = view->overlaps ? moe_chunk_label(phase, view->layer, chunk)
+                                : moe_transfer_label(phase, view->layer),
+        .sends = outward ? lists.at_home : lists.at_experts,
+        .send_count = outward ? lists.home_count : lists.experts_count,
+        .receives = outward ? lists.at_experts : lists.at_home,
+        .receive_count = outward ? lists.experts_count : lists.home_count,
     };
-    if (view->stack->shape.loopback)
-        return loop_back(view->stack->rank->device, &transfer);
-    return moe_exchange_start(view->stack->rank->exchange, &transfer, &view->stack->in_flight);
+    if (stack->shape.loopback)
+        return loop_back(stack->rank->device, &transfer);
+    return moe_exchange_start(stack->rank->exchange, &transfer, &stack->in_flight[chunk]);
 }
 
-static moe_status pack(const moe_round_view *view, const void *items, cargo into)
+static moe_status finish(const moe_round_view *view, int chunk)
 {
-    if (!view->send_slots)
+    if (view->stack->shape.places == 1) /* its ticket stands for the sums before it, which may run on */
         return MOE_OK;
+    return moe_exchange_finish(view->stack->rank->exchange, view->stack->in_flight[chunk]);
+}
+
+static moe_status pack_items(const moe_round_view *view, const void *items, cargo into)
+{
     return MOE_RUN(view->backend, pack, .items = items, .slots = view->send_slots, .packed = into.packed,
                    .tokens = view->tokens, .top_k = view->stack->choices_each, .item_bytes = into.item_bytes);
 }
 
-static cargo vectors(const moe_stack *stack, void *guests)
-{
-    return (cargo){stack->scratch.packed_vectors, guests, stack->shape.width * stack->shape.real_bytes};
-}
-
-moe_status moe_wire_start_dispatch(const moe_round_view *view)
+/* The sort is stable, so each chunk's tokens for a place lie together. */
+static moe_status pack(const moe_round_view *view, moe_transfer_kind phase)
 {
     const moe_stack *stack = view->stack;
-    const cargo cargoes[] = {
-        vectors(stack, view->rows->guest_x),
-        {stack->scratch.packed_choices, stack->scratch.guest_choices,
-         stack->choices_each * sizeof(moe_choice)},
-    };
-    if (view->send_slots)
+    const bool is_dispatch = phase == MOE_PHASE_DISPATCH;
+    const void *vectors = is_dispatch ? view->io.x : view->io.y_gradient;
+    const cargoes all = cargoes_of(view, phase, 0);
+    if (is_dispatch)
         MOE_TRY(
             MOE_RUN(view->backend, sort_choices, .choices = {.own = view->choices, .own_count = view->tokens},
                     .bucket_of = stack->remote_owner_of, .slots = view->send_slots, .tokens = view->tokens,
                     .top_k = stack->choices_each, .buckets = stack->shape.places, .once_per_token = true));
-    MOE_TRY(pack(view, view->io.x, cargoes[0]));
-    MOE_TRY(pack(view, view->choices, cargoes[1]));
-    return start(view, MOE_PHASE_DISPATCH, cargoes, 2);
+    if (is_narrow(view)) {
+        moe_wire_args own = coding(view, phase, view->tokens, vectors, view->choices, all.records.packed);
+        own.slots = view->send_slots;
+        return view->backend->kernels->encode(view->backend, &own);
+    }
+    MOE_TRY(pack_items(view, vectors, all.vectors));
+    return is_dispatch ? pack_items(view, view->choices, all.extras) : MOE_OK;
 }
 
-moe_status moe_wire_start_combine(const moe_round_view *view)
+moe_status moe_wire_start_outward(const moe_round_view *view, moe_transfer_kind phase)
 {
-    const cargo sums = vectors(view->stack, view->stack->scratch.guest_vectors);
-    return start(view, MOE_PHASE_COMBINE, &sums, 1);
+    if (view->send_slots)
+        MOE_TRY(pack(view, phase));
+    for (int chunk = 0; chunk < view->round->chunks; chunk++)
+        MOE_TRY(start(view, phase, chunk));
+    return MOE_OK;
 }
 
-moe_status moe_wire_start_combine_backward(const moe_round_view *view)
+moe_status moe_wire_finish_outward(const moe_round_view *view, moe_transfer_kind phase, int chunk)
 {
-    const cargo gradients = vectors(view->stack, view->stack->scratch.guest_vectors);
-    MOE_TRY(pack(view, view->io.y_gradient, gradients));
-    return start(view, MOE_PHASE_COMBINE_BACKWARD, &gradients, 1);
+    const moe_wire_args guests = coding_of_guests(view, phase, chunk);
+    MOE_TRY(finish(view, chunk));
+    return is_narrow(view) ? view->backend->kernels->decode(view->backend, &guests) : MOE_OK;
 }
 
-moe_status moe_wire_start_dispatch_backward(const moe_round_view *view)
+moe_status moe_wire_start_homeward(const moe_round_view *view, moe_transfer_kind phase, int chunk)
 {
-    const moe_stack *stack = view->stack;
-    const cargo cargoes[] = {
-        vectors(stack, stack->scratch.guest_vectors),
-        {stack->scratch.packed_weight_gradients, stack->scratch.guest_weight_gradients,
-         stack->choices_each * sizeof(float)},
-    };
-    return start(view, MOE_PHASE_DISPATCH_BACKWARD, cargoes, 2);
+    const moe_wire_args guests = coding_of_guests(view, phase, chunk);
+    if (is_narrow(view))
+        MOE_TRY(view->backend->kernels->encode(view->backend, &guests));
+    return start(view, phase, chunk);
 }
 
-moe_status moe_wire_finish(const moe_round_view *view)
+moe_status moe_wire_finish_homeward(const moe_round_view *view, moe_transfer_kind phase)
 {
-    if (view->stack->shape.places == 1) /* its ticket stands for the sums before it, which may run on */
+    if (view->round->chunks > 0)
+        MOE_TRY(finish(view, view->round->chunks - 1));
+    if (!is_narrow(view))
         return MOE_OK;
-    return moe_exchange_finish(view->stack->rank->exchange, view->stack->in_flight);
+    int journeys = 0;
+    for (int place = 0; place < view->stack->shape.places; place++)
+        journeys += view->round->sent[place];
+    const cargoes all = cargoes_of(view, phase, 0);
+    const moe_wire_args returned =
+        coding(view, phase, journeys, all.vectors.packed, all.extras.packed, all.records.packed);
+    return view->backend->kernels->decode(view->backend, &returned);
 }

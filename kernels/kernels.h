@@ -46,6 +46,8 @@ typedef struct {
     X(count_traffic, moe_count_traffic_args)   \
     X(sort_choices, moe_sort_choices_args)     \
     X(pack, moe_pack_args)                     \
+    X(encode, moe_wire_args)                   \
+    X(decode, moe_wire_args)                   \
     X(combine, moe_combine_args)               \
     X(experts_up, moe_experts_args)            \
     X(experts_down, moe_experts_args)          \

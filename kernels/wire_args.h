@@ -7,6 +7,11 @@ typedef enum { MOE_WIRE_NATIVE, MOE_WIRE_BF16, MOE_WIRE_FP8, MOE_WIRE_FORMATS } 
 
 #define MOE_WIRE_WORDS "native|bf16|fp8"
 
+static inline const char *moe_wire_name(moe_wire_format wire)
+{
+    return wire == MOE_WIRE_FP8 ? "fp8" : wire == MOE_WIRE_BF16 ? "bf16" : "native";
+}
+
 enum { MOE_FP8_BLOCK = 32 }; /* the values that share a scale */
 
 /* What travels with a token's vector: nothing, or top_k of these. */

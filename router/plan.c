@@ -1,6 +1,7 @@
 #include "router/plan.h"
 
 #include <math.h>
+#include <string.h>
 #include <sys/param.h>
 
 int moe_plan_destinations(moe_plan_shape shape)
@@ -8,9 +9,14 @@ int moe_plan_destinations(moe_plan_shape shape)
     return shape.placement.places - !shape.loopback;
 }
 
+int moe_plan_pieces(moe_plan_shape shape)
+{
+    return roundup(shape.placement.places, MAX(shape.chunks, 1));
+}
+
 int moe_plan_piece_tokens(moe_plan_shape shape)
 {
-    return (shape.tokens + shape.placement.places - 1) / shape.placement.places;
+    return howmany(shape.tokens, moe_plan_pieces(shape));
 }
 
 /* The load if each rank sends `tokens` tokens, and each chooses as many of a place's experts as it can. */
@@ -51,18 +57,21 @@ moe_load moe_plan_round_limit(moe_plan_shape shape, double margin)
 static bool add_piece(const moe_plan_input *input, int piece, moe_round *round)
 {
     const int places = input->shape.placement.places;
-    const int piece_tokens = moe_plan_piece_tokens(input->shape);
+    const int pieces = moe_plan_pieces(input->shape), piece_tokens = moe_plan_piece_tokens(input->shape);
     const int first = piece * piece_tokens;
     bool fits = true;
+    round->pieces++;
     round->tokens += MAX(0, MIN(piece_tokens, input->tokens - first));
     for (int to = 0; to < places; to++) {
         moe_load *load = &round->loads[to];
         load->tokens += MAX(0, MIN(piece_tokens, input->shape.tokens - first));
         for (int from = 0; from < places; from++) {
-            const moe_traffic traffic = input->traffic[(from * places + piece) * places + to];
+            const moe_traffic traffic = input->traffic[(from * pieces + piece) * places + to];
             load->rows += traffic.rows;
-            if (from == to && !input->shape.loopback)
+            if (from == to && !input->shape.loopback) {
+                round->own_rows += to == input->place ? traffic.rows : 0;
                 continue;
+            }
             load->guests += traffic.tokens;
             if (from == input->place)
                 round->sent[to] += traffic.tokens;
@@ -78,14 +87,50 @@ int moe_plan_rounds(const moe_plan_input *input, moe_round *rounds)
 {
     moe_round *round = rounds;
     *round = (moe_round){0};
-    for (int piece = 0; piece < input->shape.placement.places; piece++) {
+    for (int piece = 0; piece < moe_plan_pieces(input->shape); piece++) {
         moe_round grown = *round;
         if (!add_piece(input, piece, &grown) && piece > 0) {
-            grown = (moe_round){.first_token = round->first_token + round->tokens};
+            grown = (moe_round){.first_token = round->first_token + round->tokens, .first_piece = piece};
             add_piece(input, piece, &grown);
             round++;
         }
         *round = grown;
     }
     return (int)(round - rounds) + 1;
+}
+
+static bool has_guests(const moe_round *round, int places)
+{
+    for (int place = 0; place < places; place++)
+        if (round->loads[place].guests > 0)
+            return true;
+    return false;
+}
+
+void moe_plan_chunks(const moe_plan_input *input, moe_round *round, moe_chunk *chunks)
+{
+    const int places = input->shape.placement.places;
+    const bool overlaps = input->shape.chunks > 1;
+    const int cuts = overlaps ? MIN(input->shape.chunks, round->pieces) : 1;
+    moe_chunk next = {.first_row = overlaps ? round->own_rows : 0};
+    for (int place = 1; place < places; place++)
+        next.first_sent[place] = next.first_sent[place - 1] + round->sent[place - 1];
+
+    round->chunks = 0;
+    for (int cut = 0; cut < cuts; cut++) {
+        moe_round part = {0};
+        for (int piece = cut * round->pieces / cuts; piece < (cut + 1) * round->pieces / cuts; piece++)
+            add_piece(input, round->first_piece + piece, &part);
+        if (overlaps && !has_guests(&part, places))
+            continue;
+        next.guests = part.loads[input->place].guests;
+        next.rows = part.loads[input->place].rows - (overlaps ? part.own_rows : 0);
+        memcpy(next.sent, part.sent, sizeof next.sent);
+        memcpy(next.received, part.received, sizeof next.received);
+        chunks[round->chunks++] = next;
+        next.first_guest += next.guests;
+        next.first_row += next.rows;
+        for (int place = 0; place < places; place++)
+            next.first_sent[place] += next.sent[place];
+    }
 }

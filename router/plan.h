@@ -3,6 +3,8 @@
  * Each rank cuts its tokens into as many pieces as its group has places. One piece from every rank is never
  * more than an even load, even if all of it goes to one place. A round takes as many pieces as fit at every
  * place: all of them, unless routing is very uneven. All ranks derive the same rounds from the same counts.
+ *
+ * For overlap, the pieces are a multiple of the chunks, and a round's pieces are shared out among its chunks.
  */
 #pragma once
 
@@ -25,6 +27,7 @@ typedef struct {
     int top_k;
     int quota;     /* if experts choose in training: the tokens that each takes from one rank, at most */
     bool loopback; /* a rank's tokens for its own experts travel too, and arrive as guests */
+    int chunks;    /* in a round, at most; 0 and 1 are no overlap */
 } moe_plan_shape;
 
 typedef struct {
@@ -32,11 +35,26 @@ typedef struct {
     int sent[MOE_MAX_RANKS]; /* tokens, by place; 0 for this rank's own, but under loopback */
     int received[MOE_MAX_RANKS];
     moe_load loads[MOE_MAX_RANKS];
+    int first_piece, pieces;
+    int own_rows; /* of this rank's load, those whose tokens do not travel */
+    int chunks;   /* set by moe_plan_chunks */
 } moe_round;
+
+/* The part of a round that travels in one transfer, at this rank. A round's guests are ordered by chunk, and
+ * then by place. Under overlap its rows are the own rows and then each chunk's; without, the one chunk has
+ * all.
+ */
+typedef struct {
+    int first_guest, guests;
+    int first_row, rows;
+    int sent[MOE_MAX_RANKS], received[MOE_MAX_RANKS];
+    int first_sent[MOE_MAX_RANKS]; /* among all that the round sends, ordered by place and then by token */
+} moe_chunk;
 
 /* The places that a rank sends tokens to. */
 int moe_plan_destinations(moe_plan_shape shape);
 
+int moe_plan_pieces(moe_plan_shape shape);
 int moe_plan_piece_tokens(moe_plan_shape shape);
 
 /* The fullest place's load under even routing, times `margin`, but no more than any routing can give.
@@ -53,5 +71,9 @@ typedef struct {
     int place, tokens;          /* this rank's */
 } moe_plan_input;
 
-/* Fills at most `places` rounds, and at least one. Gives their number. */
+/* Fills at most a round for each piece, and at least one. Gives their number. */
 int moe_plan_rounds(const moe_plan_input *input, moe_round *rounds);
+
+/* Fills at most a chunk for each of the round's pieces. Under overlap it leaves out those in which no token
+ * of the group travels, so there may be none. */
+void moe_plan_chunks(const moe_plan_input *input, moe_round *round, moe_chunk *chunks);

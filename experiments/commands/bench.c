@@ -172,6 +172,8 @@ static json_t *make_row(const moe_session *session, const benchmark *chosen, con
     json_object_set_new(row, "kernels", json_string(rank->backend->name));
     json_object_set_new(row, "ranks", json_integer(session->world->ranks));
     json_object_set_new(row, "expert_ranks", json_integer(session->world->group_ranks));
+    json_object_set_new(row, "wire", json_string(moe_wire_name(session->options.wire)));
+    json_object_set_new(row, "overlap", json_integer(session->options.overlap));
     json_object_set_new(row, "transport", json_string(moe_exchange_transport_name(rank->exchange)));
     json_object_set_new(row, "shared_gpu", json_boolean(moe_exchange_shares_gpu(rank->exchange)));
     json_object_set_new(row, "loopback", json_boolean(session->options.loopback));

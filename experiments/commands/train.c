@@ -197,6 +197,8 @@ static json_t *summary_as_json(const moe_summary *summary)
         {"path", json_string(summary->path.text)},
         {"ranks", json_integer(summary->ranks)},
         {"expert_ranks", json_integer(summary->expert_ranks)},
+        {"wire", json_string(moe_wire_name(summary->wire))},
+        {"overlap", json_integer(summary->overlap)},
         {"shared_gpu", json_boolean(summary->shares_gpu)},
         {"parameters", json_integer(summary->parameters)},
         {"active_parameters", json_integer(summary->active_parameters)},
@@ -225,6 +227,8 @@ static moe_status report(const job *work)
                                  .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
                                  .ranks = session->world->ranks,
                                  .expert_ranks = work->plan.expert_ranks,
+                                 .wire = session->options.wire,
+                                 .overlap = session->options.overlap,
                                  .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
                                  .parameters = moe_parameters_total(parameters),
                                  .active_parameters =

@@ -129,8 +129,12 @@ moe_status moe_trained_fill(moe_session *session, const moe_trained *trained, mo
 
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences)
 {
-    const moe_model_options options = {
-        .config = trained->config, .use = use, .sequences = sequences, .is_lean = true};
+    const moe_model_options options = {.config = trained->config,
+                                       .use = use,
+                                       .sequences = sequences,
+                                       .is_lean = true,
+                                       .wire = session->options.wire,
+                                       .overlap = session->options.overlap};
     int expert_ranks = 0;
     MOE_TRY(
         moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, trained->config.experts,

@@ -43,6 +43,10 @@ static void print_results(FILE *stream, const moe_summary *summary)
     if (summary->expert_ranks < summary->ranks)
         fprintf(stream, ", in groups of %d", summary->expert_ranks);
     fputc('\n', stream);
+    if (summary->wire != MOE_WIRE_NATIVE || summary->overlap > 1)
+        fprintf(stream, "  wire             %s, overlap %d%s\n", moe_wire_name(summary->wire),
+                summary->overlap,
+                summary->expert_ranks > 1 ? "" : " (no effect: no token travels in a group of one)");
     if (summary->shares_gpu)
         fputs("  Ranks shared a GPU and took turns on it: the times say nothing about speed or links.\n",
               stream);

@@ -11,6 +11,8 @@ typedef struct {
     const char *device, *device_name, *transport;
     moe_routes_name path;
     int ranks, expert_ranks;
+    moe_wire_format wire;
+    int overlap;
     bool shares_gpu;
     int64_t parameters, active_parameters;
 } moe_summary;

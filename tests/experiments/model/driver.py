@@ -15,6 +15,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 TRAINING, EVALUATION, GENERATION = range(3)
+NATIVE, BF16, FP8 = range(3)
 QK_NORM_HEAD, QK_NORM_PROJECTION = 1, 2
 
 
@@ -43,6 +44,8 @@ class Case:
     expert_ranks: int = 0  # 0 for the largest groups
     spare_bytes: int = 0
     loopback: bool = False
+    wire: int = NATIVE
+    overlap: int = 1
     logit_tokens: int = 0  # the most that the classifier takes at a time; 0 leaves that to the model
     is_poisoned: bool = True  # scratch and gradients hold NaN before each step, or zeros before the first
     draws_weights: bool = False

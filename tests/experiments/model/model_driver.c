@@ -308,7 +308,9 @@ static moe_status run_model(job *j)
                                        .use = (moe_model_use)integer(j, "use"),
                                        .sequences = integer(j, "micro_batch"),
                                        .spare_bytes = (size_t)number(j, "spare_bytes"),
-                                       .loopback = integer(j, "loopback")};
+                                       .loopback = integer(j, "loopback"),
+                                       .wire = (moe_wire_format)integer(j, "wire"),
+                                       .overlap = integer(j, "overlap")};
     MOE_TRY(moe_model_create(j->rank, &options, &j->model));
     if (integer(j, "logit_tokens") > 0 && integer(j, "logit_tokens") < j->model->logit_tokens)
         j->model->logit_tokens = integer(j, "logit_tokens");

@@ -1,0 +1,181 @@
+#include "experts/round.h"
+
+moe_round_view moe_view_round(moe_stack *stack, int layer_index, int round_index, const moe_layer_io *io)
+{
+    const moe_layer *layer = &stack->layers[layer_index];
+    const moe_round *round = &layer->rounds[round_index];
+    const size_t vector_bytes = stack->shape.width * stack->shape.real_bytes;
+    const size_t first_choice = (size_t)round->first_token * stack->choices_each;
+    moe_round_view view = {
+        .stack = stack,
+        .backend = stack->rank->backend,
+        .layer = layer_index,
+        .round = round,
+        .chunks = layer->chunks + round->first_piece,
+        .rows = &layer->rows[round_index],
+        .tokens = round->tokens,
+        .overlaps = moe_stack_overlaps(stack),
+        .io = *io,
+        .choices = moe_router_assignments(&layer->router, stack->is_saving) + first_choice,
+        .send_slots = moe_stack_sends_tokens(stack) ? layer->send_slots + first_choice : NULL,
+        .weight_gradients = moe_skip(stack->scratch.weight_gradients, first_choice, sizeof(float)),
+    };
+    view.io.x = moe_skip(io->x, round->first_token, vector_bytes);
+    view.io.y = moe_skip(io->y, round->first_token, vector_bytes);
+    view.io.y_gradient = moe_skip(io->y_gradient, round->first_token, vector_bytes);
+    view.io.x_gradient = moe_skip(io->x_gradient, round->first_token, vector_bytes);
+    view.io.accumulate = io->accumulate || round_index > 0;
+    return view;
+}
+
+/* A chunk's share of the round's buffers. Its tokens and its rows are numbered from its own first. */
+typedef struct {
+    int tokens; /* the rank's own: all of the round's, or none */
+    int first_guest, guests;
+    int first_row, rows;
+    int32_t *slots, *starts;
+} share;
+
+static share share_of(const moe_round_view *view, int chunk)
+{
+    const moe_rows *rows = view->rows;
+    if (chunk == MOE_OWN_CHUNK)
+        return (share){.tokens = view->tokens,
+                       .rows = view->round->own_rows,
+                       .slots = rows->slots,
+                       .starts = rows->starts};
+    const moe_chunk *planned = &view->chunks[chunk];
+    const size_t earlier_tokens = view->overlaps ? view->tokens + planned->first_guest : 0;
+    const size_t earlier_chunks = view->overlaps ? 1 + chunk : 0;
+    return (share){.tokens = view->overlaps ? 0 : view->tokens,
+                   .first_guest = planned->first_guest,
+                   .guests = planned->guests,
+                   .first_row = planned->first_row,
+                   .rows = planned->rows,
+                   .slots = rows->slots + earlier_tokens * view->stack->choices_each,
+                   .starts = rows->starts + earlier_chunks * (view->stack->held_experts + 1)};
+}
+
+static moe_experts_args experts_args(const moe_round_view *view, int chunk)
+{
+    const moe_stack *stack = view->stack;
+    const moe_rows *rows = view->rows;
+    const share at = share_of(view, chunk);
+    const size_t vector_bytes = stack->shape.width * stack->shape.real_bytes;
+    const size_t hidden_bytes = stack->shape.expert_width * stack->shape.real_bytes;
+    const size_t part_bytes = moe_part_count(stack->shape.expert_width) * sizeof(float);
+    return (moe_experts_args){
+        .experts = stack->held_experts,
+        .width = stack->shape.width,
+        .expert_width = stack->shape.expert_width,
+        .rows = at.rows,
+        .starts = at.starts,
+        .row_token = rows->row_token + at.first_row,
+        .row_weight = rows->row_weight + at.first_row,
+        .up = view->io.up,
+        .down = view->io.down,
+        .x = {view->io.x, moe_skip(rows->guest_x, at.first_guest, vector_bytes), at.tokens},
+        .y_gradient = {view->io.y_gradient,
+                       moe_skip(stack->scratch.guest_vectors, at.first_guest, vector_bytes), at.tokens},
+        .gate_up = moe_skip(rows->gate_up, at.first_row, 2 * hidden_bytes),
+        .hidden = moe_skip(stack->scratch.hidden, at.first_row, hidden_bytes),
+        .out = moe_skip(stack->scratch.out, at.first_row, vector_bytes),
+        .parts = moe_skip(stack->scratch.parts, at.first_row, part_bytes),
+        .up_gradient = view->io.up_gradient,
+        .down_gradient = view->io.down_gradient,
+        .accumulate = view->io.accumulate || (view->overlaps && chunk != MOE_OWN_CHUNK),
+    };
+}
+
+/* A rank that swaps no counts does not learn how many rows were dropped, so it gives the experts all that
+ * there could be. Their tiles may read past the last real row, and must find numbers there. */
+moe_status moe_round_clear_spare_rows(const moe_round_view *view)
+{
+    const moe_stack *stack = view->stack;
+    if (moe_stack_sends_tokens(stack) ||
+        !moe_router_drops(&stack->layers[view->layer].router, stack->is_saving))
+        return MOE_OK;
+    const moe_experts_args experts = experts_args(view, 0);
+    const size_t hidden_bytes = stack->shape.real_bytes * experts.rows * experts.expert_width;
+    MOE_TRY(moe_device_fill(stack->rank->device, experts.hidden, 0, hidden_bytes));
+    return moe_device_fill(stack->rank->device, experts.gate_up, 0, 2 * hidden_bytes);
+}
+
+moe_status moe_chunk_up(const moe_round_view *view, int chunk)
+{
+    const moe_stack *stack = view->stack;
+    const share at = share_of(view, chunk);
+    const moe_experts_args experts = experts_args(view, chunk);
+    const moe_choice *own = stack->shape.loopback ? stack->no_choices : view->choices;
+    const moe_choice *guests = stack->scratch.guest_choices + (size_t)at.first_guest * stack->choices_each;
+    MOE_TRY(MOE_RUN(view->backend, sort_choices, .choices = {own, guests, at.tokens},
+                    .bucket_of = stack->held_index_of, .slots = at.slots, .starts = at.starts,
+                    .row_token = view->rows->row_token + at.first_row,
+                    .row_weight = view->rows->row_weight + at.first_row, .tokens = at.tokens + at.guests,
+                    .top_k = stack->choices_each, .buckets = stack->held_experts));
+    return view->backend->kernels->experts_up(view->backend, &experts);
+}
+
+moe_status moe_chunk_down(const moe_round_view *view, int chunk)
+{
+    const moe_experts_args experts = experts_args(view, chunk);
+    return view->backend->kernels->experts_down(view->backend, &experts);
+}
+
+moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk)
+{
+    const moe_experts_args experts = experts_args(view, chunk);
+    return view->backend->kernels->experts_down_backward(view->backend, &experts);
+}
+
+moe_status moe_chunk_gradients(const moe_round_view *view, int chunk)
+{
+    const moe_experts_args experts = experts_args(view, chunk);
+    MOE_TRY(view->backend->kernels->experts_down_gradient(view->backend, &experts));
+    return view->backend->kernels->experts_up_gradient(view->backend, &experts);
+}
+
+moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk)
+{
+    const moe_experts_args experts = experts_args(view, chunk);
+    return view->backend->kernels->experts_up_backward(view->backend, &experts);
+}
+
+static moe_combine_args sum_of_rows(const moe_stack *stack, int first_row)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    const int part_count = moe_part_count(shape->expert_width);
+    return (moe_combine_args){.rows =
+                                  moe_skip(stack->scratch.out, first_row, shape->width * shape->real_bytes),
+                              .top_k = stack->choices_each,
+                              .width = shape->width,
+                              .parts = moe_skip(stack->scratch.parts, first_row, part_count * sizeof(float)),
+                              .part_count = part_count};
+}
+
+moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_backward)
+{
+    const moe_stack *stack = view->stack;
+    const share at = share_of(view, chunk);
+    moe_combine_args sum = sum_of_rows(stack, at.first_row);
+    sum.tokens = at.guests;
+    sum.slots = at.slots + (size_t)at.tokens * sum.top_k;
+    sum.out = moe_skip(stack->scratch.guest_sums, at.first_guest, sum.width * stack->shape.real_bytes);
+    if (is_backward)
+        sum.weight_gradients = stack->scratch.guest_weight_gradients + (size_t)at.first_guest * sum.top_k;
+    return view->backend->kernels->combine(view->backend, &sum);
+}
+
+moe_status moe_round_sum_tokens(const moe_round_view *view, bool is_backward)
+{
+    const moe_stack *stack = view->stack;
+    moe_combine_args sum = sum_of_rows(stack, 0);
+    sum.tokens = view->tokens;
+    sum.slots = view->rows->slots;
+    sum.returned = stack->scratch.packed_vectors;
+    sum.returned_slots = view->send_slots;
+    sum.returned_gradients = stack->scratch.packed_weight_gradients;
+    sum.out = is_backward ? view->io.x_gradient : view->io.y;
+    sum.weight_gradients = is_backward ? view->weight_gradients : NULL;
+    return view->backend->kernels->combine(view->backend, &sum);
+}

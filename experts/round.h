@@ -1,0 +1,52 @@
+/* One round of one layer, as this rank runs it, and the arithmetic on its rows. Private to experts/.
+ *
+ * The experts take a round's rows a chunk at a time. Without overlap there is one chunk, which holds them
+ * all. With it, the chunks hold only guests, and the rank's own tokens make one more, which never travels. */
+#pragma once
+
+#include "experts/stack.h"
+
+enum { MOE_OWN_CHUNK = -1 };
+
+typedef struct {
+    moe_stack *stack;
+    moe_backend *backend;
+    int layer;
+    const moe_round *round;
+    const moe_chunk *chunks; /* [round->chunks] */
+    const moe_rows *rows;
+    int tokens;
+    bool overlaps;
+    /* These start at the round's first token. */
+    moe_layer_io io;
+    const moe_choice *choices;
+    int32_t *send_slots; /* NULL if no token travels */
+    float *weight_gradients;
+} moe_round_view;
+
+moe_round_view moe_view_round(moe_stack *stack, int layer, int round, const moe_layer_io *io);
+
+/* Makes the rows that no token will fill safe to read. */
+moe_status moe_round_clear_spare_rows(const moe_round_view *view);
+
+/* Sorts a chunk's choices by expert and runs the up projection: this makes its rows. */
+moe_status moe_chunk_up(const moe_round_view *view, int chunk);
+moe_status moe_chunk_down(const moe_round_view *view, int chunk);
+
+/* Backward. The first comes before the other two. The second gives the experts' gradients, which nobody waits
+ * for; over a round it takes the own chunk first. The third gives the rows' gradients. */
+moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk);
+moe_status moe_chunk_gradients(const moe_round_view *view, int chunk);
+moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk);
+
+/* Sums each guest's rows into guest_sums. Backward, it gives their weights' gradients too. */
+moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_backward);
+
+/* Adds up each own token's rows and returned sums: into y, or into the gradients of x and of the weights. */
+moe_status moe_round_sum_tokens(const moe_round_view *view, bool is_backward);
+
+/* Item `count` of an array, or NULL if there is no array. */
+static inline void *moe_skip(const void *items, size_t count, size_t item_bytes)
+{
+    return items ? (char *)items + count * item_bytes : NULL;
+}
