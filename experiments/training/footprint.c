@@ -2,7 +2,7 @@
 
 #include "experts/journey.h"
 #include "kernels/gates/table.h"
-#include "router/placement.h"
+#include "router/plan.h"
 
 #include <sys/param.h>
 
@@ -61,8 +61,9 @@ static double token_bytes(const moe_run_shape *run)
         journey_bytes += (phase == MOE_PHASE_DISPATCH && run->model.recompute ? 2 : 1) *
                          (double)moe_journey_bytes(run->model.wire, moe_real_bytes(run->device), config->width,
                                                    moe_model_choices_each(config, true), phase);
+    const moe_plan_shape shape = {.placement = {config->experts, places}, .chunks = run->model.overlap};
     const double passes = ceil((double)run->batch / run->ranks / run->model.sequences);
-    const double count_bytes = (double)sizeof(moe_traffic) * places * places * (places - 1) * run->ranks;
+    const double count_bytes = (double)sizeof(moe_traffic) * moe_plan_pieces(shape) * places * (places - 1) * run->ranks;
     return config->layers * (journeys * journey_bytes + passes * count_bytes);
 }
 

@@ -119,6 +119,7 @@ RECOMPUTED = {
         ACCUMULATION, shared_experts=1, qk_norm=QK_NORM_HEAD, bias_rate=0.01, capacity_factor=0.9, layers=3
     ),
     "in_rounds": TO_LAST_RANK,
+    "in_chunks": Case(overlap=2, shared_experts=1),
     "in_groups_of_one": Case(expert_ranks=1, router="expert-choice", batch=2, dropout=0.1),
 }
 NARROWED = {
