@@ -83,7 +83,7 @@ static json_t *describe(const moe_safetensor *tensor)
                                             : json_pack("[ii]", rows_of(tensor), columns_of(tensor));
     return json_pack("{ss so s[II]}", "dtype", moe_safetensors_types[tensor->type], "shape", shape,
                      "data_offsets", (json_int_t)tensor->first_byte,
-                     (json_int_t)(tensor->first_byte + tensor->bytes));
+                     (json_int_t)tensor->first_byte + tensor->bytes);
 }
 
 static moe_status write_header(const writer *work, int first, int end)

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,10 +46,10 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
     }
 
 
-def edit_tensors(folder: Path, changes: dict[str, Stored | None]) -> None:
+def edit_tensors(folder: Path, changes: Mapping[str, Stored | None]) -> None:
     """Of a model in one file. None removes a tensor."""
     header, data = {}, b""
-    for name, tensor in (read_tensors(folder) | changes).items():
+    for name, tensor in {**read_tensors(folder), **changes}.items():
         if tensor:
             offsets = [len(data), len(data) + len(tensor.data)]
             header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}

@@ -1,4 +1,4 @@
-"""moerig export: its types, and the care it takes of a folder. tests/peers loads the result in transformers."""
+"""moerig export: its types, and the care it takes of a folder."""
 
 import json
 from pathlib import Path

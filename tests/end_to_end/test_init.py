@@ -55,8 +55,8 @@ def test_options_that_contradict_the_model_are_refused(moerig: Moerig, token_run
         f"{start} --init model --layers 2 --experts auto --head-size 32 --norm-epsilon 1e-5 --context 8"
     )
     assert moerig.json("eval run --ranks 1 --data ids.bin")["context"] == 8
-    for origin in ("run", "run/checkpoint.h5"):
-        assert "holds the model to start from" in moerig.refusal(f"{start} --force --init {origin}")
+    for own in ("run", "run/checkpoint.h5"):
+        assert "holds the model to start from" in moerig.refusal(f"{start} --force --init {own}")
     (moerig.folder / "book.txt").write_text(prose(2000))
     assert "is text" in moerig.refusal("train --ranks 1 --data book.txt --out other --init model")
 
@@ -100,7 +100,8 @@ def test_upcycling_starts_at_the_dense_loss_and_the_experts_then_part(moerig: Mo
 
 @pytest.mark.gpu
 def test_a_model_of_every_new_shape_resumes_to_the_same_bits(moerig: Moerig, model: Path) -> None:
-    shape = "--head-size 64 --qk-norm head --tied-embeddings --rotary-base 500 --norm-epsilon 1e-3 --renormalise off"
+    shape = "--head-size 64 --qk-norm head --tied-embeddings --rotary-base 500"
+    shape += " --norm-epsilon 1e-3 --renormalise off"
     for out, steps in {"whole": 4, "broken": 2}.items():
         moerig.output(f"{TRAIN} {SMALL_MODEL} {shape} --ranks 1 --steps {steps} --out {out}")
     assert "qk-norm is none" in moerig.refusal("train --out broken --resume --qk-norm none")

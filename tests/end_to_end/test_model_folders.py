@@ -1,4 +1,4 @@
-"""Hugging Face folders as MODEL: what is read, and what is refused. tests/peers compares with transformers."""
+"""Hugging Face folders as MODEL: what is read, and what is refused."""
 
 import json
 import os

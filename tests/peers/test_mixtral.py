@@ -1,4 +1,4 @@
-"""The loss and every gradient on the CPU, against transformers' Mixtral, OLMoE and Qwen3-MoE on the same weights."""
+"""The loss and every gradient on the CPU, against transformers' Mixtral, OLMoE and Qwen3-MoE."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -11,7 +11,7 @@ hub = pytest.importorskip("huggingface_hub")
 
 TEXT = (
     "A mixture of experts sends each word to a few of its many small networks, and adds up what they say. "
-    "Most of the model rests at any moment, so it can be far larger than a dense one that costs as much to run. "
+    "Most of the model rests at any moment, so it can be far larger than a dense one of the same cost. "
     "The price is paid on the wires between the cards, which carry every word there and back again."
 )
 
