@@ -18,7 +18,8 @@ enum {
     EXPORT = MOE_FOR_EXPORT,
     PROFILE = MOE_FOR_PROFILE,
     DOCTOR = MOE_FOR_DOCTOR,
-    PREDICT = MOE_FOR_PREDICT,
+    REPORT = MOE_FOR_REPORT,
+    PREDICT = MOE_FOR_PREDICT | REPORT, /* a report takes all that predict does */
     TOKENIZE = MOE_FOR_TOKENIZE,
     ALL = TRAIN | EVAL | GENERATE | BENCH,
 };
@@ -158,6 +159,8 @@ const moe_option moe_option_table[] = {
      .help = "steps between checkpoints that are kept; 0 keeps only the latest"},
     {"no-checkpoint", SWITCH(no_checkpoint), USE(NULL, TRAIN, UNSAVED),
      .help = "write no checkpoint at all, when only the trace is wanted"},
+    {"no-last-checkpoint", SWITCH(no_last_checkpoint), USE(NULL, TRAIN, UNSAVED),
+     .help = "write checkpoints on the way, but none after the last step"},
     {"trace-every", INT64(trace_every, 1, 1e10), USE("auto", TRAIN, FREE),
      .help = "steps between rows of load and timings; auto keeps a trace under about 200 MB"},
     {"timeline", SWITCH(timeline), USE(NULL, TRAIN, UNSAVED),
@@ -175,12 +178,33 @@ const moe_option moe_option_table[] = {
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
      .help = "0 takes the likeliest token"},
 
+    {"vary", TEXT(vary, PATHS, "KEY=A,B..."), USE(NULL, MOE_FOR_SWEEP, UNSAVED),
+     .help =
+         "an option and its values; it repeats, to make a grid; top-k+lr=1+1e-3,2+2e-3 varies two together",
+     .group = "sweep"},
+    {"seeds", INT(seeds, 1, 1000), USE("1", MOE_FOR_SWEEP, UNSAVED),
+     .help = "runs for each point, with seeds from --seed up"},
+    {"match", CHOICE(match, "none|active|total"), USE("none", MOE_FOR_SWEEP, UNSAVED),
+     .help = "scale --expert-width to keep the active or total parameters of the options without --vary"},
+    {"jobs", INT(jobs, 1, MOE_MAX_RANKS), USE("1", MOE_FOR_SWEEP, UNSAVED),
+     .help = "runs side by side, on different GPUs or a share of the cores; it disturbs their timings"},
+    {"keep-checkpoints", SWITCH(keep_checkpoints), USE(NULL, MOE_FOR_SWEEP, UNSAVED),
+     .help = "leave each finished run's checkpoint in its folder"},
+
     {"tracing", CHOICE(tracing, "on|off|both"), USE("on", BENCH, UNSAVED),
      .help = "both alternates traced and untraced repeats, and reports the cost", .group = "timing"},
     {"loopback", SWITCH(loopback), USE(NULL, BENCH, UNSAVED),
      .help = "run the path of several ranks on one, with a copy in place of the wire"},
 
     /* A name that is above too means this row to the commands named here, and that row everywhere else. */
+    {"out", TEXT(page, PATH, "FILE"), USE(NULL, REPORT, UNSAVED), .help = "the HTML page",
+     .group = "the report"},
+    {"figures", TEXT(figures, PATH, "DIR"), USE(NULL, REPORT, UNSAVED),
+     .help = "write each plot there, as SVG and CSV"},
+    {"x-axis", CHOICE(x_axis, "tokens|flops|hours|steps"), USE("tokens", REPORT, UNSAVED),
+     .help = "what curves are drawn against"},
+    {"force", SWITCH(force), USE(NULL, REPORT, UNSAVED), .help = "overwrite files that no report wrote"},
+
     {"out", TEXT(out, PATH, "DIR"), USE(NULL, EXPORT, UNSAVED), .help = "the folder for the model",
      .group = "export"},
     {"force", SWITCH(force), USE(NULL, EXPORT, UNSAVED), .help = "replace a model that is in --out"},

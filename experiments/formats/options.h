@@ -10,19 +10,23 @@
 
 /* The commands, as bits, so that an option can name those that take it. */
 enum {
-    MOE_FOR_TRAIN = 1,
-    MOE_FOR_EVAL = 2,
-    MOE_FOR_GENERATE = 4,
-    MOE_FOR_BENCH = 8,
-    MOE_FOR_EXPORT = 4096,
-    MOE_FOR_TOKENIZE = 1 << 14,
-    MOE_FOR_PREDICT = 64,
-    MOE_FOR_PROFILE = 128,
-    MOE_FOR_DOCTOR = 256
+    MOE_FOR_TRAIN = 1 << 0,
+    MOE_FOR_EVAL = 1 << 1,
+    MOE_FOR_GENERATE = 1 << 2,
+    MOE_FOR_SWEEP = 1 << 3, /* its own options; it takes those of train too */
+    MOE_FOR_PROFILE = 1 << 4,
+    MOE_FOR_PREDICT = 1 << 5,
+    MOE_FOR_DOCTOR = 1 << 6,
+    MOE_FOR_REPORT = 1 << 7,
+    MOE_FOR_EXPORT = 1 << 8,
+    MOE_FOR_TOKENIZE = 1 << 9,
+    MOE_FOR_BENCH = 1 << 10,
 };
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
+enum { MOE_X_TOKENS, MOE_X_FLOPS, MOE_X_HOURS, MOE_X_STEPS };
 enum { MOE_RENORMALISE_AUTO, MOE_RENORMALISE_ON, MOE_RENORMALISE_OFF };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
 
@@ -40,7 +44,7 @@ typedef struct {
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
 
-enum { MOE_MAX_OPTIONS = 128 };
+enum { MOE_MAX_OPTIONS = 160 };
 
 /* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
  * moe_plan_training (commands/command.h) chooses those marked "planned". */
@@ -107,12 +111,21 @@ typedef struct {
     int dtype; /* a moe_float_type */
     int64_t shard_bytes;
 
+    moe_strings vary;
+    int seeds, jobs;
+    int match; /* MOE_MATCH_* */
+    bool keep_checkpoints;
+    bool no_last_checkpoint;
+
     int tracing; /* MOE_TRACING_* */
     bool loopback;
 
     int64_t min_bytes, max_bytes;
     char *replay;
     char *topology;
+
+    char *page, *figures; /* the first is the --out of report */
+    int x_axis;           /* MOE_X_* */
 
     moe_strings link;
     char *card;
@@ -126,7 +139,7 @@ typedef struct {
 void moe_options_init(moe_options *options);
 void moe_options_destroy(moe_options *options);
 
-/* Reads the words after a command's name, then the --config that they name. `command` is one MOE_FOR_* bit.
+/* Reads the words after a command's name, then the --config that they name. `command` has MOE_FOR_* bits.
  * The preset is left to presets/presets.h. */
 moe_status moe_options_parse(moe_options *options, unsigned command, int count, char *const *words);
 

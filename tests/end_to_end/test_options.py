@@ -9,7 +9,19 @@ import pytest
 from tests.end_to_end.command import Moerig
 from tests.end_to_end.training_runs import prose
 
-COMMANDS = ["train", "eval", "generate", "bench", "profile", "doctor", "predict", "tokenize", "export"]
+COMMANDS = [
+    "train",
+    "eval",
+    "generate",
+    "sweep",
+    "profile",
+    "predict",
+    "doctor",
+    "report",
+    "export",
+    "tokenize",
+    "bench",
+]
 
 
 def saved_by(moerig: Moerig, options: str) -> dict[str, str]:
