@@ -74,7 +74,11 @@ def test_another_tokenizer_than_the_folders_is_refused(moerig: Moerig, model: Pa
 def test_a_tokenizer_of_another_kind_stops_only_text(moerig: Moerig, model: Path) -> None:
     small_tokenizer.write(model / "tokenizer.json", model={"type": "Unigram"})
     assert moerig.json(f"{COUNT} 300,301 model")["ids"][:2] == [302, 303]
-    for command in (f"{COUNT} Hello model", "eval model --data book.txt", f"{TUNE} --init model --out run"):
+    for command in (
+        f"{COUNT} Hello model",
+        "eval model --ranks 1 --data book.txt",
+        f"{TUNE} --init model --out run",
+    ):
         assert "Unigram" in moerig.refusal(command)
     assert moerig.json(f"{COUNT} <0><1> model --tokenizer words.json")["text"].startswith("<2><3>")
     moerig.output("export model --out back")
