@@ -65,7 +65,7 @@ def test_a_token_goes_once_to_a_rank_and_gradients_once_a_step(
 
 
 def test_latency_is_paid_by_every_transfer(make: Make) -> None:
-    transfers = 4 * small.LAYERS + small.LAYERS + 2  # exchanges, buckets and statistics
+    transfers = 4 * small.LAYERS + 2 * (small.LAYERS + 1) + 2  # exchanges, buckets both ways, statistics
     seconds = make(APART).seconds("--link 100000GB/s --ranks 2 --expert-ranks 2")
     assert seconds == pytest.approx(transfers * 20e-6 + small.LAYERS * 10e-6, rel=0.01)
 
@@ -76,10 +76,10 @@ def test_the_busiest_rank_sets_the_pace(make: Make) -> None:
     assert (row["comm_share"], row["link_share"]) == pytest.approx((1 / 3, 0), abs=1e-3)
 
 
-def test_without_groups_every_rank_updates_every_expert(make: Make) -> None:
+def test_without_groups_the_ranks_still_share_the_updates(make: Make) -> None:
     predict = make(APART, optimiser=small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)  # a second each
     assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 1") == pytest.approx(
-        small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
+        (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 4
     )
 
 
@@ -87,18 +87,41 @@ def test_a_group_shares_the_updates_and_pays_for_packing(make: Make) -> None:
     predict = make(
         APART, optimiser=32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)
     )  # a byte a second
-    updating = 32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS / 2)
+    updating = 32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 2
     packing = small.LAYERS * small.TOKENS / 2 * 8 * small.WIDTH * 4
     assert predict.seconds("--link pcie5x16 --ranks 2 --expert-ranks 2") == pytest.approx(updating + packing)
 
 
 @pytest.mark.parametrize("transport", ["mpi", "nccl"])
-def test_sums_hide_behind_compute(make: Make, transport: str) -> None:
+def test_a_later_layers_gradients_hide_behind_compute_but_no_weights_do(make: Make, transport: str) -> None:
     question = "--link 0.1MB/s --ranks 2 --expert-ranks 1"
     everything = 4 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 1e5
-    later_layer = 4 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
+    later_layer = 2 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
     hidden = make(APART, transport, experts=200).seconds(question)
     assert hidden == pytest.approx(100 + everything - later_layer, abs=0.01)
+
+
+def with_option(predict: Predictor, old: str, new: str) -> Predictor:
+    with h5py.File(predict.run / "trace.h5") as trace:
+        config = trace.attrs["config"].decode()
+    assert old in config
+    small.set_attributes(predict.run, config=config.replace(old, new))
+    return predict
+
+
+def test_bf16_gradients_send_6_bytes_a_parameter_in_place_of_8(make: Make) -> None:
+    predict = with_option(make(APART), "gradient-wire = native", "gradient-wire = bf16")
+    row = predict.row("--link 0.1MB/s --ranks 2 --expert-ranks 1")
+    assert row["allreduce_bytes"] == 6 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)
+    assert row["step_seconds"] == pytest.approx(row["allreduce_bytes"] / 2 / 1e5, rel=1e-3)
+
+
+def test_a_run_that_recomputes_gets_its_own_time_back_and_dispatches_twice(make: Make) -> None:
+    predict = with_option(make(APART, attention=4, experts=11), "recompute = false", "recompute = true")
+    assert predict.seconds("--link pcie5x16 --ranks 1") == pytest.approx(15)
+    again, once = (run.row("--link pcie5x16 --ranks 2 --expert-ranks 2") for run in (predict, make(APART)))
+    dispatched = small.LAYERS * small.TOKENS * (4 * small.WIDTH + 8 * 2)
+    assert again["exchange_bytes"] - once["exchange_bytes"] == dispatched
 
 
 def test_bridges_and_shared_uplinks(make: Make, tmp_path: Path) -> None:
@@ -149,7 +172,7 @@ def test_what_does_not_fit_the_card_is_said(make: Make) -> None:
     # 8 experts of 3 x 64 x 65,536 in 2 layers are small; their rows, of 256 KiB each, are not.
     small.set_attributes(predict.run, **H100, config=config.replace("width = 32", "width = 65536"))
     row = predict.row("--link pcie4x16 --ranks 1 --card rtx3090 --batch 1024")
-    assert row["fits"] and row["micro_batch"] < 1024 and 22 * 2**30 < row["memory_bytes"] <= 23 * 2**30
+    assert row["fits"] and row["micro_batch"] < 1024 and 23 * 2**30 < row["memory_bytes"] <= 23.25 * 2**30
 
     # At a width of 512, the experts' 1.6 billion parameters take 27 GiB.
     config = config.replace("width = 32", "width = 65536").replace("\nwidth = 64", "\nwidth = 512")
