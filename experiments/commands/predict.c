@@ -3,6 +3,7 @@
 
 #include "experiments/formats/topology_file.h"
 #include "experiments/report/prediction_words.h"
+#include "router/plan.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -39,6 +40,15 @@ static moe_status prepare(moe_options *options)
     return MOE_OK;
 }
 
+static void add_once(number_list *list, int value)
+{
+    int index = 0;
+    while (index < list->count && list->values[index] != value)
+        index++;
+    list->values[index] = value;
+    list->count += index == list->count;
+}
+
 /* Reads "3,4,8", and drops repeats. NULL and "auto" are an empty list. */
 static moe_status read_list(const char *name, const char *text, int most, number_list *list)
 {
@@ -55,15 +65,33 @@ static moe_status read_list(const char *name, const char *text, int most, number
             value != (int)value || list->count == MOST_LISTED)
             return MOE_REFUSE("%s is '%s', but it takes up to %d whole numbers from 1 to %d, as in 2,4,8",
                               name, text, MOST_LISTED, most);
-        int index = 0;
-        while (index < list->count && list->values[index] != (int)value)
-            index++;
-        list->values[index] = (int)value;
-        list->count += index == list->count;
+        add_once(list, (int)value);
         next += length;
         if (!*next)
             return MOE_OK;
     }
+}
+
+static moe_status read_wires(const char *text, number_list *list)
+{
+    *list = (number_list){0};
+    for (const char *next = text; next && !moe_same_name(text, "auto"); next++) {
+        char word[32];
+        next += strspn(next, " ");
+        const size_t length = strcspn(next, ",");
+        snprintf(word, sizeof word, "%.*s", (int)length, next);
+        moe_wire_format wire = 0;
+        while (wire < MOE_WIRE_FORMATS && !moe_same_name(word, moe_wire_name(wire)))
+            wire++;
+        if (wire == MOE_WIRE_FORMATS)
+            return MOE_REFUSE("wire is '%s', but it takes some of native, bf16 and fp8, as in native,fp8",
+                              text);
+        add_once(list, (int)wire);
+        next += length;
+        if (!*next)
+            break;
+    }
+    return MOE_OK;
 }
 
 static moe_status read_links(const moe_strings *texts, moe_links *links)
@@ -95,8 +123,23 @@ static bool allows(const number_list *list, int value)
     return list->count == 0;
 }
 
+typedef struct {
+    number_list groups, wires, overlaps;
+} variations;
+
+/* No token travels in a group of one, so it gets a single row, with the defaults. */
+static void add_wires(moe_inquiry *asked, const variations *varied, moe_setting setting)
+{
+    const bool sends = setting.expert_ranks > 1;
+    for (int index = 0; index < (sends ? varied->wires.count * varied->overlaps.count : 1); index++) {
+        setting.wire = sends ? varied->wires.values[index / varied->overlaps.count] : MOE_WIRE_NATIVE;
+        setting.overlap = sends ? varied->overlaps.values[index % varied->overlaps.count] : 1;
+        asked->settings[asked->question.setting_count++] = setting;
+    }
+}
+
 /* Adds each group size that divides the ranks and leaves no rank without an expert. */
-static moe_status add_settings(const moe_options *options, moe_inquiry *asked, const number_list *groups,
+static moe_status add_settings(const moe_options *options, moe_inquiry *asked, const variations *varied,
                                int batch, int ranks)
 {
     moe_question *question = &asked->question;
@@ -109,8 +152,11 @@ static moe_status add_settings(const moe_options *options, moe_inquiry *asked, c
     const int micro_batch = moe_choose_micro_batch(requested, batch, ranks, config->context);
     const int before = question->setting_count;
     for (int places = 1; places <= ranks && places <= config->experts; places++)
-        if (ranks % places == 0 && allows(groups, places))
-            asked->settings[question->setting_count++] = (moe_setting){ranks, places, batch, micro_batch};
+        if (ranks % places == 0 && allows(&varied->groups, places))
+            add_wires(
+                asked, varied,
+                (moe_setting){
+                    .ranks = ranks, .expert_ranks = places, .batch = batch, .micro_batch = micro_batch});
     if (question->setting_count > before)
         return MOE_OK;
     return MOE_REFUSE(
@@ -121,21 +167,29 @@ static moe_status add_settings(const moe_options *options, moe_inquiry *asked, c
 
 static moe_status list_settings(const moe_options *options, moe_inquiry *asked)
 {
-    number_list ranks, batches, groups;
+    number_list ranks, batches;
+    variations varied;
     MOE_TRY(read_list("ranks", options->ranks_list, MOE_MAX_RANKS, &ranks));
     MOE_TRY(read_list("batch", options->batch_list, INT32_MAX / asked->work.config.context, &batches));
-    MOE_TRY(read_list("expert-ranks", options->expert_ranks_list, MOE_MAX_RANKS, &groups));
+    MOE_TRY(read_list("expert-ranks", options->expert_ranks_list, MOE_MAX_RANKS, &varied.groups));
+    MOE_TRY(read_wires(options->wire_list, &varied.wires));
+    MOE_TRY(read_list("overlap", options->overlap_list, MOE_MAX_CHUNKS, &varied.overlaps));
+    if (varied.wires.count == 0)
+        add_once(&varied.wires, asked->trace.options.wire);
+    if (varied.overlaps.count == 0)
+        add_once(&varied.overlaps, asked->trace.options.overlap);
     if (ranks.count == 0)
         ranks = default_ranks(asked);
     if (batches.count == 0)
         batches = (number_list){{asked->trace.options.batch}, 1};
-    asked->question.settings = asked->settings =
-        calloc((size_t)batches.count * ranks.count * MOE_MAX_RANKS, sizeof *asked->settings);
+    asked->question.settings = asked->settings = calloc((size_t)batches.count * ranks.count * MOE_MAX_RANKS *
+                                                            varied.wires.count * varied.overlaps.count,
+                                                        sizeof *asked->settings);
     if (!asked->settings)
         return MOE_FAIL("out of memory for the prediction");
     for (int batch = 0; batch < batches.count; batch++)
         for (int index = 0; index < ranks.count; index++)
-            MOE_TRY(add_settings(options, asked, &groups, batches.values[batch], ranks.values[index]));
+            MOE_TRY(add_settings(options, asked, &varied, batches.values[batch], ranks.values[index]));
     return MOE_OK;
 }
 
@@ -158,16 +212,17 @@ static json_t *row_json(const moe_answer *answer, const moe_prediction *row)
 {
     const moe_prediction *fastest = moe_fastest(answer, row->setting.batch, NULL, 0);
     const moe_range ratio = fastest ? moe_time_ratio(row, fastest) : (moe_range){NAN, NAN, NAN};
-    return json_pack(
-        "{so si si ss si sf sf sf sf sf sf si si sf sf sf sb sb so so so}", "link",
-        moe_json_text(row->link->name, strlen(row->link->name)), "ranks", row->setting.ranks, "expert_ranks",
-        row->setting.expert_ranks, "wire", "native", "overlap", 1, "step_seconds", row->step_seconds.likely,
-        "low", row->step_seconds.low, "high", row->step_seconds.high, "comm_share", row->comm_share,
-        "link_share", row->link_share, "hours_per_billion_tokens", row->hours_per_billion_tokens, "batch",
-        row->setting.batch, "micro_batch", row->setting.micro_batch, "exchange_bytes",
-        round(row->exchange_bytes), "allreduce_bytes", round(row->sum_bytes), "memory_bytes",
-        row->memory_bytes, "fits", row->fits, "best", row->is_best, "slowdown", moe_json_number(ratio.likely),
-        "slowdown_low", moe_json_number(ratio.low), "slowdown_high", moe_json_number(ratio.high));
+    return json_pack("{so si si ss si sf sf sf sf sf sf si si sf sf sf sb sb so so so}", "link",
+                     moe_json_text(row->link->name, strlen(row->link->name)), "ranks", row->setting.ranks,
+                     "expert_ranks", row->setting.expert_ranks, "wire", moe_wire_name(row->setting.wire),
+                     "overlap", row->setting.overlap, "step_seconds", row->step_seconds.likely, "low",
+                     row->step_seconds.low, "high", row->step_seconds.high, "comm_share", row->comm_share,
+                     "link_share", row->link_share, "hours_per_billion_tokens", row->hours_per_billion_tokens,
+                     "batch", row->setting.batch, "micro_batch", row->setting.micro_batch, "exchange_bytes",
+                     round(row->exchange_bytes), "allreduce_bytes", round(row->sum_bytes), "memory_bytes",
+                     row->memory_bytes, "fits", row->fits, "best", row->is_best, "slowdown",
+                     moe_json_number(ratio.likely), "slowdown_low", moe_json_number(ratio.low),
+                     "slowdown_high", moe_json_number(ratio.high));
 }
 
 static json_t *links_json(moe_links links)

@@ -18,7 +18,8 @@ typedef struct {
 static bool asks_for_prediction(const moe_options *options)
 {
     return options->link.count > 0 || options->card || options->topology || options->ranks_list ||
-           options->expert_ranks_list || options->batch_list || options->predicted_micro_batch > 0;
+           options->expert_ranks_list || options->batch_list || options->predicted_micro_batch > 0 ||
+           options->wire_list || options->overlap_list;
 }
 
 /* A run on GPUs gets a prediction unasked, if its trace allows one. */

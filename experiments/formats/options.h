@@ -133,6 +133,7 @@ typedef struct {
     char *card;
     int predicted_micro_batch;                         /* 0 if not given */
     char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
+    char *wire_list, *overlap_list;
 
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;

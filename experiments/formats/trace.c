@@ -41,6 +41,7 @@ static moe_status write_attributes(moe_hdf5_file *file, const moe_trace_options 
         {"device", options->device},
         {"transport", options->transport},
         {"path", options->path.text},
+        {"wire", moe_wire_name(options->wire)},
     };
     for (size_t index = 0; index < sizeof texts / sizeof *texts; index++)
         if (texts[index][1][0])
@@ -49,8 +50,21 @@ static moe_status write_attributes(moe_hdf5_file *file, const moe_trace_options 
     MOE_TRY(moe_hdf5_set_list(file, "/", "device_names", MOE_HDF5_NAME, options->device_names, shape->ranks));
     MOE_TRY(moe_hdf5_set_number(file, "/", "ranks", MOE_HDF5_INT32, &shape->ranks));
     MOE_TRY(moe_hdf5_set_number(file, "/", "expert_ranks", MOE_HDF5_INT32, &shape->expert_ranks));
+    MOE_TRY(moe_hdf5_set_number(file, "/", "overlap", MOE_HDF5_INT32, &options->overlap));
     MOE_TRY(moe_hdf5_set_number(file, "/", "trace_every", MOE_HDF5_INT64, &options->trace_every));
     return moe_hdf5_set_number(file, "/", "shared_gpu", MOE_HDF5_INT32, &shared_gpu);
+}
+
+/* A resumed run may change its wire or overlap, and the bytes and times of earlier rows are then another's.
+ */
+static moe_status write_wire_first_step(moe_hdf5_file *file, const moe_trace_options *options,
+                                        const moe_trace_history *history)
+{
+    int64_t step = options->resumed_step + 1;
+    if (history->file && history->wire == options->wire && history->overlap == options->overlap &&
+        history->wire_first_step < step)
+        step = history->wire_first_step;
+    return moe_hdf5_set_number(file, "/", "wire_first_step", MOE_HDF5_INT64, &step);
 }
 
 static moe_status allocate_pending(moe_trace *trace)
@@ -76,6 +90,7 @@ static moe_status create_file(moe_trace *trace, const char *path, const moe_trac
     MOE_TRY(allocate_pending(trace));
     MOE_TRY(moe_hdf5_create(path, &moe_trace_format, &trace->file));
     MOE_TRY(write_attributes(trace->file, options, options->shares_gpu || history->shared_gpu));
+    MOE_TRY(write_wire_first_step(trace->file, options, history));
     MOE_TRY(moe_trace_lay_out(trace->file, trace->shape, options->links, trace->series));
     MOE_TRY(moe_trace_history_copy(history, trace->series));
     return moe_hdf5_publish(trace->file);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "experiments/formats/trace_costs.h"
+#include "kernels/wire_args.h"
 #include "runtime/hdf5_file.h"
 #include "runtime/nvml.h"
 #include "runtime/rank_links.h"
@@ -21,6 +22,8 @@ typedef struct {
     moe_routes_name path;
     const char *device_names; /* [ranks, MOE_HDF5_NAME_BYTES] */
     bool shares_gpu;
+    moe_wire_format wire;
+    int overlap;
     const moe_rank_links *links; /* or NULL */
     int64_t trace_every;
     int64_t

@@ -94,6 +94,21 @@ static moe_status find_step(moe_trace_history *trace, moe_series steps, int64_t 
     return MOE_OK;
 }
 
+static moe_status skip_other_wires(moe_trace_history *trace, const char *path, int64_t *first)
+{
+    int64_t row = 0, step = 0;
+    MOE_TRY(find_step(trace, MOE_SERIES_COMM_STEP, trace->rows[MOE_EACH_TRACED_STEP], trace->wire_first_step,
+                      &row));
+    MOE_TRY(read_row(trace, MOE_SERIES_COMM_STEP, row, &step));
+    if (step < trace->wire_first_step)
+        return MOE_REFUSE(
+            "%s has no step with timings since its --wire or --overlap changed; train for longer, "
+            "or lower --trace-every",
+            path);
+    *first = MAX(*first, row);
+    return MOE_OK;
+}
+
 static moe_status read_sample(moe_trace_history *trace, int64_t step, int32_t *sample)
 {
     int64_t row = 0, after = 0, before = 0;
@@ -120,13 +135,18 @@ static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, in
             times->parts[part][index] += parts[part * trace->ranks + rank];
         times->busy[index] += times->parts[part][index] / shape.ranks;
     }
+    double exposed[MOE_MAX_RANKS], waited[MOE_MAX_RANKS] = {0};
+    MOE_TRY(read_row(trace, MOE_SERIES_EXPOSED_SECONDS, row, exposed));
     double *waits = calloc(wait_count, sizeof *waits);
     if (!waits)
         return MOE_FAIL("out of memory for the trace");
     const moe_status status = read_row(trace, MOE_SERIES_WAIT_SECONDS, row, waits);
     for (size_t i = 0; i < wait_count; i++)
-        times->busy[index] += waits[i] / shape.ranks;
+        waited[i % trace->ranks] += waits[i];
     free(waits);
+    for (int rank = 0; rank < shape.ranks; rank++) /* under overlap, compute goes on during some waits */
+        times->busy[index] +=
+            (trace->overlap > 1 ? fmin(waited[rank], exposed[rank]) : waited[rank]) / shape.ranks;
     return status;
 }
 
@@ -168,6 +188,7 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
         shape.expert_ranks > shape.experts || shape.ranks % shape.expert_ranks != 0)
         return MOE_REFUSE("%s is damaged: it has groups of %d among %d ranks", path, shape.expert_ranks,
                           shape.ranks);
+    MOE_TRY(skip_other_wires(trace, path, &first));
     first += MIN(MAX(2, (end - first) / 10), (end - first) / 2);
     digest->steps = (int)MIN(MOE_DIGEST_STEPS, end - first);
 

@@ -59,12 +59,29 @@ static moe_status count_rows(moe_hdf5_dataset *steps, int64_t last_step, int64_t
     return MOE_OK;
 }
 
+/* A trace without these attributes was taken with the defaults. */
+static moe_status read_wire(moe_trace_history *history)
+{
+    char *name = NULL;
+    history->overlap = 1;
+    history->wire_first_step = 1;
+    if (moe_hdf5_get_text(history->file, "/", "wire", &name) != MOE_OK)
+        return MOE_OK;
+    for (moe_wire_format wire = 0; wire < MOE_WIRE_FORMATS; wire++)
+        history->wire = strcmp(name, moe_wire_name(wire)) == 0 ? wire : history->wire;
+    free(name);
+    MOE_TRY(moe_hdf5_get_number(history->file, "/", "overlap", MOE_HDF5_INT32, &history->overlap));
+    return moe_hdf5_get_number(history->file, "/", "wire_first_step", MOE_HDF5_INT64,
+                               &history->wire_first_step);
+}
+
 moe_status moe_trace_history_open(moe_trace_history *history, const char *path, moe_trace_shape shape,
                                   int64_t last_step)
 {
     *history = (moe_trace_history){0};
     MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &history->file));
     MOE_TRY(moe_hdf5_get_number(history->file, "/", "shared_gpu", MOE_HDF5_INT32, &history->shared_gpu));
+    MOE_TRY(read_wire(history));
     MOE_TRY(open_series(history, path, shape));
 
     for (moe_cadence cadence = 0; cadence < MOE_CADENCES; cadence++)

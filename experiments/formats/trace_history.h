@@ -11,6 +11,9 @@ typedef struct {
     int64_t rows[MOE_CADENCES]; /* to keep */
     int ranks;                  /* the size of its rank dimensions */
     int32_t shared_gpu;
+    moe_wire_format wire;
+    int32_t overlap;
+    int64_t wire_first_step;          /* from which those two have held */
     bool lacks_routers, lacks_health; /* groups that a trace need not have */
 } moe_trace_history;
 

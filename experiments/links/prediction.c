@@ -17,7 +17,9 @@ static moe_status plan_memory(const moe_workload *work, moe_setting setting, dou
     const moe_model_options options = {.config = work->config,
                                        .use = MOE_USE_TRAINING,
                                        .sequences = setting.micro_batch,
-                                       .spare_bytes = MOE_SPARE_BYTES};
+                                       .spare_bytes = MOE_SPARE_BYTES,
+                                       .wire = setting.wire,
+                                       .overlap = setting.overlap};
     moe_model_memory memory = {0};
     MOE_TRY(moe_model_plan(&options, work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
                            setting.expert_ranks, &memory));
@@ -51,7 +53,10 @@ static moe_costs times(moe_costs costs, double factor)
 static double compute_doubt(const moe_workload *work, moe_setting setting)
 {
     const double pass = (double)setting.micro_batch / work->trace_micro_batch;
-    const double rows = pass * setting.expert_ranks / work->trace->shape.expert_ranks;
+    const double chunks = setting.expert_ranks > 1 ? setting.overlap : 1;
+    const double traced_chunks = work->trace->shape.expert_ranks > 1 ? work->trace->options.overlap : 1;
+    const double rows =
+        pass * setting.expert_ranks / work->trace->shape.expert_ranks * traced_chunks / chunks;
     return 1 + least_doubt + doubt_a_doubling * fmax(fabs(log2(pass)), fabs(log2(rows)));
 }
 
@@ -68,7 +73,8 @@ static moe_status measure_jitter(const moe_workload *work, moe_layer_routing *ro
     const moe_trace_digest *trace = work->trace;
     const moe_step_input own = {.work = work,
                                 .setting = {trace->shape.ranks, trace->shape.expert_ranks,
-                                            trace->options.batch, work->trace_micro_batch},
+                                            trace->options.batch, work->trace_micro_batch,
+                                            trace->options.wire, trace->options.overlap},
                                 .routing = routing,
                                 .costs = work->measured};
     moe_step_estimate estimate;

@@ -29,19 +29,24 @@ static bool sends_tokens(const moe_replay *replay)
     return false;
 }
 
-/* Spread evenly over the run. A resumed run may have had other numbers of ranks; the latest counts. */
+/* Spread evenly over the run. A resumed run may have had other ranks or another wire; the latest counts. */
 static moe_status read_steps(trace_reader *trace, int64_t rows, moe_replay *replay)
 {
     const int wanted = (int)MIN(rows, MOST_STEPS);
+    int64_t wire_first_step = 1;
+    if (moe_hdf5_get_number(trace->file, "/", "wire_first_step", MOE_HDF5_INT64, &wire_first_step) != MOE_OK)
+        wire_first_step = 1; /* a trace need not have it */
     replay->bytes = calloc(wanted * step_entries(replay), sizeof *replay->bytes);
     if (!replay->bytes)
         return MOE_FAIL("out of host memory");
     for (int index = 0; index < wanted; index++) {
         const int64_t row = rows - 1 - index * rows / wanted;
         int32_t ranks = 0;
+        int64_t step = 0;
+        MOE_TRY(moe_hdf5_read(&trace->steps, moe_hdf5_rows(&trace->steps, row, 1), &step));
         MOE_TRY(moe_hdf5_read(&trace->ranks, moe_hdf5_rows(&trace->ranks, row, 1), &ranks));
         replay->ranks = index == 0 ? ranks : replay->ranks;
-        if (ranks == replay->ranks)
+        if (ranks == replay->ranks && (index == 0 || step >= wire_first_step))
             MOE_TRY(moe_hdf5_read(&trace->bytes, moe_hdf5_rows(&trace->bytes, row, 1),
                                   replay->bytes + replay->steps++ * step_entries(replay)));
     }

@@ -1,10 +1,11 @@
 #include "experiments/links/step_model.h"
 
+#include "experiments/links/player.h"
 #include "experiments/model/model.h"
-#include "experts/stack.h"
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 /* Backward does twice forward's products, and the up projection is two thirds of an expert's. */
@@ -13,148 +14,35 @@ static const double forward_share = 1.0 / 3, backward_share = 2.0 / 3, up_share 
 /* Between processes of one host. */
 static const double count_swap_seconds[MOE_OUTLOOKS] = {2e-6, 10e-6, 50e-6};
 
-typedef struct {
-    int rounds;
-    double unsaved_share; /* of its rows, which backward sends for and computes again */
-} layer_plan;
-
-/* Two clocks for each rank: when its compute stream, and its exchange stream, will have done all so far. */
-typedef struct {
-    const moe_step_input *input;
-    int ranks, places;
-    moe_stack *stack; /* with no memory: it says what fits a round, and the pool */
-    layer_plan *plans;
-
-    const moe_layer_routing *routing; /* [layers], of this step */
-    double tokens[MOE_MAX_RANKS];     /* of this pass */
-    double computed[MOE_MAX_RANKS], exchanged[MOE_MAX_RANKS];
-    double
-        credit[MOE_MAX_RANKS]; /* the part of the link's head start that was left after the last transfer */
-    moe_step_estimate totals;
-} player;
-
-static void compute(player *play, int rank, double seconds)
-{
-    play->computed[rank] += seconds;
-    play->totals.compute_seconds += seconds / play->ranks;
-}
-
-static void compute_tokens(player *play, double seconds_each)
-{
-    for (int rank = 0; rank < play->ranks; rank++)
-        compute(play, rank, play->tokens[rank] * seconds_each);
-}
-
-/* What a token costs in a layer at its own rank. */
-static double home_seconds(const player *play)
+/* What a token costs in a layer at its own rank. Under overlap, the shared experts are played with the
+ * others. */
+static double home_seconds(const moe_player *play)
 {
     const moe_costs *costs = &play->input->costs;
-    return costs->attention + costs->router + play->input->work->config.shared_experts * costs->row;
+    const int shared = moe_stack_overlaps(play->stack) ? 0 : play->input->work->config.shared_experts;
+    return costs->attention + costs->router + shared * costs->row;
 }
 
-static double group_tokens(const player *play, int rank)
+static void compute_experts(moe_player *play, int layer, double row_share, double sending_share)
 {
-    double tokens = 0;
-    for (int place = 0; place < play->places; place++)
-        tokens += play->tokens[rank - rank % play->places + place];
-    return tokens;
+    moe_play_experts(play, layer, (moe_work_shares){row_share, row_share, sending_share, 0});
 }
 
-/* A share of each rank's rows, and of the packing and adding up of its guests. */
-static void compute_experts(player *play, int layer, double row_share, double journey_share)
+static void exchange(moe_player *play, int layer, moe_transfer_kind phase, double share, int rounds)
 {
-    const moe_layer_routing *routing = &play->routing[layer];
-    const moe_costs *costs = &play->input->costs;
-    for (int rank = 0; rank < play->ranks; rank++) {
-        const int place = rank % play->places;
-        const double tokens = group_tokens(play, rank);
-        const double guests = (tokens - play->tokens[rank]) * routing->visits[place];
-        const double sending = play->places > 1 ? guests * costs->journey + costs->layer : 0;
-        compute(play, rank, row_share * tokens * routing->rows[place] * costs->row + journey_share * sending);
-    }
-}
-
-static void finish_transfers(player *play)
-{
-    for (int rank = 0; rank < play->ranks; rank++)
-        play->computed[rank] = fmax(play->computed[rank], play->exchanged[rank]);
-}
-
-/* A team is `members` ranks that lie `stride` apart. Its transfer begins once the last of them is ready. */
-static void start_transfer(player *play, int members, int stride, double seconds)
-{
-    if (members == 1)
-        return;
-    const moe_wiring *wiring = play->input->wiring;
-    const double head_start = wiring ? wiring->link->head_start_seconds : 0;
-    const double least_seconds = wiring ? moe_latency_seconds(wiring->link, play->input->outlook) : 0;
-    for (int team = 0; team < play->ranks / members; team++) {
-        const int first = stride == 1 ? team * members : team, end = first + members * stride;
-        double begins = 0;
-        for (int rank = first; rank < end; rank += stride)
-            begins = fmax(begins, fmax(play->computed[rank], play->exchanged[rank]));
-        for (int rank = first; rank < end; rank += stride) {
-            const double credit = fmin(head_start, play->credit[rank] + begins - play->exchanged[rank]);
-            const double gained = fmax(0, fmin(credit, seconds - least_seconds));
-            play->credit[rank] = credit - gained;
-            play->exchanged[rank] = begins + seconds - gained;
-        }
-    }
-    if (play->input->blocks)
-        finish_transfers(play);
-}
-
-/* Sends `share` of a layer's journeys in `rounds` all-to-alls, to the experts or home. */
-static void start_exchange(player *play, int layer, moe_transfer_kind phase, double share, int rounds)
-{
-    const moe_step_input *input = play->input;
-    const moe_model_config *config = &input->work->config;
-    const int places = play->places;
-    if (places == 1)
-        return;
-    const double choice_bytes = phase == MOE_PHASE_DISPATCH            ? sizeof(moe_choice)
-                                : phase == MOE_PHASE_DISPATCH_BACKWARD ? sizeof(float)
-                                                                       : 0;
-    const double journey_bytes =
-        config->width * input->work->real_bytes + play->stack->choices_each * choice_bytes;
-    const bool is_outward = phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
-    moe_traffic_matrix bytes;
-    for (int home = 0; home < play->ranks; home++)
-        for (int host = 0; host < play->ranks; host++) {
-            const bool travels = host != home && host / places == home / places;
-            const double journeys =
-                travels ? play->tokens[home] * play->routing[layer].visits[host % places] : 0;
-            *(is_outward ? &bytes[home][host] : &bytes[host][home]) =
-                share * journeys * journey_bytes / rounds;
-            play->totals.exchange_bytes += share * journeys * journey_bytes;
-        }
-    start_transfer(play, places, 1,
-                   input->wiring ? rounds * moe_exchange_seconds(input->wiring, input->outlook, bytes) : 0);
-}
-
-static void exchange(player *play, int layer, moe_transfer_kind phase, double share, int rounds)
-{
-    start_exchange(play, layer, phase, share, rounds);
+    moe_play_start_exchange(play, layer, phase, share, rounds);
     if (play->places > 1)
-        finish_transfers(play);
+        moe_play_finish(play);
 }
 
-static void start_sum(player *play, int stride, double values)
+static void sum_statistics(moe_player *play, double values)
 {
-    const moe_step_input *input = play->input;
-    const double bytes = values * sizeof(float);
-    start_transfer(play, play->ranks / stride, stride,
-                   input->wiring ? moe_sum_seconds(input->wiring, input->outlook, stride, bytes) : 0);
-}
-
-static void sum_statistics(player *play, double values)
-{
-    start_sum(play, 1, values);
-    finish_transfers(play);
+    moe_play_start_sum(play, 1, values);
+    moe_play_finish(play);
 }
 
 /* The bucket of one layer: the head goes with the last, and the embedding and the gains with the first. */
-static void start_gradient_sums(player *play, int layer)
+static void start_gradient_sums(moe_player *play, int layer)
 {
     const moe_workload *work = play->input->work;
     const moe_model_config *config = &work->config;
@@ -162,78 +50,143 @@ static void start_gradient_sums(player *play, int layer)
     double dense = work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
     if (layer == 0)
         dense += work->dense_parameters - work->head_parameters - config->layers * work->block_parameters;
-    start_sum(play, 1, dense);
-    start_sum(play, play->places,
-              work->expert_parameters * moe_placement_count(play->stack->plan_shape.placement, 0));
+    moe_play_start_sum(play, 1, dense);
+    moe_play_start_sum(play, play->places,
+                       work->expert_parameters * moe_placement_count(play->stack->plan_shape.placement, 0));
     play->totals.sum_bytes +=
         2.0 * sizeof(float) *
         (dense * (play->ranks - 1) + work->expert_parameters * config->experts * (groups - 1));
 }
 
 /* Swaps counts, and cuts the layer into rounds as router/plan.c would if all its pieces were alike. */
-static layer_plan plan_layer(player *play, int layer)
+static moe_layer_plan plan_layer(moe_player *play, int layer)
 {
     const moe_step_input *input = play->input;
     const moe_layer_routing *routing = &play->routing[layer];
     const int places = play->places;
     if (places == 1)
-        return (layer_plan){.rounds = 1};
+        return (moe_layer_plan){.rounds = 1};
     double swap_seconds = input->wiring ? count_swap_seconds[input->outlook] : 0;
     if (input->wiring && input->wiring->link->is_network)
         swap_seconds = moe_latency_seconds(input->wiring->link, input->outlook);
-    start_transfer(play, places, 1, swap_seconds);
-    finish_transfers(play);
-    play->totals.exchange_bytes += (double)sizeof(moe_traffic) * places * places * (places - 1) * play->ranks;
+    moe_play_start_transfer(play, places, 1, swap_seconds);
+    moe_play_finish(play);
+    const int pieces = moe_plan_pieces(play->stack->plan_shape);
+    play->totals.exchange_bytes += (double)sizeof(moe_traffic) * pieces * places * (places - 1) * play->ranks;
 
     const moe_load limit = play->stack->round_limit;
-    const double tokens = group_tokens(play, 0);
+    const double tokens = moe_play_group_tokens(play, 0);
     double fullest = 1;
     for (int place = 0; place < places; place++)
         fullest = fmax(fullest,
                        fmax(floor(tokens * routing->rows[place]) / limit.rows,
                             floor((tokens - play->tokens[place]) * routing->visits[place]) / limit.guests));
-    const int round_pieces = MAX(1, (int)(places / fullest));
-    layer_plan plan = {0};
-    for (int piece = 0; piece < places; piece += round_pieces, plan.rounds++) {
-        const double share = (double)MIN(round_pieces, places - piece) / places;
+    const int round_pieces = MAX(1, (int)(pieces / fullest));
+    moe_layer_plan plan = {0};
+    for (int piece = 0; piece < pieces; piece += round_pieces, plan.rounds++) {
+        const double share = (double)MIN(round_pieces, pieces - piece) / pieces;
         moe_round round = {0};
         for (int place = 0; place < places; place++)
             round.loads[place] =
                 (moe_load){.tokens = (int)(share * play->stack->shape.tokens),
                            .guests = (int)(share * (tokens - play->tokens[place]) * routing->visits[place]),
                            .rows = (int)(share * tokens * routing->rows[place])};
+        plan.chunks =
+            MAX(plan.chunks, MIN(play->stack->plan_shape.chunks, MIN(round_pieces, pieces - piece)));
         plan.unsaved_share += moe_stack_take_rows(play->stack, &round).is_saved ? 0 : share;
     }
     return plan;
 }
 
-static void play_forward(player *play, int layer)
+/* A round's work under overlap: before its first chunk arrives, on its chunks, while the last goes home, and
+ * after that. Forward, the gaps hold the own rows' two products, and most of the shared experts. Backward,
+ * they hold the own rows' gradients, and then all of the experts' gradients, which are half of its products.
+ */
+typedef struct {
+    moe_transfer_kind outward, homeward;
+    moe_work_shares before, during, behind, after;
+} pipeline;
+
+static const pipeline forward_pipeline = {MOE_PHASE_DISPATCH,
+                                          MOE_PHASE_COMBINE,
+                                          .before = {.own_rows = 2.0 / 9},
+                                          .during = {.guest_rows = 1.0 / 3, .sending = 0.25},
+                                          .behind = {.own_rows = 1.0 / 9, .shared = 2.0 / 9},
+                                          .after = {.sending = 0.25, .shared = 1.0 / 9}};
+static const pipeline backward_pipeline = {
+    MOE_PHASE_COMBINE_BACKWARD,
+    MOE_PHASE_DISPATCH_BACKWARD,
+    .before = {.own_rows = 1.0 / 3},
+    .during = {.guest_rows = 1.0 / 3, .sending = 0.25},
+    .behind = {.own_rows = 1.0 / 3, .guest_rows = 1.0 / 3, .shared = 4.0 / 9},
+    .after = {.sending = 0.25, .shared = 2.0 / 9}};
+
+static moe_work_shares part_of(moe_work_shares shares, double part)
 {
-    compute_tokens(play, forward_share * home_seconds(play));
+    return (moe_work_shares){shares.own_rows * part, shares.guest_rows * part, shares.sending * part,
+                             shares.shared * part};
+}
+
+static void play_chunks(moe_player *play, int layer, const pipeline *work, bool sums_later_layer)
+{
+    const moe_layer_plan plan = play->plans[layer];
+    const double round_share = 1.0 / plan.rounds, chunk_share = round_share / plan.chunks;
+    for (int round = 0; round < plan.rounds; round++) {
+        double arrived[MOE_MAX_CHUNKS][MOE_MAX_RANKS];
+        for (int chunk = 0; chunk < plan.chunks; chunk++) {
+            moe_play_start_exchange(play, layer, work->outward, chunk_share, 1);
+            memcpy(arrived[chunk], play->exchanged, sizeof play->exchanged);
+        }
+        if (sums_later_layer && round == 0)
+            start_gradient_sums(play, layer + 1);
+        moe_play_experts(play, layer, part_of(work->before, round_share));
+        for (int chunk = 0; chunk < plan.chunks; chunk++) {
+            for (int rank = 0; rank < play->ranks; rank++)
+                play->computed[rank] = fmax(play->computed[rank], arrived[chunk][rank]);
+            moe_play_experts(play, layer, part_of(work->during, chunk_share));
+            moe_play_start_exchange(play, layer, work->homeward, chunk_share, 1);
+        }
+        moe_play_experts(play, layer, part_of(work->behind, round_share));
+        moe_play_finish(play);
+        moe_play_experts(play, layer, part_of(work->after, round_share));
+    }
+}
+
+static void play_forward(moe_player *play, int layer)
+{
+    moe_play_tokens(play, forward_share * home_seconds(play));
     const int rounds = (play->plans[layer] = plan_layer(play, layer)).rounds;
+    if (moe_stack_overlaps(play->stack)) {
+        play_chunks(play, layer, &forward_pipeline, false);
+        return;
+    }
     exchange(play, layer, MOE_PHASE_DISPATCH, 1, rounds);
     compute_experts(play, layer, forward_share, 0.5);
     exchange(play, layer, MOE_PHASE_COMBINE, 1, rounds);
 }
 
 /* The later layer's sums queue behind this layer's first exchange, and its second queues behind them. */
-static void play_backward(player *play, int layer, bool sums_later_layer)
+static void play_backward(moe_player *play, int layer, bool sums_later_layer)
 {
-    const layer_plan plan = play->plans[layer];
+    const moe_layer_plan plan = play->plans[layer];
     if (plan.unsaved_share > 0) {
         exchange(play, layer, MOE_PHASE_DISPATCH, plan.unsaved_share,
                  (int)ceil(plan.rounds * plan.unsaved_share));
         compute_experts(play, layer, up_share * plan.unsaved_share, 0.25 * plan.unsaved_share);
     }
-    exchange(play, layer, MOE_PHASE_COMBINE_BACKWARD, 1, plan.rounds);
-    if (sums_later_layer)
-        start_gradient_sums(play, layer + 1);
-    compute_experts(play, layer, backward_share, 0.5);
-    exchange(play, layer, MOE_PHASE_DISPATCH_BACKWARD, 1, plan.rounds);
-    compute_tokens(play, backward_share * home_seconds(play));
+    if (moe_stack_overlaps(play->stack)) {
+        play_chunks(play, layer, &backward_pipeline, sums_later_layer);
+    } else {
+        exchange(play, layer, MOE_PHASE_COMBINE_BACKWARD, 1, plan.rounds);
+        if (sums_later_layer)
+            start_gradient_sums(play, layer + 1);
+        compute_experts(play, layer, backward_share, 0.5);
+        exchange(play, layer, MOE_PHASE_DISPATCH_BACKWARD, 1, plan.rounds);
+    }
+    moe_play_tokens(play, backward_share * home_seconds(play));
 }
 
-static void play_pass(player *play, int sequences, bool is_last)
+static void play_pass(moe_player *play, int sequences, bool is_last)
 {
     const moe_model_config *config = &play->input->work->config;
     for (int rank = 0; rank < play->ranks; rank++) {
@@ -244,14 +197,14 @@ static void play_pass(player *play, int sequences, bool is_last)
     for (int layer = 0; layer < config->layers; layer++)
         play_forward(play, layer);
     sum_statistics(play, (double)play->stack->statistics_layout.count);
-    compute_tokens(play, play->input->costs.head);
+    moe_play_tokens(play, play->input->costs.head);
     for (int layer = config->layers - 1; layer >= 0; layer--)
         play_backward(play, layer, is_last && layer + 1 < config->layers);
     if (is_last)
         start_gradient_sums(play, 0);
 }
 
-static double latest(const player *play)
+static double latest(const moe_player *play)
 {
     double seconds = 0;
     for (int rank = 0; rank < play->ranks; rank++)
@@ -260,7 +213,7 @@ static double latest(const player *play)
 }
 
 /* All passes but the last are alike, so one stands for them. */
-static moe_step_estimate play_step(player *play)
+static moe_step_estimate play_step(moe_player *play)
 {
     const moe_step_input *input = play->input;
     const int pass_sequences = input->setting.micro_batch * play->ranks;
@@ -277,14 +230,14 @@ static moe_step_estimate play_step(player *play)
     play_pass(play, input->setting.batch - earlier_passes * pass_sequences, true);
     sum_statistics(play, sizeof(moe_step_totals) / (double)sizeof(float));
     for (int rank = 0; rank < play->ranks; rank++)
-        compute(play, rank,
-                input->costs.parameter *
-                    moe_workload_parameters(input->work, play->places, rank % play->places));
+        moe_play_compute(play, rank,
+                         input->costs.parameter *
+                             moe_workload_parameters(input->work, play->places, rank % play->places));
     play->totals.seconds = earlier_seconds + latest(play);
     return play->totals;
 }
 
-static void play_steps(player *play, moe_step_estimate *estimate)
+static void play_steps(moe_player *play, moe_step_estimate *estimate)
 {
     const moe_workload *work = play->input->work;
     const int steps = work->trace->steps;
@@ -314,10 +267,13 @@ moe_status moe_model_step(const moe_step_input *input, moe_step_estimate *estima
                                    .routing = config->routing,
                                    .training = true,
                                    .places = input->setting.expert_ranks,
+                                   .wire = input->setting.wire,
+                                   .overlap = input->setting.overlap,
                                    .real_bytes = (size_t)input->work->real_bytes,
                                    .spare_bytes = MOE_SPARE_BYTES};
-    player play = {.input = input, .ranks = input->setting.ranks, .places = input->setting.expert_ranks};
+    moe_player play = {.input = input, .ranks = input->setting.ranks, .places = input->setting.expert_ranks};
     MOE_TRY(moe_stack_create(&shape, &play.stack));
+    play.journey_factor = moe_workload_journey_factor(input->work, input->setting.wire);
     play.plans = calloc(config->layers, sizeof *play.plans);
     const moe_status status = play.plans ? MOE_OK : MOE_FAIL("out of memory for the prediction");
     if (play.plans)

@@ -7,6 +7,8 @@
 typedef struct {
     int ranks, expert_ranks;
     int batch, micro_batch;
+    moe_wire_format wire;
+    int overlap;
 } moe_setting;
 
 typedef struct {

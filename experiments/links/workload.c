@@ -1,6 +1,7 @@
 #include "experiments/links/workload.h"
 
 #include "experiments/model/parameters.h"
+#include "experts/journey.h"
 #include "router/placement.h"
 
 #include <math.h>
@@ -13,6 +14,11 @@ static const double optimiser_bytes = 32;
 /* Each way, a journey's vector is read and written by the pack, written as a sum, and read back at home. */
 static const double journey_moves = 8;
 static const double gpu_layer_seconds = 60e-6;
+
+/* On a narrow wire the pack writes a record instead, and three more passes each way turn it to and from
+ * reals.
+ */
+static const double narrow_vector_moves = 12, narrow_record_moves = 8;
 
 /* For each number of a token's width in a layer: the bytes that two norms and the rotation move, both ways.
  */
@@ -57,6 +63,26 @@ double moe_workload_parameters(const moe_workload *work, int places, int place)
 {
     const int held = moe_placement_count((moe_placement){work->config.experts, places}, place);
     return work->dense_parameters + work->expert_parameters * held * work->config.layers;
+}
+
+double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wire)
+{
+    const size_t real_bytes = (size_t)work->real_bytes;
+    if (!moe_wire_is_narrow(wire, real_bytes))
+        return 1;
+    const double record_bytes =
+        (double)moe_journey_bytes(wire, real_bytes, work->config.width, 0, MOE_PHASE_COMBINE);
+    return (narrow_vector_moves +
+            narrow_record_moves * record_bytes / (work->config.width * work->real_bytes)) /
+           journey_moves;
+}
+
+/* It reads the experts' weights both ways, and reads and writes their gradients. */
+double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *costs, double experts)
+{
+    const double byte_seconds = costs->journey / (journey_moves * work->config.width * work->real_bytes);
+    return costs->layer +
+           experts * work->expert_parameters * 2 * (work->real_bytes + sizeof(float)) * byte_seconds;
 }
 
 static moe_status count_parameters(moe_workload *work)
@@ -128,8 +154,13 @@ static void measure_costs(moe_workload *work)
 
     /* What the trace paid for sending is taken out of its experts' time, and paid again where it is due. */
     const double passes = ceil((double)trace->options.batch / ranks / work->trace_micro_batch);
-    const double sending = places > 1 ? costs->journey * traced_journeys(work, tokens) +
-                                            costs->layer * config->layers * passes * ranks
+    const int further_chunks = trace->options.overlap > 1 ? trace->options.overlap : 0;
+    const double layer_seconds =
+        costs->layer +
+        further_chunks * moe_workload_chunk_seconds(work, costs, (double)config->experts / places);
+    const double journey_seconds = costs->journey * moe_workload_journey_factor(work, trace->options.wire);
+    const double sending = places > 1 ? journey_seconds * traced_journeys(work, tokens) +
+                                            layer_seconds * config->layers * passes * ranks
                                       : 0;
     const double kept = sending > parts[MOE_PART_EXPERTS] / 2 ? parts[MOE_PART_EXPERTS] / 2 / sending : 1;
     costs->journey *= kept;

@@ -5,6 +5,7 @@
 #include "experiments/links/card.h"
 #include "experiments/links/link.h"
 #include "experiments/model/config.h"
+#include "kernels/wire_args.h"
 
 /* Seconds, forward and backward together. */
 typedef struct {
@@ -41,6 +42,12 @@ typedef struct {
 /* `step` counts the trace's digested steps. */
 void moe_workload_route(const moe_workload *work, int step, int layer, int places,
                         moe_layer_routing *routing);
+
+/* What a journey costs on a wire, as a multiple of `journey`, since a narrow one is encoded and decoded. */
+double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wire);
+
+/* What each further chunk of a layer costs a rank that holds `experts`, forward and backward. */
+double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *costs, double experts);
 
 /* The parameters that the rank at `place` updates. */
 double moe_workload_parameters(const moe_workload *work, int places, int place);

@@ -29,10 +29,14 @@ static const char *bar_name(moe_contents *contents, const moe_answer *answer, co
 {
     const moe_setting setting = row->setting;
     const bool has_batches = answer->rows[0].setting.batch != answer->rows[answer->count - 1].setting.batch;
-    return moe_contents_text(contents, "%s, %d %s%s in groups of %d%s", row->link->name, setting.ranks,
-                             answer->question->work->trace->is_on_gpus ? "GPU" : "CPU rank",
-                             moe_plural(setting.ranks), setting.expert_ranks,
-                             has_batches ? moe_contents_text(contents, ", batch %d", setting.batch) : "");
+    return moe_contents_text(
+        contents, "%s, %d %s%s in groups of %d%s%s", row->link->name, setting.ranks,
+        answer->question->work->trace->is_on_gpus ? "GPU" : "CPU rank", moe_plural(setting.ranks),
+        setting.expert_ranks,
+        setting.wire != MOE_WIRE_NATIVE || setting.overlap > 1
+            ? moe_contents_text(contents, ", %s, overlap %d", moe_wire_name(setting.wire), setting.overlap)
+            : "",
+        has_batches ? moe_contents_text(contents, ", batch %d", setting.batch) : "");
 }
 
 static void add_bars(moe_contents *contents, const moe_answer *answer)

@@ -31,6 +31,19 @@ static phrase ratio_phrase(moe_range ratio)
     return words;
 }
 
+static bool has_default_wire(moe_setting setting)
+{
+    return setting.wire == MOE_WIRE_NATIVE && setting.overlap == 1;
+}
+
+static bool shows_wires(const moe_answer *answer)
+{
+    for (int index = 0; index < answer->count; index++)
+        if (!has_default_wire(answer->rows[index].setting))
+            return true;
+    return false;
+}
+
 static moe_words hours_words(double hours)
 {
     return moe_decimal_words(hours, hours < 10 ? 2 : hours < 100 ? 1 : 0);
@@ -125,19 +138,23 @@ static void write_table(FILE *stream, const moe_answer *answer, int batch)
         width = MAX(width, (int)strlen(links.items[link].name));
     fprintf(stream, "\nPredicted at batch %d (%s tokens a step):\n", batch,
             moe_count_words((double)batch * answer->question->work->config.context).text);
-    fprintf(stream, "  %-*s  ranks  expert-ranks  micro-batch     step  %-20s  comm  hours/1B    memory\n",
-            width, "link", "range");
+    const bool has_wires = shows_wires(answer);
+    fprintf(stream, "  %-*s  ranks  expert-ranks%s  micro-batch     step  %-20s  comm  hours/1B    memory\n",
+            width, "link", has_wires ? "    wire  overlap" : "", "range");
     for (int link = 0; link < links.count; link++)
         for (int index = link; index < answer->count; index += links.count) {
             const moe_prediction *row = &answer->rows[index];
             if (row->setting.batch != batch)
                 continue;
-            phrase range;
+            phrase range, wire = {""};
+            if (has_wires)
+                snprintf(wire.text, sizeof wire.text, "  %6s  %7d", moe_wire_name(row->setting.wire),
+                         row->setting.overlap);
             snprintf(range.text, sizeof range.text, "%s to %s", moe_seconds_words(row->step_seconds.low).text,
                      moe_seconds_words(row->step_seconds.high).text);
-            fprintf(stream, "%c %-*s  %5d  %12d  %11d  %7s  %-20s  %3.0f%%  %8s  %8s%s\n",
+            fprintf(stream, "%c %-*s  %5d  %12d%s  %11d  %7s  %-20s  %3.0f%%  %8s  %8s%s\n",
                     row->is_best ? '*' : ' ', width, row->link->name, row->setting.ranks,
-                    row->setting.expert_ranks, row->setting.micro_batch,
+                    row->setting.expert_ranks, wire.text, row->setting.micro_batch,
                     moe_seconds_words(row->step_seconds.likely).text, range.text, 100 * row->comm_share,
                     hours_words(row->hours_per_billion_tokens).text, moe_bytes_words(row->memory_bytes).text,
                     !row->fits         ? "  does not fit"
@@ -161,11 +178,15 @@ static void write_batch_verdict(FILE *stream, const moe_answer *answer, int batc
         return;
     }
     const int ranks = best->setting.ranks;
+    phrase wire = {""};
+    if (!has_default_wire(best->setting))
+        snprintf(wire.text, sizeof wire.text, " --wire %s --overlap %d", moe_wire_name(best->setting.wire),
+                 best->setting.overlap);
     fprintf(stream, "At batch %d, expect %s hours for a billion tokens at best, from %s", batch,
             hours_words(best->hours_per_billion_tokens).text, ranks_phrase(answer, ranks).text);
     if (ranks > 1)
-        fprintf(stream, " on %s with --expert-ranks %d, where the link takes %.0f%% of the time",
-                best->link->name, best->setting.expert_ranks, 100 * best->link_share);
+        fprintf(stream, " on %s with --expert-ranks %d%s, where the link takes %.0f%% of the time",
+                best->link->name, best->setting.expert_ranks, wire.text, 100 * best->link_share);
     for (int index = 0; ranks > 1 && index < question->links.count; index++) {
         const moe_prediction *other = moe_fastest(answer, batch, &question->links.items[index], ranks);
         if (other != best)
@@ -232,6 +253,7 @@ void moe_print_prediction(FILE *stream, const moe_answer *answer)
     for (int index = 0; index < answer->question->setting_count; index++)
         if (opens_batch(answer->question, index))
             write_table(stream, answer, answer->question->settings[index].batch);
-    fputs("* marks the best --expert-ranks. comm includes waiting for busier ranks.\n\n", stream);
+    fprintf(stream, "* marks the best %s. comm includes waiting for busier ranks.\n\n",
+            shows_wires(answer) ? "--expert-ranks, --wire and --overlap" : "--expert-ranks");
     moe_write_verdict(stream, answer);
 }

@@ -42,6 +42,8 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
             .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
             .device_names = names[0],
             .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
+            .wire = recorder->wire,
+            .overlap = recorder->overlap,
             .links = &links,
             .trace_every = recorder->trace_every,
             .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
@@ -76,8 +78,12 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
                                    .ranks = rank->world->ranks,
                                    .expert_ranks = rank->world->group_ranks,
                                    .sample_tokens = (int)MIN(SAMPLE_TOKENS, held_out_tokens - 1)};
-    *recorder =
-        (moe_recorder){.rank = rank, .tally = tally, .shape = shape, .trace_every = options->trace_every};
+    *recorder = (moe_recorder){.rank = rank,
+                               .tally = tally,
+                               .shape = shape,
+                               .trace_every = options->trace_every,
+                               .wire = options->wire,
+                               .overlap = options->overlap};
     if (recorder->trace_every == 0) {
         const int64_t evaluations = 1 + (options->eval_every > 0 ? options->steps / options->eval_every : 0);
         recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);

@@ -13,6 +13,8 @@ typedef struct {
     moe_tally *tally;
     moe_trace_shape shape;
     int64_t trace_every;
+    moe_wire_format wire;
+    int overlap;
     moe_trace *trace;
     moe_status status;
     moe_rank_cost *own_cost, *costs;

@@ -1,7 +1,6 @@
 #include "tests/kernels/suite.h"
 
-/* Gives about two choices in three a slot, in a random order. */
-static buffer *random_slots(const char *name, size_t tokens, size_t top_k, size_t *used)
+buffer *random_slots(const char *name, size_t tokens, size_t top_k, size_t *used)
 {
     buffer *slots = case_input(name, INTEGERS, tokens, top_k, 0);
     *used = (2 * slots->count + 2) / 3;

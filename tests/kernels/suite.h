@@ -43,6 +43,8 @@
     X(count_traffic_matches_reference)                      \
     X(sort_choices_is_stable)                               \
     X(pack_matches_reference)                               \
+    X(encode_rounds_to_nearest_and_marks_non_finite_blocks) \
+    X(decode_is_exact_and_keeps_non_finite_blocks)          \
     X(combine_matches_reference)                            \
     X(experts_up_matches_reference)                         \
     X(experts_down_matches_reference)                       \
@@ -65,3 +67,6 @@ static inline bool takes_width(size_t width)
 
 /* [tokens, top_k] choices of distinct random experts. One in `none_every` is no choice, unless that is 0. */
 buffer *random_choices(const char *name, size_t tokens, size_t top_k, int experts, int none_every);
+
+/* Gives about two choices in three a slot, in a random order. */
+buffer *random_slots(const char *name, size_t tokens, size_t top_k, size_t *used);

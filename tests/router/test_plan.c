@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-enum { PLACES = 8, TOKENS = 50 };
+enum { PLACES = 8, TOKENS = 50, PIECES = MOE_MAX_CHUNKS };
 
 typedef struct {
     moe_plan_shape shape;
@@ -16,7 +16,8 @@ typedef struct {
     int tokens[PLACES];
     int rows[PLACES][TOKENS][PLACES]; /* [source, token, destination] */
     int round_count;
-    moe_round rounds[PLACES][PLACES]; /* [place, round] */
+    moe_round rounds[PLACES][PIECES]; /* [place, round] */
+    moe_chunk chunks[PLACES][PIECES];
 } group;
 
 static group planned;
@@ -25,6 +26,12 @@ static void begin(int experts, int places, int tokens, int top_k)
 {
     memset(&planned, 0, sizeof planned);
     planned.shape = (moe_plan_shape){.placement = {experts, places}, .tokens = tokens, .top_k = top_k};
+    planned.limit = moe_plan_round_limit(planned.shape, 1.5);
+}
+
+static void overlap(int chunks)
+{
+    planned.shape.chunks = chunks;
     planned.limit = moe_plan_round_limit(planned.shape, 1.5);
 }
 
@@ -40,18 +47,21 @@ static void add_token(int source, int first_expert)
 static void make_plans(void)
 {
     const int places = planned.shape.placement.places;
-    moe_traffic traffic[PLACES * PLACES * PLACES] = {0};
+    const int pieces = moe_plan_pieces(planned.shape);
+    moe_traffic traffic[PLACES * PIECES * PLACES] = {0};
     for (int from = 0; from < places; from++)
         for (int token = 0; token < planned.tokens[from]; token++)
             for (int to = 0; to < places; to++) {
                 const int piece = token / moe_plan_piece_tokens(planned.shape);
-                traffic[(from * places + piece) * places + to].rows += planned.rows[from][token][to];
-                traffic[(from * places + piece) * places + to].tokens += planned.rows[from][token][to] > 0;
+                traffic[(from * pieces + piece) * places + to].rows += planned.rows[from][token][to];
+                traffic[(from * pieces + piece) * places + to].tokens += planned.rows[from][token][to] > 0;
             }
     for (int place = 0; place < places; place++) {
         const moe_plan_input input = {planned.shape, planned.limit, traffic, place, planned.tokens[place]};
         const int count = moe_plan_rounds(&input, planned.rounds[place]);
-        assert_in_range(count, 1, places);
+        assert_in_range(count, 1, pieces);
+        for (moe_round *round = planned.rounds[place]; round < planned.rounds[place] + count; round++)
+            moe_plan_chunks(&input, round, planned.chunks[place] + round->first_piece);
         assert_true(place == 0 || count == planned.round_count);
         planned.round_count = count;
     }
@@ -79,6 +89,50 @@ static void check_arrivals(int round, int to)
     assert_true(counted.guests <= planned.limit.guests && counted.rows <= planned.limit.rows);
 }
 
+/* Walks each sender's tokens for `to` in order, as the pack does, and gives each chunk as many as it sends.
+ */
+static void check_chunks(int round, int to)
+{
+    const int places = planned.shape.placement.places;
+    const moe_round *receiver = &planned.rounds[to][round];
+    const moe_chunk *chunks = planned.chunks[to] + receiver->first_piece;
+    moe_load counted[PIECES] = {0};
+    int own_rows = 0;
+    for (int from = 0; from < places; from++) {
+        const moe_round *sender = &planned.rounds[from][round];
+        int token = sender->first_token, slot = 0;
+        for (int i = 0; from == to && i < sender->tokens; i++)
+            own_rows += planned.rows[to][token + i][to];
+        for (int place = 0; place < to; place++)
+            slot += sender->sent[place];
+        const int end_slot = slot + sender->sent[to];
+        assert_int_equal(sender->chunks, receiver->chunks);
+        for (int index = 0; index < sender->chunks; index++) {
+            const moe_chunk *sent = &planned.chunks[from][sender->first_piece + index];
+            assert_int_equal(sent->first_sent[to], slot);
+            assert_int_equal(sent->sent[to], chunks[index].received[from]);
+            counted[index].guests += sent->sent[to];
+            for (const int end = slot + sent->sent[to]; slot < end; token++) {
+                counted[index].rows += planned.rows[from][token][to];
+                slot += planned.rows[from][token][to] > 0;
+            }
+        }
+        assert_int_equal(slot, end_slot);
+    }
+    const bool overlaps = planned.shape.chunks > 1;
+    assert_int_equal(receiver->own_rows, own_rows);
+    assert_in_range(receiver->chunks, !overlaps, overlaps ? planned.shape.chunks : 1);
+    moe_load before = {.rows = overlaps ? own_rows : 0};
+    for (int index = 0; index < receiver->chunks; index++) {
+        assert_int_equal(chunks[index].first_guest, before.guests);
+        assert_int_equal(chunks[index].first_row, before.rows);
+        assert_int_equal(chunks[index].guests, counted[index].guests);
+        assert_int_equal(chunks[index].rows, counted[index].rows + (overlaps ? 0 : own_rows));
+        before.guests += chunks[index].guests;
+        before.rows += chunks[index].rows;
+    }
+}
+
 static void make_and_check_plans(void)
 {
     make_plans();
@@ -88,6 +142,7 @@ static void make_and_check_plans(void)
             assert_int_equal(planned.rounds[place][round].first_token, next_token);
             next_token += planned.rounds[place][round].tokens;
             check_arrivals(round, place);
+            check_chunks(round, place);
         }
         assert_int_equal(next_token, planned.tokens[place]);
     }
@@ -117,6 +172,25 @@ static void every_token_to_one_place_takes_a_round_for_each_place(void **state)
     assert_int_equal(planned.rounds[0][0].loads[3].rows, 96);
 }
 
+static void even_routing_gives_equal_chunks_and_a_lone_token_one(void **state)
+{
+    (void)state;
+    begin(8, 4, 48, 2);
+    overlap(3);
+    add_token(0, 6);
+    make_and_check_plans();
+    assert_int_equal(planned.rounds[1][0].chunks, 1);
+
+    begin(8, 4, 48, 2);
+    overlap(3);
+    for (int token = 0; token < 4 * 48; token++)
+        add_token(token / 48, 2 * token);
+    make_and_check_plans();
+    assert_int_equal(planned.rounds[0][0].chunks, 3);
+    for (int chunk = 0; chunk < 3; chunk++)
+        assert_int_equal(planned.chunks[0][chunk].guests, 3 * 48 / 4 / 3);
+}
+
 static int below(int bound)
 {
     static uint64_t draws;
@@ -133,6 +207,7 @@ static void any_routing_is_sent_whole_and_within_the_limit(void **state)
         const int favoured = 1 + below(experts);
         const int lowest = below(experts);
         begin(experts, places, tokens, 1 + below(experts < 6 ? experts : 6));
+        overlap(trial % 2 ? 1 + below(MOE_MAX_CHUNKS) : 0);
         for (int source = 0; source < places; source++)
             for (int left = below(3) ? tokens : below(below(tokens) + 1); left > 0; left--)
                 add_token(source, lowest + below(favoured));
@@ -145,6 +220,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(even_routing_takes_one_round),
         cmocka_unit_test(every_token_to_one_place_takes_a_round_for_each_place),
+        cmocka_unit_test(even_routing_gives_equal_chunks_and_a_lone_token_one),
         cmocka_unit_test(any_routing_is_sent_whole_and_within_the_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

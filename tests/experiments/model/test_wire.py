@@ -133,6 +133,7 @@ def test_generation_and_evaluation_differ_only_by_rounding(world: Launch) -> Non
     narrow, plain = (world[name].read("cached", 0) for name in ("generation-both", "generation"))
     assert 0 < relative_error(narrow, plain) < 2**-4
     narrow, plain = (
-        world[name].read("evaluated", world.ranks - 1, np.float64) for name in ("evaluation-both", "evaluation")
+        world[name].read("evaluated", world.ranks - 1, np.float64)
+        for name in ("evaluation-both", "evaluation")
     )
     assert 0 < relative_error(narrow, plain) < 2**-6
