@@ -136,7 +136,7 @@ def test_eval_and_generate_take_both(moerig: Moerig, text_run: Path) -> None:
 
 def test_impossible_settings_are_refused(moerig: Moerig, text_run: Path) -> None:
     assert "fp8" in moerig.refusal("train --out run --data none --wire fp4")
-    assert "1 to 16" in moerig.refusal("train --out run --data none --overlap 17")
+    assert "at most 16" in moerig.refusal("train --out run --data none --overlap 17")
     predictor = Predictor(moerig.program, text_run)
     assert "native, bf16 and fp8" in predictor.refusal("--link 1GB/s --wire fp8,")
     assert "1 to 16" in predictor.refusal("--link 1GB/s --overlap 0")
