@@ -14,9 +14,9 @@ typedef struct {
     int length; /* of a sequence in training, for the gates that work within one */
     moe_routing_policy routing;
     bool renormalise;
-    bool training; /* whether backward will be called */
+    bool training;  /* whether backward will be called */
     bool recompute; /* backward makes all rows again, from the routing and `x`, so there is no pool */
-    int places;    /* the ranks in a group */
+    int places;     /* the ranks in a group */
     /* For timing the path of several ranks in a group of one: the rank takes its own tokens as guests, and a
      * copy stands in for the wire. */
     bool loopback;

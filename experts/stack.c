@@ -144,7 +144,8 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
 
     /* A group of one never overflows, so its unsaved rows are an evaluation's, when the pool is idle. */
     moe_arena pool = {.base = stack->pool};
-    scratch->unsaved = lay_out_rows(stack, shape->places == 1 && stack->pool_bytes > 0 ? &pool : arena, limit);
+    scratch->unsaved =
+        lay_out_rows(stack, shape->places == 1 && stack->pool_bytes > 0 ? &pool : arena, limit);
     scratch->hidden = moe_arena_take(arena, limit.rows, shape->expert_width * shape->real_bytes);
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);

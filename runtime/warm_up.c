@@ -7,7 +7,8 @@ enum { VALUES = 1024, BLOCK_BYTES = VALUES * sizeof(float) };
 static const moe_label LABEL = {.name = "warm-up", .kind = -1, .layer = -1};
 static const char ADVICE[] = "turn off ACS and the IOMMU, set NCCL_P2P_DISABLE=1, or use --transport mpi";
 
-/* Blocks of VALUES: one for each team's sum, one for each team's sum by shares, then one to each place, then one from each place. */
+/* Blocks of VALUES: one for each team's sum, one for each team's sum by shares, then one to each place, then
+ * one from each place. */
 enum { FIRST_SENT = 2 * MOE_TEAMS };
 
 /* Whole numbers, small enough that floats hold them and their sums exactly. */

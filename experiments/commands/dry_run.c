@@ -40,7 +40,8 @@ static moe_status work_out(forecast *plan)
     moe_run_shape recomputing = plan->run;
     recomputing.model.recompute = true;
     plan->largest = moe_footprint_largest_micro_batch(&plan->run, MOST_MICRO_BATCH, plan->card_bytes);
-    plan->largest_recomputed = moe_footprint_largest_micro_batch(&recomputing, MOST_MICRO_BATCH, plan->card_bytes);
+    plan->largest_recomputed =
+        moe_footprint_largest_micro_batch(&recomputing, MOST_MICRO_BATCH, plan->card_bytes);
     MOE_TRY(moe_footprint_of(&plan->run, &plan->footprint));
     return moe_step_traffic_of(&plan->run, &plan->traffic);
 }

@@ -175,7 +175,8 @@ static moe_status find_vocab(moe_session *session, moe_dataset *dataset)
         options->vocab = dataset->vocab;
     } else {
         options->vocab = MOE_BYTE_VOCAB;
-        moe_say(session, "Note: assuming a vocabulary of %d, as for text; --vocab, --tokenizer or --data sets it",
+        moe_say(session,
+                "Note: assuming a vocabulary of %d, as for text; --vocab, --tokenizer or --data sets it",
                 options->vocab);
     }
     return MOE_OK;

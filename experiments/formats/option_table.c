@@ -41,7 +41,8 @@ enum {
 const moe_option moe_option_table[] = {
     {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "the folder for the results",
      .group = "run"},
-    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny, base or 1b"},
+    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED),
+     .help = "start from cpu, tiny, base or 1b"},
     {"config", TEXT(config, PATH, "FILE"), USE(NULL, TRAIN, UNSAVED),
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
@@ -158,7 +159,8 @@ const moe_option moe_option_table[] = {
      .help = "the limit on the gradient's norm; 0 is none"},
 
     {"recompute", SWITCH(recompute), USE(NULL, TRAIN, FREE),
-     .help = "keep only each block's input and routing, and make the rest again in backward", .group = "memory"},
+     .help = "keep only each block's input and routing, and make the rest again in backward",
+     .group = "memory"},
     {"dry-run", SWITCH(dry_run), USE(NULL, TRAIN, UNSAVED),
      .help = "only print the parameters, the memory and the bytes sent; it needs no GPU, data or --out"},
     {"gpu-memory", FIELD(gpu_bytes, INT64), .value_name = "SIZE", .least = 1024, .most = 1LL << 44,

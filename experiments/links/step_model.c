@@ -51,7 +51,7 @@ static void start_shares(moe_player *play, int stride, double bytes)
         for (int to = 0; to < play->ranks; to++)
             shares[from][to] = from != to && from % stride == to % stride ? bytes / members : 0;
     moe_play_start_transfer(play, members, stride,
-                   input->wiring ? moe_exchange_seconds(input->wiring, input->outlook, shares) : 0);
+                            input->wiring ? moe_exchange_seconds(input->wiring, input->outlook, shares) : 0);
 }
 
 /* A bucket's gradients go to the holders of its shares, or its weights come from them. In fp32 the former is
@@ -85,7 +85,8 @@ static void start_buckets(moe_player *play, int layer, bool is_gather)
     if (layer >= 0)
         start_bucket(play, play->places, expert * moe_placement_count(play->stack->plan_shape.placement, 0),
                      is_gather, weight_bytes);
-    play->totals.sum_bytes += value_bytes * (dense * (play->ranks - 1) + expert * config->experts * (groups - 1));
+    play->totals.sum_bytes +=
+        value_bytes * (dense * (play->ranks - 1) + expert * config->experts * (groups - 1));
 }
 
 /* Swaps counts, and cuts the layer into rounds as router/plan.c would if all its pieces were alike. */
@@ -202,7 +203,7 @@ static void play_backward(moe_player *play, int layer, bool sums_later_layer)
     const moe_costs *costs = &play->input->costs;
     if (play->stack->shape.recompute)
         moe_play_tokens(play, forward_share * costs->attention +
-                                 up_share * play->input->work->config.shared_experts * costs->row);
+                                  up_share * play->input->work->config.shared_experts * costs->row);
     if (plan.unsaved_share > 0) {
         exchange(play, layer, MOE_PHASE_DISPATCH, plan.unsaved_share,
                  (int)ceil(plan.rounds * plan.unsaved_share));
@@ -265,8 +266,8 @@ static moe_step_estimate play_step(moe_player *play)
     sum_statistics(play, sizeof(moe_step_totals) / (double)sizeof(float));
     for (int rank = 0; rank < play->ranks; rank++)
         moe_play_compute(play, rank,
-                input->costs.parameter *
-                    moe_workload_parameters(input->work, play->ranks, play->places, rank % play->places));
+                         input->costs.parameter * moe_workload_parameters(input->work, play->ranks,
+                                                                          play->places, rank % play->places));
     for (int layer = -1; layer < input->work->config.layers; layer++)
         start_buckets(play, layer, true);
     moe_play_finish(play);

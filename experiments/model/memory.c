@@ -172,8 +172,8 @@ void moe_model_release(moe_model *model)
     moe_stack_destroy(model->stack);
 }
 
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks, int expert_ranks,
-                          moe_model_memory *memory)
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks,
+                          int expert_ranks, moe_model_memory *memory)
 {
     moe_model model = {0};
     const moe_status status = moe_model_describe(&model, options, device, ranks, expert_ranks, 0);

@@ -51,8 +51,8 @@ typedef struct {
 typedef struct moe_model moe_model;
 
 /* The memory of the fullest of `ranks` ranks, in groups of `expert_ranks`. Neither needs a device. */
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks, int expert_ranks,
-                          moe_model_memory *memory);
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks,
+                          int expert_ranks, moe_model_memory *memory);
 moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device, int ranks,
                                   int expert_ranks, moe_model_traffic *traffic);
 

@@ -155,7 +155,8 @@ static void add_bucket(moe_parameters *parameters, moe_bucket bucket, int layer,
 
 /* Among several holders a bucket is one layer's: the head goes with the last, and the gains and the
  * embedding, which are finished last of all, have their own. */
-moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places, int rank)
+moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places,
+                                int rank)
 {
     const moe_block_tensors *blocks = parameters->blocks;
     const moe_bucket dense = {.team = MOE_TEAM_ALL, .holders = ranks, .holder = rank};
@@ -245,8 +246,9 @@ moe_status moe_parameters_draw(moe_parameters *parameters, moe_backend *backend,
                     .mean = tensor->mean, .deviation = tensor->deviation));
     if (is_whole)
         return MOE_OK;
-    const moe_convert_args all = {
-        .floats = values, .reals = (char *)parameters->operands + offset * backend->real_bytes, .count = count};
+    const moe_convert_args all = {.floats = values,
+                                  .reals = (char *)parameters->operands + offset * backend->real_bytes,
+                                  .count = count};
     MOE_TRY(backend->kernels->to_reals(backend, &all));
     return keep_share(parameters, backend->device, (moe_extent){offset, offset + count}, values);
 }

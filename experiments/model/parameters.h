@@ -62,7 +62,8 @@ void moe_parameters_make_lean(moe_parameters *parameters, size_t real_bytes);
 
 /* Before laying out, for training as rank `rank` of `ranks`, in groups of `places`: cuts the buckets. With
  * several ranks, the model is then lean but for this rank's shares. */
-moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places, int rank);
+moe_status moe_parameters_shard(moe_parameters *parameters, size_t real_bytes, int ranks, int places,
+                                int rank);
 
 /* The bucket that holds a tensor; NULL if the model is not for training. */
 const moe_bucket *moe_parameters_bucket_at(const moe_parameters *parameters, size_t offset);

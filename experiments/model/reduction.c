@@ -48,9 +48,9 @@ static moe_status finish_reduction(moe_model *model, moe_reduction *reduction)
     MOE_TRY(moe_exchange_finish(model->rank->exchange, reduction->ticket));
     if (!has_halves(model))
         return MOE_OK;
-    return MOE_RUN(model->rank->backend, add_halves, .values = model->parameters.gradients + bucket->own.begin,
-                   .halves = reduction->received, .count = moe_extent_count(bucket->own),
-                   .parts = bucket->holders - 1);
+    return MOE_RUN(model->rank->backend, add_halves,
+                   .values = model->parameters.gradients + bucket->own.begin, .halves = reduction->received,
+                   .count = moe_extent_count(bucket->own), .parts = bucket->holders - 1);
 }
 
 /* A team has room for one bucket in bf16, so the one before it is first added up. */
@@ -68,8 +68,9 @@ static moe_status start_halves(moe_model *model, const moe_bucket *bucket, moe_l
         receives[i] = (moe_message){peer, reduction->received + i * own_count, own_count * sizeof(uint16_t)};
     }
     MOE_TRY(finish_reduction(model, reduction));
-    MOE_TRY(MOE_RUN(model->rank->backend, to_halves, .values = model->parameters.gradients + bucket->whole.begin,
-                    .halves = reduction->sent, .count = moe_extent_count(bucket->whole)));
+    MOE_TRY(MOE_RUN(model->rank->backend, to_halves,
+                    .values = model->parameters.gradients + bucket->whole.begin, .halves = reduction->sent,
+                    .count = moe_extent_count(bucket->whole)));
     return moe_exchange_start_in(model->rank->exchange, bucket->team,
                                  &(moe_all_to_all){label, sends, receives, peers, peers}, &reduction->ticket);
 }
@@ -120,7 +121,8 @@ moe_status moe_model_gather_weights(moe_model *model)
     for (int index = 0; index < parameters->bucket_count; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
         const bool is_floats = travels_as_floats(model, bucket);
-        const moe_label label = {.name = "weight gather", .kind = MOE_TRANSFER_GRADIENTS, .layer = bucket->layer};
+        const moe_label label = {
+            .name = "weight gather", .kind = MOE_TRANSFER_GRADIENTS, .layer = bucket->layer};
         size_t starts[MOE_MAX_RANKS + 1];
         list_shares(bucket, is_floats ? sizeof(float) : model->real_bytes, starts);
         MOE_TRY(moe_exchange_start_all_gather_bytes(exchange, label, bucket->team,
@@ -136,8 +138,10 @@ void moe_reductions_count_bytes(const moe_model *model, moe_team team, moe_model
     const moe_parameters *parameters = &model->parameters;
     for (int index = 0; index < parameters->bucket_count; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
-        const size_t count = bucket->team == team ? moe_extent_count(bucket->whole) * (bucket->holders - 1) : 0;
+        const size_t count =
+            bucket->team == team ? moe_extent_count(bucket->whole) * (bucket->holders - 1) : 0;
         traffic->gradient_bytes += count * (has_halves(model) ? sizeof(uint16_t) : sizeof(float));
-        traffic->weight_bytes += count * (travels_as_floats(model, bucket) ? sizeof(float) : model->real_bytes);
+        traffic->weight_bytes +=
+            count * (travels_as_floats(model, bucket) ? sizeof(float) : model->real_bytes);
     }
 }

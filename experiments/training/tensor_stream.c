@@ -32,7 +32,7 @@ static moe_extent find_piece(const stream *flow, moe_piece piece)
 /* What this rank's share has of a piece. */
 typedef struct {
     moe_extent within; /* counted from the piece's start */
-    float *values;    /* device memory */
+    float *values;     /* device memory */
 } portion;
 
 static bool is_bias(const stream *flow)

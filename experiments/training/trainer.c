@@ -211,7 +211,8 @@ static moe_status queue_pass(moe_trainer *trainer, step_report *report, int inde
 }
 
 /* Updates `count` weights, from the start of a bucket's own share on. */
-static moe_status update(moe_trainer *trainer, const step_report *report, const moe_bucket *bucket, size_t count)
+static moe_status update(moe_trainer *trainer, const step_report *report, const moe_bucket *bucket,
+                         size_t count)
 {
     moe_backend *backend = trainer->rank->backend;
     const moe_parameters *parameters = moe_model_parameters(trainer->model);

@@ -41,7 +41,9 @@ def test_memory_and_bytes_are_those_of_the_real_run(moerig: Moerig, setting: str
 
 @pytest.mark.parametrize("recompute", ["", "--recompute"])
 def test_the_largest_micro_batch_fits_and_the_next_does_not(moerig: Moerig, recompute: str) -> None:
-    command = f"train --dry-run --device cuda --preset base --batch 4096 --ranks 2 --gpu-memory 12GB {recompute}"
+    command = (
+        f"train --dry-run --device cuda --preset base --batch 4096 --ranks 2 --gpu-memory 12GB {recompute}"
+    )
     largest = moerig.json(command)["largest_micro_batch"]
     fitting, too_large = (moerig.json(command, "--micro-batch", size) for size in (largest, largest + 1))
     assert (fitting["fits"], too_large["fits"]) == (True, False)
@@ -51,7 +53,9 @@ def test_the_largest_micro_batch_fits_and_the_next_does_not(moerig: Moerig, reco
 
 def test_a_replicated_parameter_takes_6_bytes_and_a_share_of_12_on_a_gpu(moerig: Moerig) -> None:
     for ranks in (1, 2, 8):
-        plan = moerig.json(f"train --dry-run --device cuda --width 1024 --heads 8 --expert-ranks 1 --ranks {ranks}")
+        plan = moerig.json(
+            f"train --dry-run --device cuda --width 1024 --heads 8 --expert-ranks 1 --ranks {ranks}"
+        )
         held = sum(plan["memory_bytes"][kind] for kind in ("weights", "gradients", "optimiser"))
         assert held / plan["parameters"] == pytest.approx(6 + 12 / ranks, rel=0.002)
 
@@ -92,7 +96,9 @@ def test_a_config_alone_gives_the_published_billions_of_parameters(
     (moerig.folder / "model").mkdir()
     shutil.copy(CONFIGS / f"{name}.json", moerig.folder / "model/config.json")
     plan = moerig.json("train --dry-run --device cuda --init model --ranks 2")
-    assert [plan["parameters"] / 1e9, plan["active_parameters"] / 1e9] == pytest.approx([total, active], abs=0.06)
+    assert [plan["parameters"] / 1e9, plan["active_parameters"] / 1e9] == pytest.approx(
+        [total, active], abs=0.06
+    )
     assert (plan["fits"], plan["largest_recomputed_micro_batch"]) == (False, 0)
 
 

@@ -127,7 +127,9 @@ def test_three_billion_parameters_are_planned_within_23_gib_on_three_ranks(runne
 @pytest.mark.gpu
 @pytest.mark.skipif(not os.environ.get("MOERIG_TEST_SLOW"), reason="takes minutes; set MOERIG_TEST_SLOW=1")
 @pytest.mark.parametrize("is_skewed", [False, True])
-def test_three_billion_parameters_train_within_23_gib_and_4_gb_of_host_memory(runner: Runner, is_skewed: bool) -> None:
+def test_three_billion_parameters_train_within_23_gib_and_4_gb_of_host_memory(
+    runner: Runner, is_skewed: bool
+) -> None:
     """Data of one token sends all of a layer's tokens to the same experts. The other run saves a checkpoint."""
     if runner.device != "cuda":
         pytest.skip("needs three cards of 24 GB, or one of 80")

@@ -23,7 +23,8 @@ static double pair_of(const double *values)
 
 void to_halves_rounds_to_nearest_even(void)
 {
-    const double special[] = {1 + 0x1p-8, 1 + 0x3p-8, -1 - 0x1p-8 - 0x1p-20, 0, INFINITY, 2 - 0x1p-9, 1e30, 1e-30};
+    const double special[] = {1 + 0x1p-8, 1 + 0x3p-8, -1 - 0x1p-8 - 0x1p-20, 0, INFINITY, 2 - 0x1p-9,
+                              1e30,       1e-30};
     for (size_t c = 0; c < COUNT_OF(counts); c++) {
         case_begin("%zu values", counts[c]);
         buffer *values = case_input("values", FLOATS, 1, counts[c], 10);

@@ -90,7 +90,8 @@ static moe_status dump_shares(const job *j, const char *name, const float *value
     for (int index = 0; index < parameters->bucket_count && status == MOE_OK; index++) {
         const moe_bucket *bucket = &parameters->buckets[index];
         const size_t offset = values == parameters->weights ? bucket->weight_offset : bucket->moment_offset;
-        status = copy_now(j, flat + bucket->own.begin, values + offset, moe_extent_count(bucket->own) * sizeof *flat);
+        status = copy_now(j, flat + bucket->own.begin, values + offset,
+                          moe_extent_count(bucket->own) * sizeof *flat);
     }
     if (status == MOE_OK)
         status = dump_host(j, name, flat, parameters->count * sizeof *flat);
@@ -102,7 +103,8 @@ static moe_status dump_weights(const job *j)
 {
     const moe_parameters *parameters = &j->model->parameters;
     MOE_TRY(dump_shares(j, "weights", parameters->weights, parameters->master_count));
-    return dump(j, "operands", parameters->operands, parameters->count * j->model->real_bytes / sizeof(float));
+    return dump(j, "operands", parameters->operands,
+                parameters->count * j->model->real_bytes / sizeof(float));
 }
 
 static moe_status load_tensor(const job *j, const moe_tensor *tensor)

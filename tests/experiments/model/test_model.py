@@ -297,7 +297,9 @@ def test_experts_that_choose_give_a_token_from_none_to_many_of_them(reference: L
 
 
 @pytest.mark.parametrize("name", ["drawn", "drawn_for_training"])
-def test_experts_start_different_and_the_same_as_on_one_rank(world: Launch, reference: Launch, name: str) -> None:
+def test_experts_start_different_and_the_same_as_on_one_rank(
+    world: Launch, reference: Launch, name: str
+) -> None:
     weights = result_of(world, name).tensors("weights")
     assert_close(weights, reference["drawn"].tensors("weights"), 1e-5 if ON_GPU else 0)
     for kind in ("up", "down"):
