@@ -130,7 +130,7 @@ def test_three_billion_parameters_are_planned_within_23_gib_on_three_ranks(runne
 def test_three_billion_parameters_train_within_23_gib_and_4_gb_of_host_memory(
     runner: Runner, is_skewed: bool
 ) -> None:
-    """Data of one token sends all of a layer's tokens to the same experts. The other run saves a checkpoint."""
+    """Data of one token sends all tokens to the same experts. The other run saves a checkpoint."""
     if runner.device != "cuda":
         pytest.skip("needs three cards of 24 GB, or one of 80")
     query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]

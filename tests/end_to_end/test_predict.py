@@ -174,8 +174,8 @@ def test_what_does_not_fit_the_card_is_said(make: Make) -> None:
     row = predict.row("--link pcie4x16 --ranks 1 --card rtx3090 --batch 1024")
     assert row["fits"] and row["micro_batch"] < 1024 and 23 * 2**30 < row["memory_bytes"] <= 23.25 * 2**30
 
-    # At a width of 512, the experts' 1.6 billion parameters take 27 GiB.
-    config = config.replace("width = 32", "width = 65536").replace("\nwidth = 64", "\nwidth = 512")
+    # At a width of 768, the experts' 2.4 billion parameters take 27 GiB on each of two holders.
+    config = config.replace("width = 32", "width = 65536").replace("\nwidth = 64", "\nwidth = 768")
     small.set_attributes(predict.run, config=config)
     rows = predict.answer("--link pcie4x16 --ranks 2 --card rtx3090")["predictions"]
     assert [(row["fits"], row["best"]) for row in rows] == [(False, False), (True, True)]
