@@ -41,8 +41,8 @@ MOE_INLINE uint32_t moe_round_shift(uint32_t bits, uint32_t shift)
 
 MOE_INLINE uint32_t moe_to_bf16(float value)
 {
-    const uint32_t rounded = moe_round_shift(moe_wire_bits(value), 16);
-    return moe_magnitude_bits(value) > MOE_FLOAT_INFINITY ? (uint32_t)MOE_FLOAT_NAN >> 16 : rounded;
+    const uint32_t nan_mask = 0U - (uint32_t)(moe_magnitude_bits(value) > MOE_FLOAT_INFINITY);
+    return moe_round_shift((moe_wire_bits(value) & ~nan_mask) | (MOE_FLOAT_NAN & nan_mask), 16);
 }
 
 MOE_INLINE float moe_from_bf16(uint32_t code)
