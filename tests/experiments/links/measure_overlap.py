@@ -1,4 +1,4 @@
-"""Measures what `--overlap` gains on a link where communication takes as long as compute, for docs/slow-links.md.
+"""Measures what `--overlap` gains on a link where communication takes as long as compute.
 
 A run through shared memory gives the compute and the bytes of a step, and so the rate of that link. The model
 then trains on two hosts that tc slows to it, with and without overlap. It needs root, and two idle cores.

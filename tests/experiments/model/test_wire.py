@@ -33,11 +33,23 @@ ROUNDING = 2e-2 if ON_GPU else 1e-5
 # bf16 rounds a value by up to 2^-8, and E4M3 by up to 2^-4. A gradient has met several roundings.
 TOLERANCES = {NATIVE: ROUNDING, BF16: max(ROUNDING, 2**-7), FP8: 2**-3}
 
-NAMES = (
-    "plain one_sequence top_1 top_5_of_19 accumulation to_first_rank to_last_rank groups_of_two "
-    "groups_of_two_to_last_rank groups_of_one sigmoid_with_bias_and_accumulation sinkhorn "
-    "expert_choice_of_40 hash shared_experts_with_accumulation"
-).split()
+NAMES = [
+    "plain",
+    "one_sequence",
+    "top_1",
+    "top_5_of_19",
+    "accumulation",
+    "to_first_rank",
+    "to_last_rank",
+    "groups_of_two",
+    "groups_of_two_to_last_rank",
+    "groups_of_one",
+    "sigmoid_with_bias_and_accumulation",
+    "sinkhorn",
+    "expert_choice_of_40",
+    "hash",
+    "shared_experts_with_accumulation",
+]
 TRAINED = {name: AGREEING[name] for name in NAMES} | {
     "capacity": OTHERS["capacity"],
     "shared_experts_in_rounds": replace(AGREEING["to_last_rank"], shared_experts=1),
