@@ -105,7 +105,7 @@ static void print_load(FILE *stream, const moe_summary *summary)
     else
         print_load_strips(stream, tally);
     if (moe_tally_dropped_share(tally) > 0)
-        fprintf(stream, "  The capacity limit dropped %s of the assignments; the load is of the rest.\n",
+        fprintf(stream, "  The capacity limit dropped %s of the assignments; the load counts them too.\n",
                 moe_percent_words(moe_tally_dropped_share(tally)).text);
 }
 

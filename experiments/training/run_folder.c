@@ -71,7 +71,7 @@ moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX])
     snprintf(path, PATH_MAX, "%s", S_ISDIR(facts.st_mode) ? folder.checkpoint : run);
     if (!moe_file_exists(path))
         return MOE_REFUSE("%s holds no checkpoint.h5; give the folder of a run that has reached its first "
-                          "checkpoint",
+                          "checkpoint (a sweep keeps them only with --keep-checkpoints)",
                           run);
     return MOE_OK;
 }

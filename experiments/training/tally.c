@@ -35,10 +35,15 @@ void moe_tally_add_load(moe_tally *tally, const int64_t *load)
 
 void moe_tally_add_drops(moe_tally *tally, const int64_t *dropped)
 {
+    const int count = tally->layers * tally->experts;
+    int64_t *latest = tally->history + tally->state.step % MOE_RECENT_STEPS * count;
     int64_t *sum = &tally->dropped[tally->state.step % MOE_RECENT_STEPS];
     *sum = 0;
-    for (int index = 0; index < tally->layers * tally->experts; index++)
+    for (int index = 0; index < count; index++) {
         *sum += dropped[index];
+        latest[index] += dropped[index];
+        tally->load[index] += dropped[index];
+    }
 }
 
 static void add_phase(moe_tally *tally, const moe_phase_cost *phase, int ranks)
@@ -94,12 +99,12 @@ double moe_tally_load_share(const moe_tally *tally, int layer, int expert)
 
 double moe_tally_dropped_share(const moe_tally *tally)
 {
-    int64_t dropped = 0, computed = 0;
+    int64_t dropped = 0, routed = 0;
     for (int step = 0; step < MOE_RECENT_STEPS; step++)
         dropped += tally->dropped[step];
     for (int index = 0; index < tally->layers * tally->experts; index++)
-        computed += tally->load[index];
-    return ratio((double)dropped, (double)(dropped + computed));
+        routed += tally->load[index];
+    return ratio((double)dropped, (double)routed);
 }
 
 int moe_tally_busiest_expert(const moe_tally *tally, int layer)

@@ -33,7 +33,7 @@ typedef struct {
 moe_status moe_tally_allocate(moe_tally *tally);
 void moe_tally_destroy(moe_tally *tally);
 
-/* Adds step `state.step`. */
+/* Adds step `state.step`. Its drops follow its load and join it, as a limit must not hide an imbalance. */
 void moe_tally_add_load(moe_tally *tally, const int64_t *load);
 void moe_tally_add_drops(moe_tally *tally, const int64_t *dropped);
 void moe_tally_add_costs(moe_tally *tally, const moe_rank_cost *costs);

@@ -59,6 +59,8 @@ def test_drops_are_in_the_trace_the_json_and_the_summary(runner: Runner) -> None
     assert (kept[dropped > 0] == 30).all()
     share = dropped.sum() / (kept + dropped).sum()
     assert result["dropped_share"] == pytest.approx(share)
+    routed = (kept + dropped).sum(axis=0)
+    assert result["max_vio"] == pytest.approx((routed.max(axis=1) / routed.mean(axis=1) - 1).mean())
     assert (
         f"dropped {100 * share:.1f}% of the assignments"
         in runner.attempt("text", capacity_factor=0.75).stdout
