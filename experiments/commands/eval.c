@@ -5,8 +5,10 @@
 #include "experiments/training/evaluation.h"
 #include "experiments/training/run_folder.h"
 
-#include <glob.h>
+#include <fnmatch.h>
+#include <libgen.h>
 #include <signal.h>
+#include <string.h>
 
 static moe_status prepare(moe_options *options)
 {
@@ -16,27 +18,33 @@ static moe_status prepare(moe_options *options)
     return options->data.count > 0 ? MOE_OK : MOE_REFUSE("eval needs data to measure on; give --data FILE");
 }
 
-static bool matches_file(const char *pattern, const char *path)
+/* `model` is a folder, or a checkpoint in one. */
+static bool is_of_model(const char *model, const char *path)
 {
-    glob_t found = {0};
-    bool matches = moe_same_file(path, pattern);
-    if (glob(pattern, 0, NULL, &found) == 0)
-        for (size_t i = 0; i < found.gl_pathc; i++)
-            matches = matches || moe_same_file(path, found.gl_pathv[i]);
-    globfree(&found);
-    return matches;
+    static const char *const names = "@(checkpoint*.h5|trace.h5|config.ini|*.json|*.safetensors)";
+    char folder[PATH_MAX], beside[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", path);
+    snprintf(beside, sizeof beside, "%s", model);
+    const bool is_folder = moe_folder_holds(model, ".");
+    const char *slash = strrchr(path, '/'), *home = is_folder ? model : dirname(beside);
+    return (!is_folder && moe_same_file(model, path)) ||
+           (moe_file_exists(path) && moe_same_file(dirname(folder), home) &&
+            fnmatch(names, slash ? slash + 1 : path, FNM_EXTMATCH) == 0);
 }
 
-/* Not even --force replaces the checkpoint or a file that --data names. */
-static moe_status check_routing_path(const moe_options *options)
+/* Not even --force replaces a file of the model, or one that is read. */
+static moe_status check_routing_path(const moe_options *options, const moe_corpus *corpus)
 {
-    char checkpoint[PATH_MAX];
-    bool is_input = moe_find_checkpoint(options->arguments.items[0], checkpoint) == MOE_OK &&
-                    moe_same_file(checkpoint, options->routing);
-    for (int i = 0; i < options->data.count; i++)
-        is_input = is_input || matches_file(options->data.items[i], options->routing);
-    if (is_input)
-        return MOE_REFUSE("%s is an input of this command; choose another --routing", options->routing);
+    moe_strings inputs = {0};
+    moe_status status = moe_corpus_list(corpus, &inputs);
+    bool is_input = options->tokenizer && moe_same_file(options->tokenizer, options->routing);
+    for (int i = 0; i < inputs.count; i++)
+        is_input = is_input || moe_same_file(inputs.items[i], options->routing);
+    moe_strings_clear(&inputs);
+    MOE_TRY(status);
+    if (is_input || is_of_model(options->arguments.items[0], options->routing))
+        return MOE_REFUSE("%s is an input of this command, or a file of its model; choose another --routing",
+                          options->routing);
     return moe_routing_file_check(options->routing, options->force);
 }
 
@@ -95,10 +103,11 @@ static moe_status measure(moe_session *session, moe_model *model, moe_span span,
 static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span *span)
 {
     const moe_options *options = &session->options;
-    if (options->routing)
-        MOE_TRY(moe_session_agree(session, session->world->rank == 0 ? check_routing_path(options) : MOE_OK));
     MOE_TRY(moe_trained_open(session, options->arguments.items[0], trained));
     MOE_TRY(moe_session_agree(session, moe_corpus_open(&options->data, NULL, &span->corpus)));
+    if (options->routing)
+        MOE_TRY(moe_session_agree(
+            session, session->world->rank == 0 ? check_routing_path(options, span->corpus) : MOE_OK));
     MOE_TRY(moe_session_tokenize(session, trained->tokenizer, span->corpus));
     MOE_TRY(moe_session_agree(session, check_data(trained, span)));
     moe_say_skipped(session, span->corpus);
