@@ -2,6 +2,7 @@
 
 #include "experiments/commands/launch.h"
 #include "experiments/commands/report.h"
+#include "experiments/report/sweep_statistics.h"
 #include "experiments/report/sweep_summary.h"
 
 #include <signal.h>
@@ -102,6 +103,10 @@ static moe_status sweep(moe_sweep_work *work)
     if (base->match != MOE_MATCH_NONE && moe_grid_varies(&work->grid, "expert-width"))
         return MOE_REFUSE(
             "--match chooses each point's expert-width, so that cannot vary too; leave one out");
+    if (base->match != MOE_MATCH_NONE && (base->init || moe_grid_varies(&work->grid, "init")))
+        return MOE_REFUSE(
+            "--match chooses each point's expert-width, but the model of --init fixes it; leave "
+            "one out");
     MOE_TRY(moe_sweep_claim(work));
     MOE_TRY(moe_sweep_plan(work));
 

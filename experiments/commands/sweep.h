@@ -76,6 +76,9 @@ moe_status moe_sweep_place(moe_sweep_work *work, int index, const char *identity
 
 moe_status moe_sweep_save_record(const moe_sweep_work *work, int index);
 
+/* Refuses a point that reads a file of an earlier run, as moe_sweep_clear would remove it. */
+moe_status moe_sweep_check_spared(const moe_sweep_work *work, const moe_options *options);
+
 /* Removes the earlier runs' files, for --force. */
 moe_status moe_sweep_clear(const moe_sweep_work *work);
 

@@ -52,6 +52,8 @@ static moe_status settle(moe_sweep_work *work, const moe_options *earlier)
         base->ranks = MAX(1, gpus > 0 ? gpus / base->jobs : MIN(cores / base->jobs, MOST_DEFAULT_CPU_RANKS));
     MOE_TRY(moe_anchor_paths(&base->data));
     MOE_TRY(moe_anchor_paths(&base->val_data));
+    MOE_TRY(moe_anchor_paths(&(moe_strings){.items = &base->tokenizer, .count = base->tokenizer != NULL}));
+    MOE_TRY(moe_anchor_paths(&(moe_strings){.items = &base->init, .count = base->init != NULL}));
 
     char match[MOE_OPTION_TEXT_BYTES];
     moe_option_format(base, moe_option_find("match"), match);

@@ -1,5 +1,6 @@
 /* A sweep's folder: a folder for each run, with a record by which the run is known again whatever the grid.
  */
+#include "experiments/commands/init.h"
 #include "experiments/commands/sweep.h"
 #include "experiments/formats/sweep_csv.h"
 #include "runtime/durable.h"
@@ -7,6 +8,8 @@
 #include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -175,11 +178,46 @@ moe_status moe_sweep_save_record(const moe_sweep_work *work, int index)
     return status;
 }
 
+static bool lies_in_a_run(const moe_sweep_work *work, const char *path)
+{
+    char inner[PATH_MAX], outer[PATH_MAX];
+    if (!path || !realpath(path, inner))
+        return false;
+    while (strcmp(inner, "/") != 0) {
+        memcpy(outer, inner, sizeof outer);
+        const char *parent = dirname(outer);
+        if (moe_same_file(parent, work->folder.path))
+            return moe_folder_holds(inner, RECORD);
+        snprintf(inner, sizeof inner, "%s", parent);
+    }
+    return false;
+}
+
+moe_status moe_sweep_check_spared(const moe_sweep_work *work, const moe_options *options)
+{
+    const char *const inputs[] = {options->init, options->tokenizer, options->config};
+    for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
+        if (lies_in_a_run(work, inputs[i]))
+            return MOE_REFUSE(
+                "--force removes the runs in %s, but this sweep needs %s; choose another --out, "
+                "or copy that elsewhere first",
+                work->folder.path, inputs[i]);
+    return MOE_OK;
+}
+
+/* What a run keeps of the model that it started from. */
+static moe_status clear_origin(const moe_run_folder *folder)
+{
+    MOE_TRY(moe_init_keep_origin(&(moe_trained_texts){0}, folder->path));
+    unlinkat(folder->lock, MOE_ORIGIN_FOLDER, AT_REMOVEDIR);
+    return MOE_OK;
+}
+
 /* The record goes last, so that the folder is known as the sweep's while it holds anything. It is emptied
  * first, so that no kill leaves a finished run without its trace. Files of the user's own stay. */
 static moe_status clear_run(const moe_sweep_work *work, const char *name)
 {
-    static const char *const rest[] = {"config.ini", MOE_SWEEP_LOG, "report.html", "timeline.json", RECORD};
+    static const char *const rest[] = {"config.ini", MOE_SWEEP_LOG, MOE_TOKENIZER_NAME, RECORD};
     char path[PATH_MAX], record[PATH_MAX];
     moe_sweep_path(work, name, NULL, path);
     moe_sweep_path(work, name, RECORD, record);
@@ -191,6 +229,8 @@ static moe_status clear_run(const moe_sweep_work *work, const char *name)
         status = moe_replace_text(record, "{\"format_version\": 1}");
     if (status == MOE_OK)
         status = moe_run_folder_begin(&folder, MOE_FOLDER_OVERWRITE, "");
+    if (status == MOE_OK)
+        status = clear_origin(&folder);
     for (size_t i = 0; i < sizeof rest / sizeof *rest && status == MOE_OK; i++)
         if (unlinkat(folder.lock, rest[i], 0) != 0 && errno != ENOENT)
             status = MOE_FAIL("cannot remove %s from %s: %s", rest[i], path, strerror(errno));

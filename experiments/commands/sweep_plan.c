@@ -1,4 +1,5 @@
 /* From the grid to the table of runs: each point is planned as train would plan it, and then checked. */
+#include "experiments/commands/init.h"
 #include "experiments/commands/sweep.h"
 
 #include <stdlib.h>
@@ -32,7 +33,16 @@ static moe_status plan_training(planned_point *self)
 {
     self->train_tokens = self->session.options.train_tokens;
     MOE_TRY(moe_train_command.prepare(&self->session.options));
-    return moe_plan_training(&self->session, &self->plan);
+    if (!self->session.options.init)
+        return moe_plan_training(&self->session, &self->plan);
+    moe_trained origin;
+    moe_status status = moe_init_open(&self->session, &origin);
+    if (status == MOE_OK)
+        status = moe_plan_training(&self->session, &self->plan);
+    if (status == MOE_OK)
+        status = moe_init_check_plan(&self->session, &origin, &self->plan.dataset);
+    moe_trained_close(&self->session, &origin, status);
+    return status;
 }
 
 static void release(planned_point *self)
@@ -192,6 +202,8 @@ static moe_status add_point(moe_sweep_work *work, int point, planned_point *self
 {
     const int seeds = work->grid.seed_count, first = point * seeds;
     moe_status verdict = plan_point(work, point, self);
+    if (work->session->options.force)
+        MOE_TRY(moe_sweep_check_spared(work, &self->session.options));
     bool has_pending = false;
     for (int index = first; index < first + seeds && verdict != MOE_FAILED; index++) {
         MOE_TRY(enter_run(work, index, self));

@@ -98,6 +98,7 @@ static moe_status describe_runs(gathering *all, const moe_reported_run *runs, in
     moe_add_run_comparison(contents, runs, count);
     for (int index = 0; index < count; index++)
         moe_add_run_findings(contents, &runs[index]);
+    moe_add_run_caveats(contents, runs, count, NULL);
     if (count > 1)
         moe_add_run_table(contents, runs, count);
     moe_add_run_curves(contents, runs, count, count > 1 ? MOE_ALL_CURVES : MOE_LOSS_CURVES, "");
@@ -160,15 +161,4 @@ moe_status moe_report_gather(const moe_report_request *request, moe_contents *co
             MOE_TRY(moe_add_profile(contents, found->path, found->name, suffix_for(&all, found->name)));
     }
     return contents->lacks_memory ? MOE_FAIL("out of memory for the report") : MOE_OK;
-}
-
-moe_status moe_report_write(const char *const *paths, int count, const char *out)
-{
-    const moe_report_request request = {.paths = paths, .count = count, .out = out};
-    moe_contents contents;
-    moe_status status = moe_report_gather(&request, &contents);
-    if (status == MOE_OK)
-        status = moe_report_save(&request, &contents);
-    moe_contents_free(&contents);
-    return status;
 }

@@ -4,12 +4,8 @@
 #include "experiments/formats/options.h"
 #include "experiments/report/contents.h"
 
-/* Writes the page to `out`, unless something other than a report is there. A path is a folder of results, or
- * the trace.h5, sweep.h5 or profile.h5 in one. */
-moe_status moe_report_write(const char *const *paths, int count, const char *out);
-
 typedef struct {
-    const char *const *paths;
+    const char *const *paths; /* folders of results, or the trace.h5, sweep.h5 or profile.h5 in them */
     int count;
     const char *out, *figures; /* either may be NULL */
     bool force;                /* replace files that no report wrote */

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static const char svg_opening[] = "<!-- moerig figure -->\n";
+static const char svg_opening[] = "<!-- moerig figure -->\n", hdf5_opening[] = "\211HDF\r\n";
 
 static bool begins_with(const char *path, const char *opening)
 {
@@ -33,6 +33,8 @@ static moe_status check_file(const char *path, const char *witness, const char *
         return MOE_REFUSE("%s is %s; choose another %s", path,
                           S_ISDIR(facts.st_mode) ? "a folder, where a file is to go" : "not a plain file",
                           option);
+    if (begins_with(path, hdf5_opening))
+        return MOE_REFUSE("%s holds results, which a report never replaces; choose another %s", path, option);
     if (force || facts.st_size == 0 || begins_with(witness, opening))
         return MOE_OK;
     return MOE_REFUSE(

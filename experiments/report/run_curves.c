@@ -1,6 +1,7 @@
 /* Runs side by side: a table, and their curves overlaid. */
 #include "experiments/formats/option_table.h"
 #include "experiments/report/topics.h"
+#include "router/policy.h"
 
 #include <math.h>
 #include <string.h>
@@ -13,7 +14,7 @@ typedef struct {
     const char *section; /* on the first row of each */
     moe_curve_kind kind;
     const char *name, *title, *label, *caption;
-    bool is_from_zero, may_be_logarithmic, needs_experts;
+    bool is_from_zero, may_be_logarithmic, needs_experts, needs_logits;
 } curve_figure;
 
 static const curve_figure figures[] = {
@@ -22,19 +23,20 @@ static const curve_figure figures[] = {
     {NULL, MOE_CURVE_VAL_LOSS, "validation-loss", "Validation loss", "cross-entropy (nats/token)",
      "On the held-out data.", .may_be_logarithmic = true},
     {"Routing", MOE_CURVE_IMBALANCE, "imbalance", "Load imbalance", "MaxVio (multiple of mean load)",
-     "(busiest expert − mean) / mean, at each step, averaged over layers. 0 is even. Drops count as load.",
+     "(busiest expert − mean) / mean, averaged over layers; 0 is even. Drops count as load. It is of single "
+     "steps, whose chance excesses cancel when steps are taken together.",
      .is_from_zero = true, .needs_experts = true},
     {NULL, MOE_CURVE_DROPPED_PERCENT, "drops", "Dropped assignments", "dropped (% of assignments)",
      "Those over an expert's capacity, in all layers.", .is_from_zero = true},
     {NULL, MOE_CURVE_BALANCE_LOSS, "balance-loss", "Balance loss", "balance loss (1 when even)",
      "Without its coefficient, averaged over layers.", .needs_experts = true},
     {NULL, MOE_CURVE_ENTROPY, "entropy", "Router entropy", "entropy (nats)", "Averaged over layers.",
-     .needs_experts = true},
+     .needs_logits = true},
     {NULL, MOE_CURVE_DEAD_EXPERTS, "dead-experts", "Dead experts", "dead in all layers (experts)",
      "Those that got no token in a step.", .is_from_zero = true, .needs_experts = true},
     {NULL, MOE_CURVE_Z_LOSS, "z-loss", "Router z-loss", "z-loss (squared logits)",
      "The mean of logsumexp(logits)², without its coefficient.", .may_be_logarithmic = true,
-     .needs_experts = true},
+     .needs_logits = true},
     {"Optimiser and speed", MOE_CURVE_GRADIENT_NORM, "gradient-norm", "Gradient norm", "norm (L2, unitless)",
      "Before clipping.", .is_from_zero = true, .may_be_logarithmic = true},
     {NULL, MOE_CURVE_STEP_SECONDS, "step-time", "Step time", "time of a step (s)",
@@ -51,7 +53,9 @@ typedef struct {
 
 static bool shows(const curve_figure *what, const moe_reported_run *run)
 {
+    const moe_routing_policy policy = {.gate = run->trace.options.router};
     return run->trace.curves[what->kind].count > 0 &&
+           !(what->needs_logits && !moe_routing_is_learnt(policy, run->trace.options.experts)) &&
            !(what->needs_experts && run->trace.options.experts == 1) &&
            !(what->kind == MOE_CURVE_STEP_SECONDS && run->trace.shared_gpu);
 }

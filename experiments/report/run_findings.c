@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-static const double OVERFIT_NATS = 0.02, OVERLOAD = 2, MANY_DROPS = 0.05, SLOW_RANK = 1.25;
+static const double EVEN = 1.005, OVERLOAD = 2, MANY_DROPS = 0.05, SLOW_RANK = 1.25;
 
 static void find_progress(moe_contents *contents, const moe_reported_run *run)
 {
@@ -39,7 +39,7 @@ static void find_progress(moe_contents *contents, const moe_reported_run *run)
 static void find_loss_trouble(moe_contents *contents, const moe_reported_run *run)
 {
     const moe_trace_curves *trace = &run->trace;
-    if (trace->val_loss > trace->best_val_loss + OVERFIT_NATS)
+    if (trace->val_loss > trace->best_val_loss + MOE_OVERFIT_NATS)
         moe_warn(contents, "overfit", run->name,
                  "The validation loss was lowest at step %lld, at %.4f, and has since risen by %.4g nats.",
                  (long long)trace->best_val_step, trace->best_val_loss,
@@ -74,7 +74,10 @@ static void find_busiest(moe_contents *contents, const moe_reported_run *run, co
             }
     }
     const double percent = 100 * load[busiest] / moe_run_step_tokens(run);
-    if (most > 0)
+    if (most > 0 && most < EVEN)
+        moe_note(contents, "busiest_expert", run->name, "The experts of each layer have the same load %s.",
+                 window);
+    else if (most > 0)
         (most >= OVERLOAD ? moe_warn : moe_note)(
             contents, "busiest_expert", run->name,
             "Layer %d sends %.*f%% of its tokens to expert %d, which is %.2f times an even share and the "
@@ -199,43 +202,4 @@ void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run)
     if (rows > 0)
         find_drops(contents, run, window);
     find_speed(contents, run);
-}
-
-static double mean_val_loss(const moe_reported_run *runs, int count, int leader, int *seeds)
-{
-    double sum = 0;
-    *seeds = 0;
-    for (int index = leader; index < count; index++)
-        if (runs[index].leader == leader) {
-            sum += runs[index].trace.val_loss;
-            ++*seeds;
-        }
-    return *seeds > 0 && runs[leader].trace.diverged_step == 0 ? sum / *seeds : NAN;
-}
-
-void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count)
-{
-    struct {
-        const moe_reported_run *run;
-        double loss;
-        int seeds;
-    } best = {NULL, INFINITY, 0}, next = best, own;
-    for (int index = 0; index < count; index++) {
-        own.run = &runs[index];
-        own.loss = mean_val_loss(runs, count, index, &own.seeds);
-        next = own.loss < best.loss ? best : own.loss < next.loss ? own : next;
-        best = own.loss < best.loss ? own : best;
-    }
-    if (!best.run || !next.run)
-        return;
-    const double tokens = (double)best.run->trace.val_step * moe_run_step_tokens(best.run);
-    const double next_tokens = (double)next.run->trace.val_step * moe_run_step_tokens(next.run);
-    moe_note(contents, "best_run", NULL,
-             "%s has the lowest validation loss, %.4f%s. Next is %s, with %.4f.%s", best.run->name, best.loss,
-             best.seeds > 1 ? moe_contents_text(contents, " as the mean of %d seeds", best.seeds) : "",
-             next.run->name, next.loss,
-             tokens == next_tokens
-                 ? ""
-                 : moe_contents_text(contents, " They saw different numbers of tokens: %s and %s.",
-                                     moe_count_words(tokens).text, moe_count_words(next_tokens).text));
 }

@@ -67,7 +67,9 @@ static moe_status find_leaders(moe_reported_run *runs, int count)
         status = moe_options_write_text(&unseeded, &configs[index]);
         run->leader = index;
         for (int other = 0; other < index && run->leader == index && status == MOE_OK; other++)
-            if (runs[other].leader == other && strcmp(configs[other], configs[index]) == 0 &&
+            if (runs[other].leader == other &&
+                (run->point ? strcmp(run->point, runs[other].point)
+                            : strcmp(configs[other], configs[index])) == 0 &&
                 are_alike(run, &runs[other]) && !has_seed(runs, index, other, run->trace.options.seed))
                 run->leader = other;
     }

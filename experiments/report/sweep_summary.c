@@ -1,5 +1,6 @@
 #include "experiments/report/sweep_summary.h"
 
+#include "experiments/report/sweep_statistics.h"
 #include "experiments/report/units.h"
 
 #include <limits.h>
@@ -8,56 +9,25 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 
-/* The runs that differ only in their seed. */
-typedef struct {
-    const moe_sweep_run *runs;
-    int count, finished;
-} point;
-
-/* Over a point's finished runs. The deviation is a sample's, and NaN for fewer than two. */
-typedef struct {
-    double mean, deviation;
-} spread;
-
-int moe_sweep_tally(const moe_sweep *sweep, moe_sweep_status status)
-{
-    int count = 0;
-    for (int index = 0; index < sweep->run_count; index++)
-        count += sweep->runs[index].status == status;
-    return count;
-}
-
-/* Moves on from a zeroed point to each in turn. Every point begins with the same seed. */
-static bool next_point(const moe_sweep *sweep, point *at)
-{
-    *at = (point){.runs = at->runs ? at->runs + at->count : sweep->runs};
-    for (const moe_sweep_run *run = at->runs; run < sweep->runs + sweep->run_count; run++, at->count++) {
-        if (at->count > 0 && run->seed == at->runs->seed)
-            break;
-        at->finished += run->status == MOE_SWEEP_FINISHED;
-    }
-    return at->count > 0;
-}
-
-static spread spread_of(point at, const char *name)
-{
-    double count = 0, mean = 0, squares = 0;
-    for (const moe_sweep_run *run = at.runs; run < at.runs + at.count; run++) {
-        const double value = moe_sweep_number(run->results, name), before = value - mean;
-        if (run->status != MOE_SWEEP_FINISHED || isnan(value))
-            continue;
-        mean += before / ++count;
-        squares += before * (value - mean);
-    }
-    return (spread){count > 0 ? mean : NAN, count > 1 ? sqrt(squares / (count - 1)) : NAN};
-}
-
-typedef enum { WIDTH, PARAMETERS, ACTIVE, MISMATCH, RUNS, LOSS, BEST_LOSS, IMBALANCE, SPEED, COLUMNS } column;
+typedef enum {
+    WIDTH,
+    PARAMETERS,
+    ACTIVE,
+    MISMATCH,
+    RUNS,
+    LOSS,
+    BEST_LOSS,
+    IMBALANCE,
+    DROPS,
+    SPEED,
+    COLUMNS
+} column;
 
 enum { CELL_BYTES = 80 };
 
-static const char *const headings[COLUMNS] = {"expert width", "parameters", "active",    "mismatch", "runs",
-                                              "val loss",     "best",       "imbalance", "tokens/s"};
+static const char *const headings[COLUMNS] = {"expert width", "parameters", "active", "mismatch",
+                                              "runs",         "val loss",   "best",   "imbalance",
+                                              "dropped",      "tokens/s"};
 
 static void write_spread(char *cell, moe_words mean, moe_words deviation)
 {
@@ -66,17 +36,17 @@ static void write_spread(char *cell, moe_words mean, moe_words deviation)
              has_deviation ? deviation.text : "");
 }
 
-static void write_decimals(char *cell, spread over, int decimals)
+static void write_decimals(char *cell, moe_spread over, int decimals)
 {
     write_spread(cell, moe_decimal_words(over.mean, decimals), moe_decimal_words(over.deviation, decimals));
 }
 
-static void fill_row(point at, char cells[COLUMNS][CELL_BYTES])
+static void fill_row(moe_seeds at, char cells[COLUMNS][CELL_BYTES])
 {
     const json_t *results = at.runs->results;
     const double error = moe_sweep_number(results, "match_error");
     const double width = isnan(error) ? NAN : moe_sweep_number(at.runs->options, "expert-width");
-    const spread speed = spread_of(at, "tokens_per_s");
+    const moe_spread speed = moe_seeds_spread(at, "tokens_per_s");
     snprintf(cells[WIDTH], CELL_BYTES, "%s", moe_decimal_words(width, 0).text);
     snprintf(cells[PARAMETERS], CELL_BYTES, "%s",
              moe_count_words(moe_sweep_number(results, "parameters")).text);
@@ -84,9 +54,11 @@ static void fill_row(point at, char cells[COLUMNS][CELL_BYTES])
              moe_count_words(moe_sweep_number(results, "active_parameters")).text);
     snprintf(cells[MISMATCH], CELL_BYTES, isnan(error) ? "-" : "%+.2f%%", 100 * error);
     snprintf(cells[RUNS], CELL_BYTES, "%d/%d", at.finished, at.count);
-    write_decimals(cells[LOSS], spread_of(at, "val_loss"), 4);
-    write_decimals(cells[BEST_LOSS], spread_of(at, "best_val_loss"), 4);
-    write_decimals(cells[IMBALANCE], spread_of(at, "max_vio"), 2);
+    write_decimals(cells[LOSS], moe_seeds_spread(at, "val_loss"), 4);
+    write_decimals(cells[BEST_LOSS], moe_seeds_spread(at, "best_val_loss"), 4);
+    write_decimals(cells[IMBALANCE], moe_seeds_spread(at, "max_vio"), 2);
+    const moe_spread drops = moe_seeds_spread(at, "dropped_share");
+    write_spread(cells[DROPS], moe_percent_words(drops.mean), moe_percent_words(drops.deviation));
     write_spread(cells[SPEED], moe_count_words(speed.mean), moe_count_words(speed.deviation));
 }
 
@@ -112,18 +84,22 @@ static void print_table(FILE *stream, const moe_sweep *sweep)
 {
     char cells[COLUMNS][CELL_BYTES];
     int widths[COLUMNS + 1] = {[COLUMNS] = count_characters("point")};
-    for (point at = {0}; next_point(sweep, &at);) {
+    bool has_drops = false;
+    for (moe_seeds at = {0}; moe_sweep_next_point(sweep, &at);) {
         fill_row(at, cells);
+        has_drops = has_drops || moe_seeds_spread(at, "dropped_share").mean > 0;
         widths[COLUMNS] = MAX(widths[COLUMNS], count_characters(at.runs->point));
         for (int i = 0; i < COLUMNS; i++)
             widths[i] = MAX(widths[i], MAX(count_characters(cells[i]), count_characters(headings[i])));
     }
     if (strcmp(sweep->match, "none") == 0)
         widths[WIDTH] = widths[MISMATCH] = 0;
+    if (!has_drops)
+        widths[DROPS] = 0;
     for (int i = 0; i < COLUMNS; i++)
         snprintf(cells[i], CELL_BYTES, "%s", headings[i]);
     print_row(stream, "point", cells, widths);
-    for (point at = {0}; next_point(sweep, &at);) {
+    for (moe_seeds at = {0}; moe_sweep_next_point(sweep, &at);) {
         fill_row(at, cells);
         print_row(stream, at.runs->point, cells, widths);
     }
@@ -155,7 +131,7 @@ static void print_unfinished(FILE *stream, const moe_sweep *sweep)
     const int pending = moe_sweep_tally(sweep, MOE_SWEEP_PENDING);
     if (finished < sweep->run_count)
         fputc('\n', stream);
-    for (point at = {0}; next_point(sweep, &at);) {
+    for (moe_seeds at = {0}; moe_sweep_next_point(sweep, &at);) {
         bool has_named_skip = false;
         for (const moe_sweep_run *run = at.runs; run < at.runs + at.count; run++) {
             if (run->status == MOE_SWEEP_SKIPPED && !has_named_skip)
@@ -191,7 +167,7 @@ static json_t *number_or_null(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static json_t *point_as_json(const moe_sweep *sweep, point at, json_t *columns)
+static json_t *point_as_json(const moe_sweep *sweep, moe_seeds at, json_t *columns)
 {
     json_t *values = json_object(), *means = json_object(), *deviations = json_object();
     for (int i = 0; i < sweep->varied.count; i++) {
@@ -202,7 +178,7 @@ static json_t *point_as_json(const moe_sweep *sweep, point at, json_t *columns)
         const char *name = json_object_iter_key(place);
         if (!json_is_number(json_object_iter_value(place)))
             continue;
-        const spread over = spread_of(at, name);
+        const moe_spread over = moe_seeds_spread(at, name);
         json_object_set_new(means, name, number_or_null(over.mean));
         json_object_set_new(deviations, name, number_or_null(over.deviation));
     }
@@ -219,7 +195,7 @@ json_t *moe_sweep_as_json(const moe_sweep *sweep)
     for (int status = 0; status < MOE_SWEEP_STATUSES; status++)
         json_object_set_new(counts, moe_sweep_status_names[status],
                             json_integer(moe_sweep_tally(sweep, (moe_sweep_status)status)));
-    for (point at = {0}; next_point(sweep, &at);)
+    for (moe_seeds at = {0}; moe_sweep_next_point(sweep, &at);)
         json_array_append_new(points, point_as_json(sweep, at, columns));
     for (const moe_sweep_run *run = sweep->runs; run < sweep->runs + sweep->run_count; run++)
         json_array_append_new(

@@ -5,9 +5,6 @@
 
 #include <stdio.h>
 
-/* The number of runs with a status. */
-int moe_sweep_tally(const moe_sweep *sweep, moe_sweep_status status);
-
 void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder);
 
 /* NULL if out of memory. */

@@ -2,131 +2,25 @@
 #include "experiments/report/sweep_points.h"
 #include "experiments/report/topics.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_LISTED = 6, MOST_OVERLAID_RUNS = 200 };
+enum { MOST_OVERLAID_RUNS = 200 };
 
-static const char *point_name(const moe_sweep_point *point)
-{
-    return point->name[0] ? point->name : "the only point";
-}
-
-/* The point, other than `except`, at which `sign` times a measure is lowest. NULL if none has it. */
-static const moe_sweep_point *lowest(moe_sweep_points points, moe_measure measure, double sign,
-                                     const moe_sweep_point *except)
-{
-    const moe_sweep_point *found = NULL;
-    for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++)
-        if (point != except && isfinite(point->measures[measure].y) &&
-            (!found || sign * point->measures[measure].y < sign * found->measures[measure].y))
-            found = point;
-    return found;
-}
-
-static const char *judge_lead(moe_contents *contents, moe_sweep_points points, const moe_sweep_point *best,
-                              const moe_sweep_point *next)
-{
-    const double worst_seed = best->measures[MOE_MEASURE_LOSS].high;
-    if (isnan(worst_seed) || isnan(next->measures[MOE_MEASURE_LOSS].low))
-        return "With one seed, that cannot be told from chance.";
-    int rivals = 0;
-    for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++)
-        rivals += point != best && fmin(point->measures[MOE_MEASURE_LOSS].low,
-                                        point->measures[MOE_MEASURE_LOSS].y) <= worst_seed;
-    if (rivals == 0)
-        return "Each seed of the best beats every other run.";
-    return moe_contents_text(
-        contents, "The seeds of the best overlap those of %d other point%s, so the lead may be chance.",
-        rivals, moe_plural(rivals));
-}
-
-static void find_best(moe_contents *contents, moe_sweep_points points, const char *name)
-{
-    const moe_sweep_point *best = lowest(points, MOE_MEASURE_LOSS, 1, NULL);
-    const moe_sweep_point *next = lowest(points, MOE_MEASURE_LOSS, 1, best);
-    if (!best)
-        return;
-    const moe_point own = best->measures[MOE_MEASURE_LOSS];
-    const int seeds = best->statuses[MOE_SWEEP_FINISHED];
-    const char *rival = next ? moe_contents_text(contents, " Next is %s, %.4f higher. %s", next->name,
-                                                 next->measures[MOE_MEASURE_LOSS].y - own.y,
-                                                 judge_lead(contents, points, best, next))
-                             : "";
-    moe_note(contents, "best_point", name, "The lowest validation loss is %.4f, at %s%s.%s", own.y,
-             point_name(best),
-             seeds > 1 ? moe_contents_text(contents, " (the mean of %d seeds, from %.4f to %.4f)", seeds,
-                                           own.low, own.high)
-                       : "",
-             rival);
-}
-
-static void find_speeds(moe_contents *contents, moe_sweep_points points, const char *name)
-{
-    const moe_sweep_point *fastest = lowest(points, MOE_MEASURE_SPEED, -1, NULL);
-    const moe_sweep_point *slowest = lowest(points, MOE_MEASURE_SPEED, 1, fastest);
-    if (fastest && slowest)
-        moe_note(contents, "fastest_point", name,
-                 "The fastest is %s, at %s tokens/s, and the slowest is %s, at %s tokens/s.", fastest->name,
-                 moe_count_words(fastest->measures[MOE_MEASURE_SPEED].y).text, slowest->name,
-                 moe_count_words(slowest->measures[MOE_MEASURE_SPEED].y).text);
-    if (points.sweep->jobs > 1)
-        moe_warn(
-            contents, "jobs", name,
-            "Up to %d runs went side by side (--jobs), which disturbs their timings but not their losses.",
-            points.sweep->jobs);
-    int shared = 0;
-    for (int index = 0; index < points.count; index++)
-        shared += points.items[index].shared_gpu;
-    if (shared > 0)
-        moe_warn(contents, "shared_gpu", name,
-                 "At %d point%s, ranks shared a GPU. Such times say nothing about speed or links, so they "
-                 "are left out.",
-                 shared, moe_plural(shared));
-}
-
-static void find_status(moe_contents *contents, moe_sweep_points points, moe_sweep_status status,
-                        const char *name)
-{
-    const char *word = moe_sweep_status_names[status];
-    int listed = 0;
-    for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++) {
-        if (point->statuses[status] == 0 || listed++ >= MOST_LISTED)
-            continue;
-        const moe_sweep_run *run = point->runs;
-        while (run->status != status)
-            run++;
-        if (status == MOE_SWEEP_SKIPPED)
-            moe_note(contents, word, name, "%s was skipped: %s.", point_name(point), run->reason);
-        else
-            moe_warn(contents, word, name, "At %s, %d of %d run%s %s: %s.", point_name(point),
-                     point->statuses[status], point->run_count, moe_plural(point->run_count), word,
-                     run->reason);
-    }
-    if (listed > MOST_LISTED)
-        moe_note(contents, word, name, "The table has %d more with the status %s.", listed - MOST_LISTED,
-                 word);
-}
-
-static void find_progress(moe_contents *contents, moe_sweep_points points, const char *name)
-{
-    const moe_sweep *sweep = points.sweep;
-    int statuses[MOE_SWEEP_STATUSES] = {0};
-    for (int index = 0; index < sweep->run_count; index++)
-        statuses[sweep->runs[index].status]++;
-    const int pending = statuses[MOE_SWEEP_PENDING],
-              possible = sweep->run_count - statuses[MOE_SWEEP_SKIPPED];
-    (pending > 0 ? moe_warn : moe_note)(
-        contents, "sweep", name, "%d of the sweep's %d run%s finished%s.%s", statuses[MOE_SWEEP_FINISHED],
-        possible, moe_plural(possible),
-        pending > 0 ? moe_contents_text(contents, ", with %d still to end", pending) : "",
-        strcmp(sweep->match, "none") == 0
-            ? ""
-            : moe_contents_text(contents, " Expert widths were scaled to hold the %s parameters equal.",
-                                sweep->match));
-}
+static const struct {
+    const char *heading;
+    int decimals; /* 0 for a count */
+} columns[MOE_MEASURES] = {
+    [MOE_MEASURE_LOSS] = {"validation loss (range)", 4},
+    [MOE_MEASURE_BEST_LOSS] = {"lowest", 4},
+    [MOE_MEASURE_SPEED] = {"tokens/s", 0},
+    [MOE_MEASURE_COMMUNICATION_PERCENT] = {"communication (%)", 1},
+    [MOE_MEASURE_IMBALANCE] = {"imbalance", 2},
+    [MOE_MEASURE_DROPPED_PERCENT] = {"dropped (%)", 1},
+    [MOE_MEASURE_PARAMETERS] = {"parameters", 0},
+    [MOE_MEASURE_ACTIVE_PARAMETERS] = {"active", 0},
+};
 
 static void add_measure(moe_contents *contents, moe_table *table, moe_point value, int decimals)
 {
@@ -143,24 +37,28 @@ static void add_measure(moe_contents *contents, moe_table *table, moe_point valu
 
 static void add_table(moe_contents *contents, moe_sweep_points points)
 {
-    static const int decimals[MOE_MEASURES] = {[MOE_MEASURE_LOSS] = 4, [MOE_MEASURE_IMBALANCE] = 2};
-    moe_table *table =
-        moe_add_table(contents, points.count,
-                      (const char *const[]){"point", "runs", "validation loss (range)", "tokens/s",
-                                            "imbalance", "parameters", "active", NULL});
+    const char *headings[2 + MOE_MEASURES + 1] = {"point", "runs"};
+    moe_measure shown[MOE_MEASURES];
+    int count = 0;
+    for (moe_measure measure = 0; measure < MOE_MEASURES; measure++)
+        if (moe_measure_matters(points, measure)) {
+            headings[2 + count] = columns[measure].heading;
+            shown[count++] = measure;
+        }
+    moe_table *table = moe_add_table(contents, points.count, headings);
     for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++) {
         const char *runs = "";
         for (moe_sweep_status status = 0; status < MOE_SWEEP_STATUSES; status++)
             if (point->statuses[status] > 0)
                 runs = moe_contents_text(contents, "%s%s%d %s", runs, runs[0] ? ", " : "",
                                          point->statuses[status], moe_sweep_status_names[status]);
-        moe_add_cell(contents, table, "%s", point_name(point));
+        moe_add_cell(contents, table, "%s", point->name);
         moe_add_cell(contents, table, "%s", runs);
-        for (moe_measure measure = 0; measure < MOE_MEASURES; measure++)
-            if (measure == MOE_MEASURE_SPEED && point->shared_gpu)
+        for (const moe_measure *measure = shown; measure < shown + count; measure++)
+            if (*measure == MOE_MEASURE_SPEED && point->shared_gpu)
                 moe_add_cell(contents, table, "shared GPU");
             else
-                add_measure(contents, table, point->measures[measure], decimals[measure]);
+                add_measure(contents, table, point->measures[*measure], columns[*measure].decimals);
     }
 }
 
@@ -203,8 +101,10 @@ static moe_status add_curves(moe_contents *contents, const moe_report_request *r
         return MOE_FAIL("out of memory for the report");
     const int count = list_runs(contents, points, path, name, runs);
     const moe_status status = moe_runs_read(request, runs, count);
-    if (status == MOE_OK)
+    if (status == MOE_OK) {
+        moe_add_run_caveats(contents, runs, count, name);
         moe_add_run_curves(contents, runs, count, MOE_ALL_CURVES, suffix);
+    }
     if (status == MOE_BAD_INPUT)
         moe_warn(contents, "curves_left_out", name, "The curves are left out: %s.", moe_error_message());
     moe_runs_free(runs, count);
@@ -220,11 +120,7 @@ moe_status moe_add_sweep(moe_contents *contents, const moe_report_request *reque
     const moe_sweep_points points =
         status == MOE_OK ? moe_gather_points(contents, &sweep) : (moe_sweep_points){0};
     if (points.items) {
-        find_best(contents, points, name);
-        find_speeds(contents, points, name);
-        find_progress(contents, points, name);
-        for (moe_sweep_status kind = MOE_SWEEP_DIVERGED; kind < MOE_SWEEP_STATUSES; kind++)
-            find_status(contents, points, kind, name);
+        moe_add_sweep_findings(contents, points, name);
         moe_section *section = moe_add_section(contents, moe_contents_text(contents, "Sweep%s", suffix));
         if (section) {
             section->details_title = "The options that all runs start from";

@@ -6,6 +6,8 @@
 #include "experiments/report/report.h"
 #include "experiments/report/units.h"
 
+#define MOE_OVERFIT_NATS 0.02
+
 typedef struct {
     const char *name, *path; /* the second is its trace's */
     const char *point;       /* in a sweep; else NULL */
@@ -35,6 +37,10 @@ moe_axis moe_run_axis(const moe_reported_run *run);
 
 void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run);
 void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count);
+
+/* What would make a comparison of these runs' losses mislead. */
+void moe_add_run_caveats(moe_contents *contents, const moe_reported_run *runs, int count,
+                         const char *subject);
 void moe_add_run_table(moe_contents *contents, const moe_reported_run *runs, int count);
 
 enum { MOE_LOSS_CURVES = 1, MOE_OTHER_CURVES = 2, MOE_ALL_CURVES = 3 };

@@ -193,6 +193,7 @@ def test_a_sweep_shows_its_spread_and_what_went_wrong(report: Reporter) -> None:
     assert (
         "Next is experts=4, 0.1500 higher. The seeds of the best overlap those of 1 " in found["best_point"]
     )
+    assert "it beats the next in 2 of 2" in found["best_point"]
     assert "fastest is experts=2, at 1.00k tokens/s, and the slowest is experts=4" in found["fastest_point"]
     assert "! At experts=2, 1 of 2 runs diverged" in found["diverged"]
     assert "! At experts=16, 2 of 2 runs failed" in found["failed"]

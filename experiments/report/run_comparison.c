@@ -1,0 +1,94 @@
+/* What several runs show side by side, in words. */
+#include "experiments/report/topics.h"
+#include "router/policy.h"
+
+#include <math.h>
+#include <string.h>
+
+static double mean_val_loss(const moe_reported_run *runs, int count, int leader, int *seeds)
+{
+    double sum = 0;
+    *seeds = 0;
+    for (int index = leader; index < count; index++)
+        if (runs[index].leader == leader) {
+            sum += runs[index].trace.val_loss;
+            ++*seeds;
+        }
+    return *seeds > 0 && runs[leader].trace.diverged_step == 0 ? sum / *seeds : NAN;
+}
+
+void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count)
+{
+    struct {
+        const moe_reported_run *run;
+        double loss;
+        int seeds;
+    } best = {NULL, INFINITY, 0}, next = best, own;
+    for (int index = 0; index < count; index++) {
+        own.run = &runs[index];
+        own.loss = mean_val_loss(runs, count, index, &own.seeds);
+        next = own.loss < best.loss ? best : own.loss < next.loss ? own : next;
+        best = own.loss < best.loss ? own : best;
+    }
+    if (!best.run || !next.run)
+        return;
+    const double tokens = (double)best.run->trace.val_step * moe_run_step_tokens(best.run);
+    const double next_tokens = (double)next.run->trace.val_step * moe_run_step_tokens(next.run);
+    moe_note(contents, "best_run", NULL,
+             "%s has the lowest validation loss, %.4f%s. Next is %s, with %.4f.%s", best.run->name, best.loss,
+             best.seeds > 1 ? moe_contents_text(contents, " as the mean of %d seeds", best.seeds) : "",
+             next.run->name, next.loss,
+             tokens == next_tokens
+                 ? ""
+                 : moe_contents_text(contents, " They saw different numbers of tokens: %s and %s.",
+                                     moe_count_words(tokens).text, moe_count_words(next_tokens).text));
+}
+
+static bool are_same_paths(const moe_strings *a, const moe_strings *b)
+{
+    bool are_same = a->count == b->count;
+    for (int index = 0; are_same && index < a->count; index++)
+        are_same = strcmp(a->items[index], b->items[index]) == 0;
+    return are_same;
+}
+
+/* Of what a validation loss is measured on, the first in which two runs differ, or NULL. */
+static const char *validation_difference(const moe_options *a, const moe_options *b)
+{
+    if (a->vocab != b->vocab ||
+        strcmp(a->tokenizer ? a->tokenizer : "", b->tokenizer ? b->tokenizer : "") != 0)
+        return "tokenizer or vocabulary";
+    if (!are_same_paths(&a->val_data, &b->val_data))
+        return "--val-data";
+    if (a->val_data.count == 0 && !are_same_paths(&a->data, &b->data))
+        return "--data, of which each holds out a part";
+    return a->eval_tokens != b->eval_tokens ? "--eval-tokens" : NULL;
+}
+
+static bool sees_later_tokens(const moe_options *options)
+{
+    const moe_routing_policy policy = {.gate = options->router};
+    return moe_routing_selection(policy, options->experts, true) !=
+           moe_routing_selection(policy, options->experts, false);
+}
+
+void moe_add_run_caveats(moe_contents *contents, const moe_reported_run *runs, int count, const char *subject)
+{
+    const moe_reported_run *peeker = NULL;
+    bool has_warned = false;
+    for (const moe_reported_run *run = runs; run < runs + count; run++) {
+        const char *difference = validation_difference(&runs->trace.options, &run->trace.options);
+        if (difference && !has_warned)
+            moe_warn(contents, "unlike_losses", subject,
+                     "The losses may not compare: %s and %s differ in their %s.", runs->name, run->name,
+                     difference);
+        has_warned = has_warned || difference;
+        peeker = !peeker && sees_later_tokens(&run->trace.options) ? run : peeker;
+    }
+    if (peeker)
+        moe_note(
+            contents, "later_tokens", subject,
+            "In training, the router of %s sees later tokens, which can flatter the training loss and the "
+            "load. Validation routes each token alone, so compare by its loss.",
+            peeker->name);
+}
