@@ -280,7 +280,7 @@ static moe_status print_answer(const moe_session *session, const moe_answer *ans
 moe_status moe_inquire(const moe_options *options, const char *run, const moe_strings *links,
                        moe_inquiry *asked)
 {
-    *asked = (moe_inquiry){0};
+    *asked = (moe_inquiry){.answer.question = &asked->question};
     MOE_TRY(read_workload(options, run, asked));
     MOE_TRY(read_links(links, &asked->question.links));
     if (options->topology) {
