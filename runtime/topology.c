@@ -94,3 +94,22 @@ void moe_topology_rank_order(const moe_topology *topology, int order[MOE_MAX_GPU
         }
     }
 }
+
+moe_status moe_topology_write_text(const moe_topology *topology, char **text)
+{
+    size_t length = 0;
+    FILE *out = open_memstream(text, &length);
+    if (!out)
+        return MOE_FAIL("out of memory");
+    for (int row = -1; row < topology->gpus; row++) {
+        for (int column = -1; column < topology->gpus; column++) {
+            char cell[2 * MOE_LINK_CELL_BYTES] = "";
+            if (row >= 0 && column >= 0)
+                moe_topology_cell(topology, row, column, cell);
+            else if (row >= 0 || column >= 0)
+                snprintf(cell, sizeof cell, "GPU%d", row >= 0 ? row : column);
+            fprintf(out, column == topology->gpus - 1 ? "%s\n" : "%-6s", cell);
+        }
+    }
+    return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
+}

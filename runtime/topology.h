@@ -2,6 +2,8 @@
  * or from someone's pasted matrix (experiments/formats/topology_file.h). */
 #pragma once
 
+#include "runtime/status.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -52,3 +54,6 @@ int moe_topology_sets(const moe_topology *topology, moe_link_class nearest, moe_
 /* order[rank] = the GPU that a rank takes. Expert groups are runs of consecutive ranks, so NVLink partners
  * come side by side, the largest islands first; the other GPUs follow. Without NVLink, order[i] = i. */
 void moe_topology_rank_order(const moe_topology *topology, int order[MOE_MAX_GPUS]);
+
+/* The matrix as aligned text that reads back, unless a link is unknown. The caller frees it. */
+moe_status moe_topology_write_text(const moe_topology *topology, char **text);

@@ -1,5 +1,5 @@
 #include "experiments/commands/profile.h"
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Writing profile.h5, and the figures that follow from a timing. */
 #include "experiments/formats/profile_file.h"
 
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 #include "runtime/hdf5_dataset.h"
 #include "runtime/version.h"
 

@@ -8,8 +8,5 @@
 /* Each refuses, with the reason, text that holds no whole and consistent matrix, or two that differ. */
 moe_status moe_topology_read_file(const char *path, moe_topology *topology);
 
-/* The matrix as aligned text that reads back, unless a link is unknown. The caller frees it. */
-moe_status moe_topology_write_text(const moe_topology *topology, char **text);
-
 /* `text` is clean (pasted_text.h). `name` stands for it in errors. */
 moe_status moe_topology_read_text(const char *text, const char *name, moe_topology *topology);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/formats/options.h"
-#include "experiments/formats/trace.h"
+#include "experts/trace.h"
 
 /* Consecutive rows as one. Values that are not finite are left out; if all are, these three are NaN. */
 typedef struct {

@@ -1,6 +1,6 @@
 #include "experiments/formats/trace_digest.h"
 
-#include "experiments/formats/trace_history.h"
+#include "experts/trace_history.h"
 
 #include <limits.h>
 #include <math.h>

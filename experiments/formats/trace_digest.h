@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/formats/options.h"
-#include "experiments/formats/trace.h"
+#include "experts/trace.h"
 
 enum { MOE_DIGEST_STEPS = 24 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/formats/trace_curves.h"
-#include "experiments/formats/trace_history.h"
+#include "experts/trace_history.h"
 
 /* Makes a curve from rows that come in order. Rows may be skipped. */
 typedef struct {

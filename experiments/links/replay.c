@@ -1,6 +1,6 @@
 #include "experiments/links/replay.h"
 
-#include "experiments/formats/trace_layout.h"
+#include "experts/trace_layout.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 #include "experiments/report/profile_text.h"
 
-#include "experiments/formats/trace_costs.h"
 #include "experiments/links/measure.h"
 #include "experiments/report/units.h"
+#include "experts/trace_costs.h"
 
 #include <math.h>
 

@@ -1,8 +1,8 @@
 /* From paths to a report's contents. */
 #include "experiments/formats/profile_file.h"
 #include "experiments/formats/sweep_file.h"
-#include "experiments/formats/trace_layout.h"
 #include "experiments/report/topics.h"
+#include "experts/trace_layout.h"
 
 #include <errno.h>
 #include <stdlib.h>

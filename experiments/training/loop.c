@@ -1,11 +1,11 @@
 #include "experiments/training/loop.h"
 
-#include "experiments/formats/trace_costs.h"
 #include "experiments/training/checkpoint.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/recorder.h"
 #include "experiments/training/schedule.h"
 #include "experiments/training/timeline_log.h"
+#include "experts/trace_costs.h"
 
 #include <math.h>
 #include <stdio.h>

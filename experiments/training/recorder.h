@@ -3,9 +3,9 @@
 #pragma once
 
 #include "experiments/formats/options.h"
-#include "experiments/formats/trace.h"
 #include "experiments/training/tally.h"
 #include "experiments/training/trainer.h"
+#include "experts/trace.h"
 #include "runtime/monitor.h"
 
 typedef struct {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "experiments/formats/checkpoint_file.h"
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 
 enum { MOE_RECENT_STEPS = 100 };
 

@@ -1,5 +1,5 @@
 #include "experiments/formats/checkpoint_file.h"
-#include "experiments/formats/trace_layout.h"
+#include "experts/trace_layout.h"
 
 #include <math.h>
 #include <stdio.h>

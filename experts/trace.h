@@ -2,7 +2,7 @@
  * Rows wait in memory, and reach the file twice a second. */
 #pragma once
 
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 #include "runtime/hdf5_file.h"
 #include "runtime/nvml.h"
 #include "runtime/rank_links.h"

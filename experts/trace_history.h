@@ -2,7 +2,7 @@
  * cutting a trace short in place does not survive a kill. */
 #pragma once
 
-#include "experiments/formats/trace_layout.h"
+#include "experts/trace_layout.h"
 
 /* All zeros for a run with no history. */
 typedef struct {

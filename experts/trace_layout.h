@@ -1,7 +1,7 @@
 /* The trace's datasets and their dimensions. */
 #pragma once
 
-#include "experiments/formats/trace.h"
+#include "experts/trace.h"
 #include "runtime/hdf5_dataset.h"
 
 /* A series is a dataset that grows. Each one's scale comes before it. */

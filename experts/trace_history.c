@@ -1,4 +1,4 @@
-#include "experiments/formats/trace_history.h"
+#include "experts/trace_history.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
-#include "experiments/formats/trace.h"
+#include "experts/trace.h"
 
-#include "experiments/formats/trace_history.h"
+#include "experts/trace_history.h"
 #include "runtime/version.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 
 #include <string.h>
 

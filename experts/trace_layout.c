@@ -1,6 +1,5 @@
-#include "experiments/formats/trace_layout.h"
+#include "experts/trace_layout.h"
 
-#include "experiments/formats/topology_file.h"
 #include "router/placement.h"
 
 #include <math.h>
