@@ -45,7 +45,8 @@ SUPPORT_SOURCES := $(filter-out $(TEST_SOURCES) $(DRIVER_SOURCES),$(call find,te
 SOURCES := $(LIBRARY_SOURCES) $(EXPERIMENT_SOURCES) $(MAIN) $(TEST_SOURCES) $(DRIVER_SOURCES) $(SUPPORT_SOURCES)
 PRESETS := $(wildcard experiments/presets/*.ini)
 
-ARCHIVES := $(BUILD)/libexperiments.a $(BUILD)/libmoerig.a
+ARCHIVES := $(BUILD)/libexperiments.a $(BUILD)/libcore.a
+PUBLIC_LIBRARIES := $(BUILD)/libmoerig.a $(BUILD)/libmoerig.so
 TESTS := $(TEST_SOURCES:%.c=$(BUILD)/%)
 DRIVERS := $(DRIVER_SOURCES:%.c=$(BUILD)/%)
 STAND_IN := $(BUILD)/tests/stand_in
@@ -55,7 +56,7 @@ STAND_IN := $(BUILD)/tests/stand_in
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(if $(filter 1,$(WERROR)),-Werror)
 PREPROCESS := -I. -D_GNU_SOURCE $(CPPFLAGS) $(LIBRARY_INCLUDES) $(CUDA_INCLUDES)
 COMPILE := $(CC) -std=c11 -fopenmp $(WARNINGS) $(PREPROCESS) $(CFLAGS)
-COMPILE_CUDA := $(NVCC) -std=c++17 -I. -DMOE_WITH_CUDA -Xcompiler -Wall,-Wextra $(CUDA_TARGETS) $(NVCCFLAGS)
+COMPILE_CUDA := $(NVCC) -std=c++17 -I. -DMOE_WITH_CUDA -Xcompiler -Wall,-Wextra,-fPIC $(CUDA_TARGETS) $(NVCCFLAGS)
 LINK := $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 LIBRARIES := $(LIBRARY_LINKS) $(CUDA_LINKS) -lm $(LDLIBS)
 
@@ -63,14 +64,18 @@ LIBRARIES := $(LIBRARY_LINKS) $(CUDA_LINKS) -lm $(LDLIBS)
 VECTORISE := -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast $(CPU_FLAGS)
 $(BUILD)/objects/kernels/cpu/%: FOLDER_FLAGS := $(VECTORISE)
 
+# The command and both libraries are made of the same objects.
+RELOCATABLE := -fPIC -fno-semantic-interposition
+$(call objects,$(LIBRARY_SOURCES)): LIBRARY_FLAGS := $(RELOCATABLE)
+
 # Building
 
 .PHONY: all test-programs clean always
-all: $(BUILD)/moerig $(BUILD)/libmoerig.a
-test-programs: $(BUILD)/moerig $(TESTS) $(DRIVERS) $(STAND_IN)/moerig $(STAND_IN)/libnvidia-ml.so.1
+all: $(BUILD)/moerig $(PUBLIC_LIBRARIES)
+test-programs: all $(TESTS) $(DRIVERS) $(STAND_IN)/moerig $(STAND_IN)/libnvidia-ml.so.1
 
 # Each of these files changes only when its setting does, and so rebuilds what rests on the setting.
-$(BUILD)/settings/c: SETTING := $(COMPILE) $(VECTORISE)
+$(BUILD)/settings/c: SETTING := $(COMPILE) $(VECTORISE) $(RELOCATABLE)
 $(BUILD)/settings/cuda: SETTING := $(COMPILE_CUDA)
 $(BUILD)/settings/link: SETTING := $(LINK) $(LIBRARIES) $(SOURCES)
 $(addprefix $(BUILD)/settings/,c cuda link): always | check-libraries check-cuda
@@ -82,14 +87,14 @@ $(addprefix $(BUILD)/settings/,c cuda link): always | check-libraries check-cuda
 step = $(if $(filter 1,$(V)),,@echo '  $1 $2';) mkdir -p $(@D);
 
 $(BUILD)/objects/%.c.o: %.c $(BUILD)/settings/c
-	$(call step,compile,$<) $(COMPILE) $(FOLDER_FLAGS) -MMD -MP -c $< -o $@
+	$(call step,compile,$<) $(COMPILE) $(FOLDER_FLAGS) $(LIBRARY_FLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/objects/%.cu.o: %.cu $(BUILD)/settings/cuda
 	$(call step,compile,$<) $(COMPILE_CUDA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
 $(call objects,experiments/presets/presets.c): $(PRESETS)
 
-$(BUILD)/libmoerig.a: $(call objects,$(LIBRARY_SOURCES))
+$(BUILD)/libcore.a: $(call objects,$(LIBRARY_SOURCES))
 $(BUILD)/libexperiments.a: $(call objects,$(EXPERIMENT_SOURCES))
 $(BUILD)/libtests.a: $(call objects,$(SUPPORT_SOURCES))
 $(ARCHIVES) $(BUILD)/libtests.a: $(BUILD)/settings/link
@@ -114,6 +119,7 @@ clean:
 
 -include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
 include .make/checks.mk
+include .make/public.mk
 include .make/install.mk
 
 endif

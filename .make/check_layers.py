@@ -29,9 +29,12 @@ LAYERS = [
 # The only files that may ask whether the build has CUDA.
 BACK_END_LISTS = ["runtime/backends.c", "kernels/kernels.c"]
 
+# The public header takes the caller's communicator, and one file hands it on to runtime/.
+COMMUNICATOR_TAKERS = ["experts/moerig.h", "experts/library/context.c"]
+
 # A library, what gives its use away, and where it may be used. Tests may use anything.
 LIBRARIES = [
-    ("MPI", r"\bMPI_\w+|<mpi\.h>", ["runtime/"]),
+    ("MPI", r"\bMPI_\w+|<mpi\.h>", ["runtime/", *COMMUNICATOR_TAKERS]),
     ("NCCL", r"\bnccl[A-Z]\w*|<nccl\.h>", ["runtime/cuda/"]),
     ("CUDA", r"\bcu(?:da|blas)?[A-Z]\w*|<cu(?:da|blas)\w*\.h>", ["runtime/cuda/", "kernels/cuda/"]),
     ("MOE_WITH_CUDA", r"\bMOE_WITH_CUDA\b", BACK_END_LISTS),

@@ -19,8 +19,8 @@ PACKAGES := $(strip $(MPI_PACKAGE) $(HDF5_PACKAGE) $(BLAS_PACKAGE) $(JANSSON_PAC
 
 LIBRARY_INCLUDES := $(patsubst -I%,-isystem %,$(if $(PACKAGES),$(shell $(PKG_CONFIG) --cflags $(PACKAGES))))
 HDF5_LINKS := $(call links,$(HDF5_PACKAGE),-lhdf5)
-LIBRARY_LINKS := $(call links,$(MPI_PACKAGE),-lmpi) $(HDF5_LINKS) -lhdf5_hl \
-    $(call links,$(BLAS_PACKAGE),-lopenblas) $(call links,$(JANSSON_PACKAGE),-ljansson) \
+CORE_LINKS := $(call links,$(MPI_PACKAGE),-lmpi) $(HDF5_LINKS) -lhdf5_hl $(call links,$(BLAS_PACKAGE),-lopenblas)
+LIBRARY_LINKS := $(CORE_LINKS) $(call links,$(JANSSON_PACKAGE),-ljansson) \
     $(call links,$(INIH_PACKAGE),-linih) $(call links,$(PCRE2_PACKAGE),-lpcre2-8) \
     $(call links,$(UTF8PROC_PACKAGE),-lutf8proc)
 CMOCKA_LINKS := $(call links,$(CMOCKA_PACKAGE),-lcmocka)

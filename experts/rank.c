@@ -19,7 +19,7 @@ static moe_status choose_device(moe_world *world, moe_device_kind *kind, int *in
     if (gpus == 0)
         return MOE_REFUSE("device is cuda, but rank %d has no GPU (%s); use --device cpu to run without one",
                           world->rank, why_none);
-    *index = moe_choose_gpu(world, gpus);
+    *index = world->is_guest ? moe_gpu_current() : moe_choose_gpu(world, gpus);
     return MOE_OK;
 }
 

@@ -43,7 +43,8 @@ typedef struct {
 } moe_rank;
 
 /* Collective; all ranks fail alike. AUTO is a GPU if every rank sees one. A host's ranks take its GPUs in
- * turn, NVLink partners first. moe_rank_close may follow a failure. */
+ * turn, NVLink partners first; in a guest world, each keeps its current one. moe_rank_close may follow a
+ * failure. */
 moe_status moe_rank_open(moe_rank *rank, moe_world *world, moe_rank_options options);
 void moe_rank_close(moe_rank *rank);
 

@@ -3,6 +3,7 @@
 #include "experts/trace_history.h"
 #include "runtime/version.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -99,6 +100,24 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
         *trace = NULL;
     }
     return status;
+}
+
+moe_status moe_trace_create_for_ranks(const moe_rank *rank, const char *path, moe_trace_options options,
+                                      moe_trace **trace)
+{
+    char name[MOE_HDF5_NAME_BYTES] = {0}, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES];
+    snprintf(name, sizeof name, "%s", rank->device->name);
+    MOE_TRY(moe_world_gather(rank->world, MOE_TEAM_ALL, name, sizeof name, names));
+    moe_rank_links links;
+    MOE_TRY(moe_rank_links_gather(rank->world, rank->device, &links));
+    options.device = moe_device_kind_name(rank->device->kind);
+    options.transport = moe_exchange_transport_name(rank->exchange);
+    options.path = moe_name_routes(moe_exchange_routes(rank->exchange));
+    options.device_names = names[0];
+    options.shares_gpu = moe_exchange_shares_gpu(rank->exchange);
+    options.links = &links;
+    return moe_world_agree(rank->world,
+                           rank->world->rank == 0 ? moe_trace_create(path, &options, trace) : MOE_OK);
 }
 
 static moe_status write_pending(moe_trace *trace, bool holding_steps)

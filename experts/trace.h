@@ -43,6 +43,11 @@ int64_t moe_trace_default_every(moe_trace_shape shape, int64_t steps, int64_t ev
 /* Whatever is at `path` is replaced only once the new trace is whole. */
 moe_status moe_trace_create(const char *path, const moe_trace_options *options, moe_trace **trace);
 
+/* The same on rank 0, with what the options say of devices and links filled in. Collective; all fail alike.
+ */
+moe_status moe_trace_create_for_ranks(const moe_rank *rank, const char *path, moe_trace_options options,
+                                      moe_trace **trace);
+
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
 /* `sample` is [layers, sample_tokens, top_k] experts, or -1 for none. */

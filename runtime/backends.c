@@ -28,6 +28,24 @@ void moe_gpu_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES])
 #endif
 }
 
+int moe_gpu_current(void)
+{
+#ifdef MOE_WITH_CUDA
+    return moe_cuda_current();
+#else
+    return -1;
+#endif
+}
+
+moe_status moe_gpu_make_current(int index)
+{
+#ifdef MOE_WITH_CUDA
+    return moe_cuda_make_current(index);
+#else
+    return MOE_FAIL("there is no GPU %d: this build has no CUDA", index);
+#endif
+}
+
 const moe_device_ops *moe_find_device(moe_device_kind kind)
 {
 #ifdef MOE_WITH_CUDA

@@ -24,6 +24,7 @@ struct moe_courier {
     moe_status (*run)(void *context, int64_t errand);
     void *context;
     int alarm;
+    bool has_thread;
     pthread_t thread;
     atomic_bool is_awaited;
 
@@ -110,17 +111,18 @@ static void release(moe_courier *courier)
     free(courier);
 }
 
-moe_status moe_courier_create(moe_device *device, moe_status (*run)(void *context, int64_t errand),
-                              void *context, moe_courier **courier)
+moe_status moe_courier_create(moe_device *device, bool has_thread,
+                              moe_status (*run)(void *context, int64_t errand), void *context,
+                              moe_courier **courier)
 {
     moe_courier *made = malloc(sizeof *made);
     if (!made)
         return MOE_FAIL("out of host memory");
-    *made = (moe_courier){.device = device, .run = run, .context = context};
+    *made = (moe_courier){.device = device, .run = run, .context = context, .has_thread = has_thread};
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->progress, NULL);
     made->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    const int error = made->alarm < 0 ? errno : start_thread(made);
+    const int error = made->alarm < 0 ? errno : has_thread ? start_thread(made) : 0;
     if (error) {
         release(made);
         return MOE_FAIL("cannot start the thread that runs transfers: %s", strerror(error));
@@ -194,6 +196,7 @@ void moe_courier_destroy(moe_courier *courier)
     courier->should_stop = true;
     set_alarm(courier, 1);
     pthread_mutex_unlock(&courier->lock);
-    pthread_join(courier->thread, NULL);
+    if (courier->has_thread)
+        pthread_join(courier->thread, NULL);
     release(courier);
 }

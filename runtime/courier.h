@@ -9,9 +9,11 @@
 
 typedef struct moe_courier moe_courier;
 
-/* `run` may use the device's exchange stream, but must not wait through moe_device_finish. */
-moe_status moe_courier_create(moe_device *device, moe_status (*run)(void *context, int64_t errand),
-                              void *context, moe_courier **courier);
+/* `run` may use the device's exchange stream, but must not wait through moe_device_finish. Without a thread,
+ * every errand runs when it is awaited. */
+moe_status moe_courier_create(moe_device *device, bool has_thread,
+                              moe_status (*run)(void *context, int64_t errand), void *context,
+                              moe_courier **courier);
 
 /* Lets the errands up to `errand` run; they count from 1. Once one has failed, no more run, and both calls
  * give its message. */

@@ -175,6 +175,12 @@ moe_status moe_mark_hold(moe_device *device, moe_mark *mark, moe_stream stream)
     return device->ops->hold_for_mark(mark, device->streams[stream]);
 }
 
+moe_status moe_mark_order(moe_device *device, moe_mark *mark, void *earlier, void *later)
+{
+    MOE_TRY(device->ops->set_mark(mark, earlier));
+    return device->ops->hold_for_mark(mark, later);
+}
+
 moe_status moe_mark_test(moe_device *device, moe_mark *mark, bool *reached)
 {
     return device->ops->test_mark(mark, reached);

@@ -46,6 +46,10 @@ int moe_gpu_count(const char **why_none);
 /* The PCI address of a usable GPU, "0000:01:00.0", or "" if CUDA does not give it. */
 void moe_gpu_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES]);
 
+/* The calling thread's current GPU, as CUDA keeps it; -1 if there is none. */
+int moe_gpu_current(void);
+moe_status moe_gpu_make_current(int index);
+
 /* Opens the CPU or GPU `index`. `kind` is not AUTO. Closing NULL does nothing. */
 moe_status moe_device_open(moe_device_kind kind, int index, moe_device **device);
 void moe_device_close(moe_device *device);
@@ -81,6 +85,10 @@ moe_status moe_mark_set(moe_device *device, moe_mark *mark, moe_stream stream);
 
 /* Work queued on `stream` from now on waits for the mark. The host does not. */
 moe_status moe_mark_hold(moe_device *device, moe_mark *mark, moe_stream stream);
+
+/* Work queued on the stream `later` from now on waits for what `earlier` holds now. Both are streams as
+ * `streams` has them, and may be another program's. */
+moe_status moe_mark_order(moe_device *device, moe_mark *mark, void *earlier, void *later);
 
 /* Whether the mark is reached, without waiting. */
 moe_status moe_mark_test(moe_device *device, moe_mark *mark, bool *reached);

@@ -86,9 +86,11 @@ static moe_status connect_ranks(moe_exchange *exchange)
     MOE_TRY(find_shared_gpu(transport));
     MOE_TRY(moe_world_agree(transport->world, create_marks(exchange)));
     MOE_TRY(moe_world_agree(transport->world, exchange->ops->open(transport)));
+    const bool has_thread = !transport->world->state->is_single_threaded;
     if (exchange->ops->blocks_host)
-        MOE_TRY(moe_world_agree(transport->world, moe_courier_create(transport->device, moe_exchange_run,
-                                                                     exchange, &exchange->courier)));
+        MOE_TRY(moe_world_agree(transport->world,
+                                moe_courier_create(transport->device, has_thread, moe_exchange_run, exchange,
+                                                   &exchange->courier)));
     transport->device->watch = exchange->courier ? NULL : watch;
     transport->device->catch_up = exchange->courier ? moe_exchange_catch_up : NULL;
     transport->device->watcher = exchange;

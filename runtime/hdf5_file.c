@@ -26,6 +26,20 @@ static herr_t on_error(hid_t stack, void *unused)
     return H5Ewalk2(stack, H5E_WALK_UPWARD, keep_complaint, unused);
 }
 
+static _Thread_local H5E_auto2_t kept_handler;
+static _Thread_local void *kept_argument;
+
+void moe_hdf5_borrow(void)
+{
+    H5Eget_auto2(H5E_DEFAULT, &kept_handler, &kept_argument);
+    H5Eset_auto2(H5E_DEFAULT, on_error, NULL);
+}
+
+void moe_hdf5_hand_back(void)
+{
+    H5Eset_auto2(H5E_DEFAULT, kept_handler, kept_argument);
+}
+
 moe_status moe_hdf5_failure(moe_hdf5_file *file, const char *object)
 {
     moe_set_error("cannot %s %s%s%s: %s", file->is_writing ? "write" : "read", object ? object : "",

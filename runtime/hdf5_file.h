@@ -24,6 +24,10 @@ size_t moe_hdf5_type_bytes(moe_hdf5_type type);
 /* Of the library that this was built with: "1.10.8". */
 const char *moe_hdf5_version(void);
 
+/* In another program, calls to HDF5 stand between these two, which keep that program's handler of errors. */
+void moe_hdf5_borrow(void);
+void moe_hdf5_hand_back(void);
+
 typedef struct moe_hdf5_file moe_hdf5_file;
 
 /* What a file is, kept in its root attributes `format` and `format_version`. */

@@ -8,7 +8,6 @@
 #include "runtime/device.h"
 #include "runtime/pause.h"
 
-#include <mpi.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,6 +32,7 @@ typedef struct {
     const moe_host_message *messages;
     int count;
     moe_topic topic;
+    MPI_Comm communicator;
     uint64_t fast_peers;
     message_lane lanes[MAX_LANES];
     int lane_count;
@@ -64,26 +64,88 @@ static moe_status find_direct_peers(moe_world *world, MPI_Comm host)
     return MOE_OK;
 }
 
-moe_status moe_mpi_start(moe_world *world)
+static moe_status find_ranks(moe_world *world)
 {
-    int provided = 0;
-    MOE_TRY(check(MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided)));
-    if (provided < MPI_THREAD_SERIALIZED)
-        return MOE_FAIL("this MPI lacks MPI_THREAD_SERIALIZED; install one that was built with threads");
-    MOE_TRY(check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN)));
-    MOE_TRY(check(MPI_Comm_rank(MPI_COMM_WORLD, &world->rank)));
-    MOE_TRY(check(MPI_Comm_size(MPI_COMM_WORLD, &world->ranks)));
-    MPI_Comm host = MPI_COMM_NULL;
-    MOE_TRY(check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
+    MPI_Comm all = world->state->communicator, host = MPI_COMM_NULL;
+    MOE_TRY(check(MPI_Comm_set_errhandler(all, MPI_ERRORS_RETURN)));
+    MOE_TRY(check(MPI_Comm_rank(all, &world->rank)));
+    MOE_TRY(check(MPI_Comm_size(all, &world->ranks)));
+    MOE_TRY(check(MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
     MOE_TRY(check(MPI_Comm_rank(host, &world->host_rank)));
     MOE_TRY(check(MPI_Comm_size(host, &world->host_ranks)));
     MOE_TRY(find_direct_peers(world, host));
     return check(MPI_Comm_free(&host));
 }
 
-void moe_mpi_stop(void)
+moe_status moe_mpi_start(moe_world *world)
 {
-    MPI_Finalize();
+    int provided = 0;
+    MOE_TRY(check(MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided)));
+    if (provided < MPI_THREAD_SERIALIZED)
+        return MOE_FAIL("this MPI lacks MPI_THREAD_SERIALIZED; install one that was built with threads");
+    world->state->communicator = MPI_COMM_WORLD;
+    return find_ranks(world);
+}
+
+/* Whether this thread may call an MPI that another program owns. Any thread may ask, at any time. */
+static moe_status check_borrowed(void)
+{
+    int has_started = 0, has_ended = 0, level = 0, is_main = 0;
+    MPI_Initialized(&has_started);
+    MPI_Finalized(&has_ended);
+    if (!has_started || has_ended)
+        return MOE_REFUSE("MPI is not running; use moerig between MPI_Init and MPI_Finalize");
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&is_main);
+    if (level < MPI_THREAD_SERIALIZED && !is_main)
+        return MOE_REFUSE("only the thread that started MPI may use it; call moerig from that thread, or ask "
+                          "MPI_Init_thread for MPI_THREAD_SERIALIZED");
+    return MOE_OK;
+}
+
+static moe_status copy_communicator(moe_world *world, MPI_Comm original)
+{
+    MPI_Comm *copy = malloc(sizeof(MPI_Comm)); /* stays with a request that does not end */
+    if (!copy)
+        return MOE_FAIL("out of host memory");
+    MPI_Request request = MPI_REQUEST_NULL;
+    int error = MPI_Comm_idup(original, copy, &request), is_done = 0;
+    for (double idle_seconds = 0, polled = moe_seconds(); error == MPI_SUCCESS && !is_done;
+         moe_pause(idle_seconds)) {
+        moe_count_idle_time(&idle_seconds, &polled);
+        if (idle_seconds > world->timeout_seconds)
+            return MOE_FAIL("this rank " MOE_TIMED_OUT " after %g s of waiting for the others; every rank of "
+                            "the communicator must take part",
+                            world->timeout_seconds);
+        error = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+    }
+    if (error == MPI_SUCCESS)
+        world->state->communicator = *copy;
+    free(copy);
+    return check(error);
+}
+
+moe_status moe_mpi_borrow(moe_world *world, const MPI_Comm *communicator)
+{
+    MOE_TRY(check_borrowed());
+    int level = 0, joins_two_groups = 0;
+    if (*communicator == MPI_COMM_NULL || !*communicator)
+        return MOE_REFUSE("the communicator is null; a rank that is in none has nothing to create");
+    MOE_TRY(check(MPI_Comm_test_inter(*communicator, &joins_two_groups)));
+    if (joins_two_groups)
+        return MOE_REFUSE("the communicator joins two groups; merge them with MPI_Intercomm_merge");
+    MPI_Query_thread(&level);
+    world->state->is_single_threaded = level < MPI_THREAD_SERIALIZED;
+    MOE_TRY(copy_communicator(world, *communicator));
+    return find_ranks(world);
+}
+
+void moe_mpi_stop(moe_world *world)
+{
+    if (!world->is_guest)
+        MPI_Finalize();
+    else if (check_borrowed() == MOE_OK)
+        MPI_Comm_free(&world->state->communicator);
 }
 
 void moe_mpi_abort(int exit_status)
@@ -137,8 +199,9 @@ static moe_status post_piece(message_traffic *traffic, message_lane *lane, int r
     }
     int tag = (int)traffic->topic;
     MPI_Request *posted = &traffic->requests[request];
-    return check(lane->is_send ? MPI_Isend(data, bytes, MPI_BYTE, lane->rank, tag, MPI_COMM_WORLD, posted)
-                               : MPI_Irecv(data, bytes, MPI_BYTE, lane->rank, tag, MPI_COMM_WORLD, posted));
+    MPI_Comm all = traffic->communicator;
+    return check(lane->is_send ? MPI_Isend(data, bytes, MPI_BYTE, lane->rank, tag, all, posted)
+                               : MPI_Irecv(data, bytes, MPI_BYTE, lane->rank, tag, all, posted));
 }
 
 static moe_status fill_windows(message_traffic *traffic)
@@ -218,6 +281,19 @@ static moe_status poll_traffic(const moe_world *world, message_traffic *traffic,
     return *ended == 0 && idle_seconds > world->timeout_seconds ? time_out(world, traffic) : MOE_OK;
 }
 
+/* A guest's host goes on calling MPI, which must not deliver a late message into memory that is gone. */
+static void withdraw(message_traffic *traffic)
+{
+    for (int index = 0; index < traffic->lane_count * WINDOW; index++) {
+        MPI_Request *request = &traffic->requests[index];
+        if (*request == MPI_REQUEST_NULL)
+            continue;
+        if (!traffic->lanes[index / WINDOW].is_send)
+            MPI_Cancel(request);
+        MPI_Request_free(request);
+    }
+}
+
 static moe_status run_traffic(moe_world *world, message_traffic *traffic)
 {
     int ended = 1; /* so that the first poll fills the windows */
@@ -226,6 +302,8 @@ static moe_status run_traffic(moe_world *world, message_traffic *traffic)
         const moe_status status = poll_traffic(world, traffic, idle_seconds, &ended);
         if (status != MOE_OK)
             note_breakage(world, moe_error_message());
+        if (status != MOE_OK && world->is_guest)
+            withdraw(traffic);
         pthread_mutex_unlock(&mpi_lock);
         if (status != MOE_OK || ended == MPI_UNDEFINED)
             return status;
@@ -240,6 +318,8 @@ static moe_status run_traffic(moe_world *world, message_traffic *traffic)
 moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count)
 {
     MOE_TRY(check_whole(world));
+    if (world->is_guest)
+        MOE_TRY(check_borrowed());
     for (int i = 0; i < count; i++)
         if (messages[i].rank < 0 || messages[i].rank >= world->ranks || messages[i].rank == world->rank)
             return MOE_FAIL("rank %d of %d has no peer %d", world->rank, world->ranks, messages[i].rank);
@@ -248,6 +328,7 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.messages = messages;
     traffic.count = count;
     traffic.topic = topic;
+    traffic.communicator = world->state->communicator;
     traffic.fast_peers = world->state->fast_peers;
     traffic.lane_count = 0;
     add_lanes(&traffic, false);

@@ -5,11 +5,14 @@
 
 #include "runtime/world.h"
 
+#include <mpi.h>
 #include <stdatomic.h>
 #include <stdint.h>
 
 struct moe_world_state {
     bool uses_mpi;
+    bool is_single_threaded; /* MPI may be called only from the thread that opened the world */
+    MPI_Comm communicator;
     uint64_t host_peers, fast_peers; /* a bit for each rank on this host; and that gets large pieces */
     atomic_bool is_broken;
     char breakage[MOE_MESSAGE_BYTES]; /* why it is */
@@ -34,9 +37,11 @@ typedef struct {
     size_t bytes;
 } moe_host_message;
 
-/* Starts MPI, and fills in the world's ranks. */
+/* Each fills in the world's ranks. The first starts MPI; the second copies a communicator of the MPI that
+ * another program has started. Stopping undoes either. */
 moe_status moe_mpi_start(moe_world *world);
-void moe_mpi_stop(void);
+moe_status moe_mpi_borrow(moe_world *world, const MPI_Comm *communicator);
+void moe_mpi_stop(moe_world *world);
 void moe_mpi_abort(int exit_status);
 void moe_mpi_version(char *text, size_t capacity);
 

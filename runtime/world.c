@@ -22,13 +22,13 @@ bool moe_world_was_launched(void)
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
 }
 
-static moe_status join(moe_world *world)
+static moe_status join(moe_world *world, const void *communicator)
 {
-    MOE_TRY(moe_mpi_start(world));
+    MOE_TRY(communicator ? moe_mpi_borrow(world, communicator) : moe_mpi_start(world));
     world->state->uses_mpi = true;
     if (world->ranks > MOE_MAX_RANKS)
         return MOE_REFUSE("%d ranks were started, but the most is %d", world->ranks, MOE_MAX_RANKS);
-    if (world->ranks < srun_tasks())
+    if (!world->is_guest && world->ranks < srun_tasks())
         return MOE_REFUSE("srun started %ld tasks, but MPI sees %d; use srun --mpi=pmix", srun_tasks(),
                           world->ranks);
     return MOE_OK;
@@ -37,12 +37,12 @@ static moe_status join(moe_world *world)
 static void release(moe_world *world)
 {
     if (world->state->uses_mpi && !moe_world_is_broken(world))
-        moe_mpi_stop();
+        moe_mpi_stop(world);
     free(world->state);
     free(world);
 }
 
-moe_status moe_world_open(double timeout_seconds, moe_world **world)
+static moe_status open_world(const void *communicator, double timeout_seconds, moe_world **world)
 {
     *world = NULL;
     moe_world *opened = malloc(sizeof *opened);
@@ -53,7 +53,8 @@ moe_status moe_world_open(double timeout_seconds, moe_world **world)
         return MOE_FAIL("out of host memory");
     }
     *opened = (moe_world){.ranks = 1, .host_ranks = 1, .timeout_seconds = timeout_seconds, .state = state};
-    moe_status status = moe_world_was_launched() ? join(opened) : MOE_OK;
+    opened->is_guest = communicator != NULL;
+    moe_status status = communicator || moe_world_was_launched() ? join(opened, communicator) : MOE_OK;
     if (status == MOE_OK)
         status = moe_world_form_groups(opened, opened->ranks);
     if (status == MOE_OK)
@@ -61,6 +62,16 @@ moe_status moe_world_open(double timeout_seconds, moe_world **world)
     else
         release(opened);
     return status;
+}
+
+moe_status moe_world_open(double timeout_seconds, moe_world **world)
+{
+    return open_world(NULL, timeout_seconds, world);
+}
+
+moe_status moe_world_borrow(const void *communicator, double timeout_seconds, moe_world **world)
+{
+    return open_world(communicator, timeout_seconds, world);
 }
 
 bool moe_world_is_broken(const moe_world *world)
@@ -156,9 +167,11 @@ void moe_world_close(moe_world *world)
     if (!world)
         return;
     /* A rank that exits with an error ends the others, so none leaves before all have had their say. */
-    fflush(NULL);
-    if (!moe_world_is_broken(world))
-        meet(world, MOE_TOPIC_CLOSE);
+    if (!world->is_guest) {
+        fflush(NULL);
+        if (!moe_world_is_broken(world))
+            meet(world, MOE_TOPIC_CLOSE);
+    }
     release(world);
 }
 

@@ -22,6 +22,8 @@ typedef struct {
     int group, group_ranks;    /* one group of all ranks until moe_world_form_groups */
     int place;                 /* this rank's index in its group */
     double timeout_seconds;
+    /* It lives in another program, whose MPI, environment and choice of GPU are to be left as they are. */
+    bool is_guest;
     struct moe_world_state *state;
 } moe_world;
 
@@ -32,6 +34,10 @@ bool moe_world_was_launched(void);
  * Once a process. Closing is collective. */
 moe_status moe_world_open(double timeout_seconds, moe_world **world);
 void moe_world_close(moe_world *world);
+
+/* A guest world, over a private copy of the MPI_Comm at `communicator`. Collective. A process may have any
+ * number, and closing one waits for no one. */
+moe_status moe_world_borrow(const void *communicator, double timeout_seconds, moe_world **world);
 
 /* Ends every rank with `exit_status`. For a command whose failure the other ranks cannot learn of. */
 void moe_world_abort(moe_world *world, int exit_status);

@@ -26,29 +26,13 @@ static moe_status allocate(moe_recorder *recorder)
 
 static moe_status create_trace(moe_recorder *recorder, const char *path)
 {
-    const moe_rank *rank = recorder->rank;
-    char name[MOE_HDF5_NAME_BYTES] = {0}, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES];
-    snprintf(name, sizeof name, "%s", rank->device->name);
-    MOE_TRY(moe_world_gather(rank->world, MOE_TEAM_ALL, name, sizeof name, names));
-    moe_rank_links links;
-    MOE_TRY(moe_rank_links_gather(rank->world, rank->device, &links));
-    moe_status status = MOE_OK;
-    if (rank->world->rank == 0) {
-        const moe_trace_options options = {
-            .shape = recorder->shape,
-            .config = recorder->tally->state.options,
-            .device = moe_device_kind_name(rank->device->kind),
-            .transport = moe_exchange_transport_name(rank->exchange),
-            .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
-            .device_names = names[0],
-            .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
-            .links = &links,
-            .trace_every = recorder->trace_every,
-            .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
-        };
-        status = moe_trace_create(path, &options, &recorder->trace);
-    }
-    return moe_world_agree(rank->world, status);
+    const moe_trace_options options = {
+        .shape = recorder->shape,
+        .config = recorder->tally->state.options,
+        .trace_every = recorder->trace_every,
+        .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
+    };
+    return moe_trace_create_for_ranks(recorder->rank, path, options, &recorder->trace);
 }
 
 static moe_status start_monitor(moe_recorder *recorder)

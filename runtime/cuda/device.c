@@ -69,6 +69,17 @@ void moe_cuda_bus_id(int index, char bus_id[MOE_BUS_ID_BYTES])
         cudaGetLastError();
 }
 
+int moe_cuda_current(void)
+{
+    int index = -1;
+    return CHECK(cudaGetDevice(&index)) == MOE_OK ? index : -1;
+}
+
+moe_status moe_cuda_make_current(int index)
+{
+    return CHECK(cudaSetDevice(index));
+}
+
 void moe_cuda_versions(moe_versions *versions)
 {
     int version = 0;

@@ -186,16 +186,36 @@ static void interrupt_nccl(void *transport)
     abort_nccl(transport);
 }
 
+static void set_environment(const moe_transport *transport)
+{
+    if (transport->shares_gpu)
+        allow_shared_gpu(transport->world);
+    unsetenv("NCCL_COMM_BLOCKING"); /* it could make the communicators non-blocking */
+    moe_route_log_capture();
+}
+
+/* For a guest, which may not set it. */
+static moe_status check_environment(const moe_transport *transport)
+{
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (blocking && strcmp(blocking, "0") == 0)
+        return MOE_REFUSE("NCCL_COMM_BLOCKING is 0, but moerig needs blocking communicators; unset it");
+    if (transport->shares_gpu && !getenv("NCCL_HOSTID"))
+        return MOE_REFUSE("two ranks use one GPU, which NCCL refuses; make another GPU current on each rank "
+                          "first, or use --transport mpi");
+    return MOE_OK;
+}
+
 static moe_status open_nccl(moe_transport *transport)
 {
     moe_world *world = transport->world;
     communicators *all = transport->state = calloc(1, sizeof *all);
     if (!all)
         return MOE_FAIL("out of host memory");
-    if (transport->shares_gpu)
-        allow_shared_gpu(world);
-    unsetenv("NCCL_COMM_BLOCKING"); /* it could make the communicators non-blocking */
-    moe_route_log_capture();
+    if (world->is_guest)
+        MOE_TRY(moe_world_agree(world, check_environment(transport)));
+    else
+        set_environment(transport);
     for (moe_team team = 0; team < MOE_TEAMS; team++) {
         const int members = moe_team_size(world, team);
         if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
