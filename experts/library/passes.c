@@ -103,7 +103,7 @@ static moe_status report_forward(moerig_layer *layer, bool is_training)
     const moe_rank *rank = &layer->context->rank;
     const moe_stack_shape *shape = &layer->shape;
     const float *statistics = moe_stack_statistics(layer->stack);
-    layer->awaits_tracer = is_training && layer->context->tracer;
+    layer->awaits_tracer = layer->context->tracer != NULL;
     if (layer->awaits_tracer)
         MOE_TRY(moe_stack_measure_entropy(layer->stack, layer->io.tokens));
     MOE_TRY(moe_stack_share_statistics(layer->stack));

@@ -1,4 +1,4 @@
-/* A context's trace. A step is a page of the timeline, and the forwards in training that ran in it. */
+/* A context's trace. A step is a page of the timeline, and the forwards that ran in it. */
 #include "experts/library/state.h"
 #include "experts/trace.h"
 #include "kernels/gates/table.h"

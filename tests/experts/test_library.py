@@ -167,13 +167,15 @@ def test_the_trace_has_each_layer_s_load_and_bytes(launch: Launch, device: str) 
     owners = np.array([0, 0, 1, 2] if launch.ranks == 3 else [0, 0, 0, 0])
     homes = np.repeat(range(launch.ranks), np.diff(STARTS[launch.ranks]))
     journeys = np.zeros((launch.ranks, launch.ranks), int)
-    for home, experts in zip(homes, kept, strict=True):
-        journeys[home, list(set(owners[experts]) - {home})] += PASSES
+    passes = [kept] * PASSES + [chosen]  # the last is the evaluation, which drops nothing
+    for computed in passes:
+        for home, experts in zip(homes, computed, strict=True):
+            journeys[home, list(set(owners[experts]) - {home})] += 1
     with h5py.File(launch.folder / "limited/trace.h5") as trace:
         assert list(trace["train/loss"]) == [1.5]
         z_loss = formula.forward(CASES["limited"], arrays, chosen, kept)[2]
         assert trace["router/z_loss"][0, 1] == pytest.approx(z_loss, rel=launch.tolerance)
-        assert trace["load/tokens"][0].tolist() == [[0] * 4, list(PASSES * kept.sum(0))]
+        assert trace["load/tokens"][0].tolist() == [[0] * 4, list(np.sum(passes, axis=(0, 1)))]
         assert list(trace["load/dropped"][0, 1]) == list(PASSES * (chosen & ~kept).sum(0))
         combined = trace["comm/bytes"][0, :, list(trace["phase"]).index(b"combine")]
         assert not combined[0].any()
