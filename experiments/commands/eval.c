@@ -7,7 +7,6 @@
 
 #include <glob.h>
 #include <signal.h>
-#include <sys/stat.h>
 
 static moe_status prepare(moe_options *options)
 {
@@ -17,20 +16,13 @@ static moe_status prepare(moe_options *options)
     return options->data.count > 0 ? MOE_OK : MOE_REFUSE("eval needs data to measure on; give --data FILE");
 }
 
-static bool are_one_file(const char *path, const char *other)
-{
-    struct stat first, second;
-    return stat(path, &first) == 0 && stat(other, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
-
 static bool matches_file(const char *pattern, const char *path)
 {
     glob_t found = {0};
-    bool matches = are_one_file(path, pattern);
+    bool matches = moe_same_file(path, pattern);
     if (glob(pattern, 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
-            matches = matches || are_one_file(path, found.gl_pathv[i]);
+            matches = matches || moe_same_file(path, found.gl_pathv[i]);
     globfree(&found);
     return matches;
 }
@@ -40,7 +32,7 @@ static moe_status check_routing_path(const moe_options *options)
 {
     char checkpoint[PATH_MAX];
     bool is_input = moe_find_checkpoint(options->arguments.items[0], checkpoint) == MOE_OK &&
-                    are_one_file(checkpoint, options->routing);
+                    moe_same_file(checkpoint, options->routing);
     for (int i = 0; i < options->data.count; i++)
         is_input = is_input || matches_file(options->data.items[i], options->routing);
     if (is_input)
