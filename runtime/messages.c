@@ -113,7 +113,7 @@ static moe_status copy_communicator(moe_world *world, MPI_Comm original)
     for (double idle_seconds = 0, polled = moe_seconds(); error == MPI_SUCCESS && !is_done;
          moe_pause(idle_seconds)) {
         moe_count_idle_time(&idle_seconds, &polled);
-        if (idle_seconds > world->timeout_seconds)
+        if (idle_seconds > world->timeout_seconds) /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): see above */
             return MOE_FAIL("this rank " MOE_TIMED_OUT " after %g s of waiting for the others; every rank of "
                             "the communicator must take part",
                             world->timeout_seconds);
