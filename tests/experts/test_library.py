@@ -8,10 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import h5py
-import layer_formula as formula
 import numpy as np
 import pytest
-from layer_formula import Array, Layer
+
+from tests.experts import layer_formula as formula
+from tests.experts.layer_formula import Array, Layer
 
 CASES = {
     "plain": Layer(),
