@@ -33,7 +33,8 @@ test-peers: test-programs
 test-gpu: test-programs
 	$(if $(filter 0,$(CUDA)),@echo "This build has no CUDA; see docs/building.md." >&2; exit 1)
 	@export MOERIG_TEST_DEVICE=cuda; $(RUN_C_TESTS); \
-	    $(call pytest,gpu) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; $(VERDICT)
+	    $(call pytest,gpu) tests --ignore tests/peers -m gpu || failed="$$failed pytest"; \
+	    $(call pytest,peers) tests/peers -m gpu || failed="$$failed peers"; $(VERDICT)
 
 speed: $(BUILD)/moerig
 	$(if $(and $(PEER),$(TEXT)),,@echo "Give PEER=torch_moe.py and TEXT=FILE; see docs/testing.md." >&2; exit 2)

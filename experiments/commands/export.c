@@ -36,7 +36,7 @@ static moe_status write_tokenizer(void *source, const char *out, moe_strings *na
     if (files[0] && (!trained->tokenizer || moe_folder_holds(files, MOE_TOKENIZER_NAME)))
         return moe_hf_copy_tokenizer(files, out, names);
     if (trained->tokenizer)
-        return moe_hf_write_tokenizer(trained->tokenizer, out, names);
+        return moe_hf_write_tokenizer(trained->tokenizer, trained->separator, out, names);
     return trained->reads_text ? moe_hf_write_byte_tokenizer(out, names) : MOE_OK;
 }
 
@@ -50,8 +50,8 @@ static moe_status describe(const moe_trained *trained, moe_hf_export *request)
     if (trained->checkpoint) {
         request->config = (moe_hf_config){.model = trained->config, .tokens = trained->texts.special};
         moe_hf_special_tokens *tokens = &request->config.tokens;
-        if (tokens->end_count == 0 && trained->tokenizer)
-            tokens->ends[tokens->end_count++] = moe_tokenizer_end_of_text(trained->tokenizer);
+        if (tokens->end_count == 0)
+            tokens->ends[tokens->end_count++] = trained->separator;
         request->type = MOE_FP32;
     } else {
         request->config = trained->folder.config;

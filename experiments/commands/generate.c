@@ -19,6 +19,8 @@ typedef struct {
     int prompt_count, count;
     int first, cached; /* the cache holds tokens[first .. first + cached) */
     float *logits;
+    double *odds; /* of each id against the likeliest */
+    double first_token_seconds;
     bool has_ended; /* its last token ends a text, and has no spelling in the output */
 } generation;
 
@@ -83,7 +85,8 @@ static moe_status read_prompt(generation *work)
     if (tokens)
         work->tokens = tokens;
     work->logits = calloc((size_t)vocab, sizeof *work->logits);
-    if (!tokens || !work->logits)
+    work->odds = calloc((size_t)vocab, sizeof *work->odds);
+    if (!tokens || !work->logits || !work->odds)
         return MOE_FAIL("out of memory for %d tokens; lower --tokens", options->tokens);
     work->prompt_count = work->count;
     for (int i = 0; i < work->count; i++)
@@ -112,7 +115,7 @@ static moe_status predict(generation *work)
 }
 
 /* Draws from softmax(logits / temperature), given a uniform value below 1. */
-static int32_t sample(const float *logits, int count, double temperature, double uniform)
+static int32_t sample(const float *logits, double *odds, int count, double temperature, double uniform)
 {
     int32_t best = 0;
     for (int id = 1; id < count; id++)
@@ -121,11 +124,13 @@ static int32_t sample(const float *logits, int count, double temperature, double
     if (temperature == 0)
         return best;
     double total = 0;
-    for (int id = 0; id < count; id++)
-        total += exp((logits[id] - logits[best]) / temperature);
+    for (int id = 0; id < count; id++) {
+        odds[id] = exp((logits[id] - logits[best]) / temperature);
+        total += odds[id];
+    }
     double left = uniform * total;
     for (int id = 0; id < count; id++) {
-        left -= exp((logits[id] - logits[best]) / temperature);
+        left -= odds[id];
         if (left < 0)
             return id;
     }
@@ -145,16 +150,18 @@ static moe_status add_token(generation *work)
     const uint64_t bits = moe_random(moe_random((uint64_t)options->seed, MOE_KEY_SAMPLING),
                                      (uint64_t)(work->count - work->prompt_count));
     work->tokens[work->count++] =
-        sample(work->logits, choices, options->temperature, (double)(bits >> 11) * 0x1p-53);
+        sample(work->logits, work->odds, choices, options->temperature, (double)(bits >> 11) * 0x1p-53);
     return MOE_OK;
 }
 
-/* Collective, for a model that can end its text. */
+/* Collective, for a model that can end its text. A run also learnt to end it as its documents did. */
 static moe_status notice_end(generation *work)
 {
     const moe_hf_special_tokens *special = &work->trained.texts.special;
-    if (special->end_count == 0 || work->session->options.no_stop)
+    const int32_t separator = work->trained.checkpoint ? work->trained.separator : -1;
+    if ((special->end_count == 0 && separator < 0) || work->session->options.no_stop)
         return MOE_OK;
+    work->has_ended = work->tokens[work->count - 1] == separator;
     for (int i = 0; i < special->end_count; i++)
         work->has_ended |= work->tokens[work->count - 1] == special->ends[i];
     return moe_world_broadcast(work->session->world, MOE_TEAM_ALL, 0, &work->has_ended,
@@ -216,9 +223,11 @@ static moe_status print_json(const generation *work, double seconds)
         json_array_append_new(ids, json_integer(work->tokens[work->prompt_count + i]));
     json_t *text = has_text(work) ? new_text_as_json(work) : json_null();
     return moe_print_json(work->session,
-                          json_pack("{so so so si so}", "prompt",
+                          json_pack("{so so so si so so so}", "prompt",
                                     moe_json_text(work->prompt, strlen(work->prompt)), "text", text, "ids",
-                                    ids, "tokens", count, "tokens_per_s", moe_json_number(count / seconds)));
+                                    ids, "tokens", count, "tokens_per_s", moe_json_number(count / seconds),
+                                    "seconds", moe_json_number(seconds), "first_token_seconds",
+                                    moe_json_number(work->first_token_seconds)));
 }
 
 static moe_status generate(generation *work)
@@ -241,6 +250,8 @@ static moe_status generate(generation *work)
         if (leads)
             MOE_TRY(add_token(work));
         MOE_TRY(notice_end(work));
+        if (made == 0)
+            work->first_token_seconds = moe_seconds() - start;
         if (leads && !session->options.json)
             MOE_TRY(print_tokens(work, made == 0 ? 0 : work->count - 1));
     }
@@ -259,6 +270,7 @@ static moe_status run(moe_session *session)
     moe_trained_close(session, &work.trained, status);
     free(work.tokens);
     free(work.logits);
+    free(work.odds);
     return status;
 }
 

@@ -35,6 +35,9 @@ static moe_status prepare(moe_options *options)
     if (options->no_checkpoint && (options->resume || options->keep_every > 0))
         return MOE_REFUSE("--no-checkpoint writes no checkpoint, but --%s is about them; give only one",
                           options->resume ? "resume" : "keep-every");
+    if (moe_is_hf_folder(options->out) && moe_holds_safetensors(options->out))
+        return MOE_REFUSE("%s holds a Hugging Face model, which a run would damage; choose another --out",
+                          options->out);
     moe_run_folder folder;
     MOE_TRY(moe_run_folder_name(&folder, options->out));
     if (options->resume)

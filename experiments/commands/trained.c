@@ -1,6 +1,7 @@
 #include "experiments/commands/trained.h"
 
 #include "experiments/commands/tokenizing.h"
+#include "experiments/formats/option_table.h"
 #include "experiments/training/run_folder.h"
 #include "router/placement.h"
 
@@ -16,14 +17,17 @@ enum { USUAL_FOLDER_CONTEXT = 2048 };
 static const size_t gpu_margin_bytes = (size_t)1 << 30;
 
 /* A run's tokenizer and origin lie beside its checkpoints. They may be an earlier run's, unless its config
- * calls for them. */
-static moe_status read_run(moe_trained *trained, bool leads)
+ * calls for them. Its --end-of-text becomes the command's default. */
+static moe_status read_run(moe_trained *trained, moe_options *options, bool leads)
 {
     char checkpoint[PATH_MAX];
     moe_options stored;
     moe_options_init(&stored);
-    const moe_status status = moe_options_read_text(
-        &stored, moe_checkpoint_state(trained->checkpoint)->options, trained->name, MOE_SOURCE_STORED);
+    moe_status status = moe_options_read_text(&stored, moe_checkpoint_state(trained->checkpoint)->options,
+                                              trained->name, MOE_SOURCE_STORED);
+    if (status == MOE_OK && stored.end_of_text && !options->end_of_text)
+        status = moe_option_set(options, moe_option_find("end-of-text"), stored.end_of_text,
+                                MOE_SOURCE_DEFAULT, NULL);
     const bool has_tokenizer = stored.tokenizer != NULL, has_origin = stored.init != NULL;
     trained->reads_text = stored.trained_on == MOE_TRAINED_ON_TEXT;
     moe_options_destroy(&stored);
@@ -39,10 +43,17 @@ static moe_status read_run(moe_trained *trained, bool leads)
 }
 
 /* A tokenizer of another kind, such as Mixtral's, must not keep the model from reading ids. */
-static moe_status read_folder(moe_trained *trained, bool leads)
+static moe_status read_folder(moe_trained *trained, moe_options *options, bool leads)
 {
     moe_trained_texts *texts = &trained->texts;
     MOE_TRY(moe_hf_folder_open(trained->name, &trained->folder));
+    const int window = trained->folder.config.window;
+    if (window > 0 && options->context > window &&
+        moe_options_source(options, "context") != MOE_SOURCE_DEFAULT)
+        return MOE_REFUSE(
+            "context is %d, but %s has a sliding_window of %d, and moerig has no sliding window; "
+            "lower --context to that",
+            options->context, trained->name, window);
     snprintf(texts->hf_files, sizeof texts->hf_files, "%s", trained->name);
     if (!leads || !moe_folder_holds(trained->name, MOE_TOKENIZER_NAME))
         return MOE_OK;
@@ -74,9 +85,12 @@ static moe_status open_texts(moe_session *session, moe_trained *trained)
                                 trained->name));
     char path[PATH_MAX];
     memcpy(path, texts->own_tokenizer, sizeof path);
-    return moe_session_open_tokenizer(session, path[0] ? dirname(path) : NULL,
-                                      "the model was trained with that one, so leave out --tokenizer",
-                                      &trained->tokenizer);
+    MOE_TRY(moe_session_open_tokenizer(session, path[0] ? dirname(path) : NULL,
+                                       "the model was trained with that one, so leave out --tokenizer",
+                                       &trained->tokenizer));
+    trained->separator =
+        trained->tokenizer ? moe_tokenizer_end_of_text(trained->tokenizer, session->options.end_of_text) : -1;
+    return MOE_OK;
 }
 
 moe_status moe_trained_refuse_text(const moe_trained *trained, const char *what)
@@ -114,7 +128,8 @@ moe_status moe_trained_open(moe_session *session, const char *name, moe_trained 
     MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, 0, &is_folder, sizeof is_folder));
     if (!is_folder)
         MOE_TRY(moe_session_agree(session, moe_checkpoint_open(world, name, &trained->checkpoint)));
-    MOE_TRY(moe_session_agree(session, (is_folder ? read_folder : read_run)(trained, world->rank == 0)));
+    MOE_TRY(moe_session_agree(
+        session, (is_folder ? read_folder : read_run)(trained, &session->options, world->rank == 0)));
     trained->config = is_folder ? trained->folder.config.model : *moe_checkpoint_config(trained->checkpoint);
     return open_texts(session, trained);
 }

@@ -23,6 +23,7 @@ typedef struct {
     moe_model_config config;  /* as stored; the command may change its context before loading */
     bool reads_text;          /* its ids are bytes */
     moe_tokenizer *tokenizer; /* its own or --tokenizer, or NULL */
+    int32_t separator;        /* the token between documents, or -1 */
     moe_trained_texts texts;
     moe_model *model;
 } moe_trained;

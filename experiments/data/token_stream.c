@@ -31,12 +31,11 @@ typedef struct {
 static moe_status choose_separator(job *work)
 {
     const char *name = work->stream->end_of_text;
-    if (name && strcmp(name, "none") == 0) {
+    if (name && strcmp(name, MOE_NO_END_OF_TEXT) == 0) {
         work->separator = NO_SEPARATOR;
         return MOE_OK;
     }
-    const moe_tokenizer *tokenizer = work->stream->tokenizer;
-    const int32_t id = name ? moe_tokenizer_find(tokenizer, name) : moe_tokenizer_end_of_text(tokenizer);
+    const int32_t id = moe_tokenizer_end_of_text(work->stream->tokenizer, name);
     if (name && id < 0)
         return MOE_REFUSE("end-of-text is '%s', but the tokenizer has no such token; give one of its "
                           "added_tokens, or none",

@@ -49,12 +49,23 @@ void moe_encoder_destroy(moe_encoder *encoder)
     free(encoder);
 }
 
+static moe_status merge_word(moe_encoder *encoder, const char *word, size_t bytes)
+{
+    const moe_tokenizer *tokenizer = encoder->tokenizer;
+    const moe_whole_word key = {.text = word, .bytes = bytes}, *whole = NULL;
+    if (tokenizer->whole_words)
+        whole = bsearch(&key, tokenizer->whole_words, tokenizer->whole_word_count, sizeof key,
+                        moe_compare_whole_words);
+    if (whole)
+        return moe_ids_add(encoder->ids, &whole->id, 1);
+    return moe_bpe_encode(&tokenizer->bpe, &encoder->scratch, word, bytes, encoder->ids);
+}
+
 static moe_status encode_word(moe_encoder *encoder, const char *word, size_t bytes)
 {
-    const moe_bpe *bpe = &encoder->tokenizer->bpe;
     moe_ids *ids = encoder->ids;
     if (bytes > CACHED_BYTES)
-        return moe_bpe_encode(bpe, &encoder->scratch, word, bytes, ids);
+        return merge_word(encoder, word, bytes);
     uint64_t hash = bytes;
     for (size_t i = 0; i < bytes; i++)
         hash = (hash ^ (unsigned char)word[i]) * 0x9e3779b97f4a7c15U;
@@ -63,7 +74,7 @@ static moe_status encode_word(moe_encoder *encoder, const char *word, size_t byt
         return moe_ids_add(ids, cached->ids, cached->count);
 
     const moe_ids before = *ids;
-    MOE_TRY(moe_bpe_encode(bpe, &encoder->scratch, word, bytes, ids));
+    MOE_TRY(merge_word(encoder, word, bytes));
     const size_t count = ids->count - before.count;
     if (count > 0 && count <= CACHED_IDS && ids->dropped_bytes == before.dropped_bytes) {
         *cached = (cached_word){.bytes = (uint8_t)bytes, .count = (uint8_t)count};
@@ -73,12 +84,29 @@ static moe_status encode_word(moe_encoder *encoder, const char *word, size_t byt
     return MOE_OK;
 }
 
+static moe_status split(moe_encoder *encoder, int pattern, const char *text, size_t bytes);
+
+// NOLINTNEXTLINE(misc-no-recursion): once, as the text then begins with a space
+static moe_status split_after_space(moe_encoder *encoder, int pattern, const char *text, size_t bytes)
+{
+    char *spaced = malloc(bytes + 1);
+    if (!spaced)
+        return MOE_FAIL("out of memory");
+    spaced[0] = ' ';
+    memcpy(spaced + 1, text, bytes);
+    const moe_status status = split(encoder, pattern, spaced, bytes + 1);
+    free(spaced);
+    return status;
+}
+
 /* Both a pattern's matches and what lies between them are pieces. */
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than there are patterns
 static moe_status split(moe_encoder *encoder, int pattern, const char *text, size_t bytes)
 {
     if (bytes == 0)
         return MOE_OK;
+    if (pattern == encoder->tokenizer->prefixed_pattern && text[0] != ' ')
+        return split_after_space(encoder, pattern, text, bytes);
     if (pattern == encoder->tokenizer->pattern_count)
         return encode_word(encoder, text, bytes);
     for (size_t at = 0; at < bytes;) {

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { LARGEST_SMALL_FILE_BYTES = 1 << 28 };
+
 static const char LFS_POINTER[] = "version https://git-lfs";
 
 moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX])
@@ -51,6 +53,16 @@ moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes)
     return status;
 }
 
+moe_status moe_model_file_open_small(const char *path, int *file, int64_t *bytes)
+{
+    MOE_TRY(moe_model_file_open(path, file, bytes));
+    if (*bytes <= LARGEST_SMALL_FILE_BYTES)
+        return MOE_OK;
+    close(*file);
+    *file = -1;
+    return MOE_REFUSE("%s is far larger than any file of its kind; download it again", path);
+}
+
 moe_status moe_model_file_read(int file, const char *path, int64_t first_byte, void *data, size_t bytes)
 {
     for (size_t done = 0; done < bytes;) {
@@ -77,7 +89,7 @@ moe_status moe_model_file_json(const char *folder, const char *name, json_t **ob
     json_error_t error;
     *object = NULL;
     MOE_TRY(moe_join_path(folder, name, path));
-    MOE_TRY(moe_model_file_open(path, &file, &bytes));
+    MOE_TRY(moe_model_file_open_small(path, &file, &bytes));
     *object = json_load_callback(read_some, &file, JSON_REJECT_DUPLICATES, &error);
     close(file);
     if (!*object)

@@ -14,6 +14,9 @@ bool moe_folder_holds(const char *folder, const char *name);
 /* Opens a file for reading, and refuses a Git LFS pointer. After a failure, `*file` is -1. */
 moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes);
 
+/* The same, for a file that will be held whole. */
+moe_status moe_model_file_open_small(const char *path, int *file, int64_t *bytes);
+
 /* `path` is for messages. */
 moe_status moe_model_file_read(int file, const char *path, int64_t first_byte, void *data, size_t bytes);
 

@@ -174,7 +174,7 @@ const moe_option moe_option_table[] = {
      .group = "sampling"},
     {"tokens", INT(tokens, 1, 1e8), USE("256", GENERATE, UNSAVED), .help = "how many to add"},
     {"no-stop", SWITCH(no_stop), USE(NULL, GENERATE, UNSAVED),
-     .help = "go on past the token with which a Hugging Face model ends its text"},
+     .help = "go on past the token with which the model ends its text"},
     {"temperature", REAL(temperature, 0, 1e3), USE("0.8", GENERATE, UNSAVED),
      .help = "0 takes the likeliest token"},
 

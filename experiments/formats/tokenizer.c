@@ -22,10 +22,12 @@ int moe_tokenizer_vocab(const moe_tokenizer *tokenizer)
     return tokenizer->vocab;
 }
 
-const moe_added_token *moe_tokenizer_added(const moe_tokenizer *tokenizer, int *count)
+const char *moe_tokenizer_added_text(const moe_tokenizer *tokenizer, int32_t id)
 {
-    *count = tokenizer->added_count;
-    return tokenizer->added;
+    for (int i = 0; i < tokenizer->added_count; i++)
+        if (tokenizer->added[i].id == id)
+            return tokenizer->tokens[id].text;
+    return NULL;
 }
 
 static int32_t find_added(const moe_tokenizer *tokenizer, const char *text)
@@ -36,7 +38,7 @@ static int32_t find_added(const moe_tokenizer *tokenizer, const char *text)
     return -1;
 }
 
-int32_t moe_tokenizer_find(const moe_tokenizer *tokenizer, const char *text)
+static int32_t find_token(const moe_tokenizer *tokenizer, const char *text)
 {
     const size_t bytes = strlen(text);
     int32_t found = find_added(tokenizer, text);
@@ -46,8 +48,10 @@ int32_t moe_tokenizer_find(const moe_tokenizer *tokenizer, const char *text)
     return found;
 }
 
-int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer)
+int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer, const char *name)
 {
+    if (name)
+        return strcmp(name, MOE_NO_END_OF_TEXT) == 0 ? -1 : find_token(tokenizer, name);
     static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
     int32_t id = -1;
     for (size_t i = 0; id < 0 && i < sizeof names / sizeof *names; i++)
@@ -60,18 +64,4 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
     const bool exists = id >= 0 && id < tokenizer->vocab && tokenizer->tokens[id].text;
     *bytes = exists ? tokenizer->tokens[id].bytes : 0;
     return exists ? tokenizer->tokens[id].text : "";
-}
-
-moe_status moe_tokenizer_decode(const moe_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
-                                size_t *bytes)
-{
-    FILE *out = open_memstream(text, bytes);
-    if (!out)
-        return MOE_FAIL("out of memory");
-    for (size_t i = 0; i < count; i++) {
-        size_t length = 0;
-        const char *token = moe_tokenizer_token(tokenizer, ids[i], &length);
-        fwrite(token, 1, length, out);
-    }
-    return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
 }

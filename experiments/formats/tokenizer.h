@@ -28,30 +28,16 @@ moe_status moe_tokenizer_save(const moe_tokenizer *tokenizer, const char *folder
 /* One more than its largest id. */
 int moe_tokenizer_vocab(const moe_tokenizer *tokenizer);
 
-/* A token that is matched whole, before the text is split into words. */
-typedef struct {
-    char *text;
-    size_t bytes;
-    int32_t id;
-    bool is_special;
-    bool is_normalised; /* matched after the normaliser, not before */
-} moe_added_token;
+/* The id of the token that --end-of-text names, or -1. Without a name, that of <|endoftext|> or of an added
+ * token with another usual name for it. */
+#define MOE_NO_END_OF_TEXT "none"
+int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer, const char *name);
 
-/* The longest come first. */
-const moe_added_token *moe_tokenizer_added(const moe_tokenizer *tokenizer, int *count);
-
-/* The id of the one token that stands for `text`, or -1. */
-int32_t moe_tokenizer_find(const moe_tokenizer *tokenizer, const char *text);
-
-/* The id of <|endoftext|>, or of an added token with another usual name for it, or -1. */
-int32_t moe_tokenizer_end_of_text(const moe_tokenizer *tokenizer);
+/* The text of the added token with this id, or NULL. */
+const char *moe_tokenizer_added_text(const moe_tokenizer *tokenizer, int32_t id);
 
 /* The bytes of a token, which may be part of a character. An id that has no token has none. */
 const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size_t *bytes);
-
-/* The bytes of all the tokens, special ones too, and a zero after them. The caller frees the text. */
-moe_status moe_tokenizer_decode(const moe_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
-                                size_t *bytes);
 
 /* All zero is empty. The caller frees `items`. */
 typedef struct {

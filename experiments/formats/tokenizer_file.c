@@ -83,10 +83,14 @@ static moe_status read_vocab(moe_tokenizer *tokenizer, json_t *vocab)
             return MOE_REFUSE("two tokens have the id %d" DAMAGED, id);
         MOE_TRY(set_token(token, spelling));
         token->bytes = 0;
-        if (!unspell(spelling, alphabet, token))
+        if (!unspell(spelling, alphabet, token)) {
             MOE_TRY(set_token(token, spelling));
-        else if (token->bytes == 1)
+            continue;
+        }
+        if (token->bytes == 1)
             tokenizer->bpe.byte_ids[(unsigned char)token->text[0]] = id;
+        if (tokenizer->whole_words)
+            tokenizer->whole_words[tokenizer->whole_word_count++] = (moe_whole_word){.id = id};
     }
     return MOE_OK;
 }
@@ -147,7 +151,6 @@ static moe_status read_added_token(moe_tokenizer *tokenizer, const json_t *entry
     moe_added_token *token = &tokenizer->added[tokenizer->added_count++];
     *token = (moe_added_token){.bytes = strlen(content),
                                .id = (int32_t)json_integer_value(json_object_get(entry, "id")),
-                               .is_special = json_is_true(json_object_get(entry, "special")),
                                .is_normalised = json_is_true(json_object_get(entry, "normalized"))};
     if (token->is_normalised && tokenizer->uses_nfc)
         MOE_TRY(moe_normalise(content, strlen(content), &token->text, &token->bytes));
@@ -176,6 +179,27 @@ static moe_status read_added_tokens(moe_tokenizer *tokenizer, const json_t *adde
     return MOE_OK;
 }
 
+int moe_compare_whole_words(const void *a, const void *b)
+{
+    const moe_whole_word *first = a, *second = b;
+    if (first->bytes != second->bytes)
+        return first->bytes < second->bytes ? -1 : 1;
+    return memcmp(first->text, second->text, first->bytes);
+}
+
+/* It follows the added tokens, which may replace a token's text. */
+static void sort_whole_words(moe_tokenizer *tokenizer)
+{
+    moe_whole_word *words = tokenizer->whole_words;
+    if (!words)
+        return;
+    for (size_t i = 0; i < tokenizer->whole_word_count; i++) {
+        words[i].text = tokenizer->tokens[words[i].id].text;
+        words[i].bytes = tokenizer->tokens[words[i].id].bytes;
+    }
+    qsort(words, tokenizer->whole_word_count, sizeof *words, moe_compare_whole_words);
+}
+
 static moe_status read_root(moe_tokenizer *tokenizer, const json_t *root)
 {
     const json_t *model = json_object_get(root, "model"), *added = json_object_get(root, "added_tokens");
@@ -184,10 +208,15 @@ static moe_status read_root(moe_tokenizer *tokenizer, const json_t *root)
         return MOE_REFUSE("it describes no tokenizer; give the file that is named " MOE_TOKENIZER_NAME);
     MOE_TRY(moe_tokenizer_read_rules(tokenizer, root));
     MOE_TRY(count_ids(tokenizer, vocab, added));
+    if (json_is_true(json_object_get(model, "ignore_merges")) &&
+        !(tokenizer->whole_words = calloc(json_object_size(vocab), sizeof *tokenizer->whole_words)))
+        return MOE_FAIL("out of memory");
     MOE_TRY(read_vocab(tokenizer, vocab));
     MOE_TRY(check_bytes(tokenizer, model));
     MOE_TRY(read_merges(&tokenizer->bpe, vocab, json_object_get(model, "merges")));
-    return read_added_tokens(tokenizer, added);
+    MOE_TRY(read_added_tokens(tokenizer, added));
+    sort_whole_words(tokenizer);
+    return MOE_OK;
 }
 
 static moe_status parse(moe_tokenizer *tokenizer)
@@ -265,6 +294,7 @@ void moe_tokenizer_close(moe_tokenizer *tokenizer)
         free(tokenizer->added[i].text);
     for (int i = 0; i < tokenizer->pattern_count; i++)
         pcre2_code_free(tokenizer->patterns[i]);
+    free(tokenizer->whole_words);
     free(tokenizer->tokens);
     free(tokenizer->added);
     free(tokenizer->bpe.merges);

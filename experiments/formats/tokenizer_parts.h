@@ -14,19 +14,39 @@ typedef struct {
     size_t bytes;
 } moe_token_bytes;
 
+/* A token that is matched whole, before the text is split into words. */
+typedef struct {
+    char *text;
+    size_t bytes;
+    int32_t id;
+    bool is_normalised; /* matched after the normaliser, not before */
+} moe_added_token;
+
+/* A word that is one token, whatever the merges would make of it. */
+typedef struct {
+    const char *text;
+    size_t bytes;
+    int32_t id;
+} moe_whole_word;
+
+int moe_compare_whole_words(const void *a, const void *b);
+
 struct moe_tokenizer {
     char *json;
     int vocab;
     moe_token_bytes *tokens; /* [vocab] */
     moe_bpe bpe;
+    moe_whole_word *whole_words; /* sorted: with ignore_merges the vocabulary, and otherwise NULL */
+    size_t whole_word_count;
 
-    moe_added_token *added;
+    moe_added_token *added; /* the longest first */
     int added_count;
     bool begins_added[2][256][256]; /* by is_normalised, and the first two bytes */
 
     bool uses_nfc;
     pcre2_code *patterns[MOE_MOST_PATTERNS]; /* each splits the pieces that the one before it made */
     int pattern_count;
+    int prefixed_pattern; /* add_prefix_space acts on the pieces that reach it; -1 for none */
 };
 
 /* Checks all of a tokenizer.json but its tokens, and sets the normaliser and the patterns. */

@@ -129,7 +129,7 @@ static moe_status read_pre_tokenizer(reading *rules, const json_t *step)
     if (!is_a(step, "ByteLevel"))
         return moe_refuse_tokenizer("the pre_tokenizer", text_of(step, "type"));
     if (is_set(step, "add_prefix_space"))
-        return moe_refuse_tokenizer("ByteLevel's", "add_prefix_space");
+        rules->tokenizer->prefixed_pattern = rules->tokenizer->pattern_count;
     rules->is_byte_level = true;
     if (json_is_false(json_object_get(step, "use_regex")))
         return MOE_OK;
@@ -184,7 +184,7 @@ static moe_status read_stage(reading *rules, const stage *kind, const json_t *st
 static moe_status check_model(const json_t *model)
 {
     static const char *const settings[] = {"byte_fallback", "continuing_subword_prefix", "end_of_word_suffix",
-                                           "dropout", "ignore_merges"};
+                                           "dropout"};
     if (json_object_get(model, "type") ? !is_a(model, "BPE") : !json_object_get(model, "merges"))
         return moe_refuse_tokenizer("the model", json_object_get(model, "type") ? text_of(model, "type")
                                                                                 : "without merges");
@@ -204,16 +204,16 @@ static moe_status check_added_tokens(const json_t *added)
     return MOE_OK;
 }
 
+/* `truncation` and `padding` only record the last call before the file was saved. transformers turns them off
+ * for a call that does not ask for them. */
 moe_status moe_tokenizer_read_rules(moe_tokenizer *tokenizer, const json_t *root)
 {
     reading rules = {.tokenizer = tokenizer};
+    tokenizer->prefixed_pattern = -1;
     MOE_TRY(check_model(json_object_get(root, "model")));
     for (size_t i = 0; i < sizeof stages / sizeof *stages; i++)
         MOE_TRY(read_stage(&rules, &stages[i], json_object_get(root, stages[i].key)));
     if (!rules.is_byte_level)
         return moe_refuse_tokenizer("a pre_tokenizer", "without ByteLevel");
-    if (is_set(root, "truncation") || is_set(root, "padding"))
-        return MOE_REFUSE("%s is not implemented, as it would change the data; set it to null in the file",
-                          is_set(root, "padding") ? "padding" : "truncation");
     return check_added_tokens(json_object_get(root, "added_tokens"));
 }

@@ -19,6 +19,7 @@ typedef struct {
     const moe_hf_family *family;
     /* Its context is the longest that the model takes. A dense model is one of a single expert. */
     moe_model_config model;
+    int window; /* a sliding one, which spans that context but bars a longer one; 0 for none */
     moe_hf_special_tokens tokens;
 } moe_hf_config;
 

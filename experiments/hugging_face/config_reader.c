@@ -4,6 +4,7 @@
 #include <float.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* They describe the file, how it was trained or how to run it, or they go with a key that must be off. */
 /* clang-format off */
@@ -14,7 +15,7 @@ static const char *const harmless_keys[] = {
     "_attn_implementation", "_attn_implementation_autoset", "attn_implementation", "_experts_implementation",
     "_flash_attn_2_enabled", "chunk_size_feed_forward", "use_cache", "return_dict", "output_router_logits",
     "output_attentions", "output_hidden_states", "do_sample", "temperature", "top_p", "max_length",
-    "max_window_layers",
+    "max_window_layers", "top_k", "max_new_tokens", "repetition_penalty", "num_beams",
 };
 /* clang-format on */
 
@@ -196,14 +197,15 @@ static moe_status take_rotary(json_t *object, const char *key, float *base)
 }
 
 /* A window that spans the longest context hides nothing. */
-static moe_status take_window(json_t *object, const moe_hf_family *family, int context)
+static moe_status take_window(json_t *object, moe_hf_config *config)
 {
     const json_t *window = json_object_get(object, "sliding_window");
-    const bool has_switch = strstr(family->defaults, "use_sliding_window");
-    if (!has_switch && !is_absent(window) && json_integer_value(window) < context)
+    const bool is_on = !is_absent(window) && !strstr(config->family->defaults, "use_sliding_window");
+    if (is_on && json_integer_value(window) < config->model.context)
         return refuse_value("sliding_window", window,
                             "moerig has no sliding window; lower max_position_embeddings to it, and use no "
                             "longer --context");
+    config->window = is_on ? (int)MIN(json_integer_value(window), INT32_MAX) : 0;
     const json_t *layers = json_object_get(object, "layer_types");
     for (size_t layer = 0; layer < json_array_size(layers); layer++)
         if (!equals(json_array_get(layers, layer), "\"full_attention\""))
@@ -258,7 +260,7 @@ static moe_status take_config(json_t *object, moe_hf_config *config)
     MOE_TRY(take_real(object, "rope_theta", &model->rotary_base));
     MOE_TRY(take_rotary(object, "rope_parameters", &model->rotary_base));
     MOE_TRY(take_rotary(object, "rope_scaling", &model->rotary_base));
-    MOE_TRY(take_window(object, config->family, model->context));
+    MOE_TRY(take_window(object, config));
     MOE_TRY(take_tokens(object, &config->tokens));
     MOE_TRY(check_left_keys(object));
     model->context = model->context < MOST_CONTEXT ? model->context : MOST_CONTEXT;

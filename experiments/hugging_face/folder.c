@@ -8,11 +8,15 @@
 static const char EMBEDDING[] = "model.embed_tokens.weight";
 static const char HEAD[] = "lm_head.weight";
 
+bool moe_holds_safetensors(const char *path)
+{
+    return moe_folder_holds(path, MOE_SAFETENSORS_FILE) || moe_folder_holds(path, MOE_SAFETENSORS_INDEX);
+}
+
 bool moe_is_hf_folder(const char *path)
 {
     return path[0] && !moe_folder_holds(path, "checkpoint.h5") &&
-           (moe_folder_holds(path, MOE_HF_CONFIG) || moe_folder_holds(path, MOE_SAFETENSORS_FILE) ||
-            moe_folder_holds(path, MOE_SAFETENSORS_INDEX));
+           (moe_folder_holds(path, MOE_HF_CONFIG) || moe_holds_safetensors(path));
 }
 
 typedef struct {
@@ -28,10 +32,19 @@ static shape_words name_shape(const moe_safetensor *tensor)
     return words;
 }
 
+/* Of tied weights, some tools keep only the head's name. */
+static const moe_safetensor *find_tensor(const moe_hf_folder *folder, const char *name)
+{
+    const moe_safetensor *found = moe_safetensors_find(&folder->files, name);
+    if (!found && folder->config.model.tied_embeddings && strcmp(name, EMBEDDING) == 0)
+        return moe_safetensors_find(&folder->files, HEAD);
+    return found;
+}
+
 /* `is_used` is by tensor of the files. */
 static moe_status check_tensor(const moe_hf_folder *folder, const moe_safetensor *wanted, bool *is_used)
 {
-    const moe_safetensor *found = moe_safetensors_find(&folder->files, wanted->name);
+    const moe_safetensor *found = find_tensor(folder, wanted->name);
     if (!found)
         return MOE_REFUSE("%s lacks the tensor %s, which its " MOE_HF_CONFIG " calls for; download the whole "
                           "model",
@@ -61,7 +74,7 @@ static bool holds_any(const moe_hf_folder *folder, const moe_hf_form *form, cons
 {
     moe_hf_part parts[MOE_HF_MOST_PARTS];
     return moe_hf_parts(form, &folder->config.model, tensor, 0, parts) > 0 &&
-           moe_safetensors_find(&folder->files, parts[0].theirs.name);
+           find_tensor(folder, parts[0].theirs.name);
 }
 
 static void choose_form(moe_hf_folder *folder, const moe_block_tensors *block)
@@ -96,7 +109,7 @@ static moe_status check_tensors(moe_hf_folder *folder, const moe_parameters *tab
         memcpy(head.name, HEAD, sizeof HEAD);
         MOE_TRY(check_tensor(folder, &head, is_used));
     }
-    folder->type = moe_safetensors_find(&folder->files, EMBEDDING)->type;
+    folder->type = find_tensor(folder, EMBEDDING)->type;
     for (int index = 0; index < folder->files.count; index++) {
         const moe_safetensor *tensor = &folder->files.tensors[index];
         if (is_used[index] && tensor->type != folder->type)
@@ -154,7 +167,7 @@ moe_status moe_hf_folder_read(const moe_hf_folder *folder, const moe_tensor *ten
         const int end_row = MIN(piece.first_row + piece.rows, part->first_row + part->rows);
         if (end_row <= first_row)
             continue;
-        const moe_safetensor *stored = moe_safetensors_find(&folder->files, part->theirs.name);
+        const moe_safetensor *stored = find_tensor(folder, part->theirs.name);
         const int64_t first = part->first_value + (int64_t)(first_row - part->first_row) * tensor->columns;
         const size_t count = (size_t)(end_row - first_row) * tensor->columns;
         float *place = values + (size_t)(first_row - piece.first_row) * tensor->columns;

@@ -45,7 +45,7 @@ static moe_status copy_file(const char *folder, const char *name, const char *ou
     int file = -1;
     int64_t bytes = 0;
     MOE_TRY(moe_join_path(folder, name, path));
-    MOE_TRY(moe_model_file_open(path, &file, &bytes));
+    MOE_TRY(moe_model_file_open_small(path, &file, &bytes));
     char *data = malloc(bytes + 1);
     moe_status status =
         data ? moe_model_file_read(file, path, 0, data, bytes) : MOE_FAIL("out of host memory for %s", path);
@@ -123,12 +123,13 @@ static moe_status write_plain_config(const char *out, json_t *end_of_text, moe_s
                       names);
 }
 
-moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, const char *out, moe_strings *names)
+/* transformers would match an ordinary token whole, inside words too, if it were named as the end. */
+moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, int32_t end_of_text, const char *out,
+                                  moe_strings *names)
 {
-    size_t bytes = 0;
-    const char *end = moe_tokenizer_token(tokenizer, moe_tokenizer_end_of_text(tokenizer), &bytes);
+    const char *end = moe_tokenizer_added_text(tokenizer, end_of_text);
     MOE_TRY(moe_hf_write_text(out, MOE_TOKENIZER_NAME, moe_tokenizer_json(tokenizer), names));
-    return write_plain_config(out, bytes > 0 ? json_stringn(end, bytes) : NULL, names);
+    return write_plain_config(out, end ? json_string(end) : NULL, names);
 }
 
 /* Byte-level BPE spells a byte as its Latin-1 character if that is visible, and the others in turn from

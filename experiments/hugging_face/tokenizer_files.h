@@ -15,7 +15,8 @@ moe_status moe_hf_write_text(const char *out, const char *name, const char *text
 moe_status moe_hf_copy_tokenizer(const char *folder, const char *out, moe_strings *names);
 
 /* A tokenizer.json, with the config that lets AutoTokenizer load it. */
-moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, const char *out, moe_strings *names);
+moe_status moe_hf_write_tokenizer(const moe_tokenizer *tokenizer, int32_t end_of_text, const char *out,
+                                  moe_strings *names);
 
 /* A tokenizer whose ids are the text's bytes. */
 moe_status moe_hf_write_byte_tokenizer(const char *out, moe_strings *names);

@@ -60,6 +60,7 @@ def test_settings_that_change_nothing_are_accepted(moerig: Moerig, model: Path) 
         "rope_scaling": {"type": "default"},
         "attention_dropout": 0.0,
         "use_cache": False,
+        "repetition_penalty": 1.1,
     }
     edit_json(model / "config.json", off)
     edit_tensors(model, {"model.layers.0.self_attn.rotary_emb.inv_freq": stored(np.ones(16, np.float32))})
@@ -197,11 +198,38 @@ def test_each_rank_reads_only_its_own_experts(
     assert json.loads(done.stdout)["loss"] == pytest.approx(moerig.json(EVAL)["loss"], rel=1e-5)
 
 
-def test_a_tied_head_may_be_stored_as_a_copy(moerig: Moerig, model: Path) -> None:
+def test_a_tied_head_may_be_stored_as_a_copy_or_alone(moerig: Moerig, model: Path) -> None:
     edit_tensors(model, {"lm_head.weight": read_tensors(model)[EMBEDDING]})
     untied = moerig.json(EVAL)
     edit_json(model / "config.json", {"tie_word_embeddings": True})
     assert moerig.json(EVAL) == untied
+    edit_tensors(model, {EMBEDDING: None})
+    assert moerig.json(EVAL) == untied
+
+
+def test_a_context_beyond_the_sliding_window_is_refused(moerig: Moerig, model: Path) -> None:
+    edit_json(model / "config.json", {"sliding_window": 20})
+    assert moerig.json(f"{EVAL} --context 20")["context"] == 20
+    assert "sliding_window of 20" in moerig.refusal(f"{EVAL} --context 21")
+    assert "sliding_window of 20" in moerig.refusal(
+        "train --init model --data ids.bin --out run --context 21"
+    )
+    moerig.output("export model --out back")
+    assert json.loads((moerig.folder / "back/config.json").read_text())["sliding_window"] == 20
+
+
+@pytest.mark.parametrize("name", ["config.json", "merges.txt"])
+def test_a_small_file_of_a_gigabyte_is_not_read(moerig: Moerig, model: Path, name: str) -> None:
+    (model / name).touch()
+    os.truncate(model / name, 1 << 30)
+    assert f"{name} is far larger" in moerig.refusal("export model --out back")
+
+
+@pytest.mark.parametrize("flag", ["", "--force", "--resume"])
+def test_a_run_is_never_written_into_a_models_folder(moerig: Moerig, model: Path, flag: str) -> None:
+    assert "holds a Hugging Face model" in moerig.refusal(
+        f"train --data ids.bin --steps 1 {flag} --out", model
+    )
 
 
 def test_a_name_on_the_hub_is_told_from_a_folder(moerig: Moerig) -> None:

@@ -29,6 +29,8 @@ from tests.end_to_end.small_tokenizer import (
 
 TOKENIZE = "tokenize --tokenizer tokenizer.json --out out.bin"
 NFC = {"normalizer": {"type": "NFC"}}
+PREFIXED = {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}
+UNMERGED = {"vocab": small_tokenizer.describe()["model"]["vocab"] | {"Ġat": 300}}
 
 
 def before_bytes(**step: Any) -> dict[str, Any]:
@@ -59,6 +61,10 @@ def ids_of(moerig: Moerig, files: dict[str, bytes], options: str = "", **changes
         ("e\u0301", NFC | {"added_tokens": [added("é", 300, normalized=True)]}, [300]),
         ("e\u0301é", NFC | {"added_tokens": [added("é", 300)]}, [E_ACUTE, 300]),
         ("a     a", {"added_tokens": [added("  ", 300), added("   ", 70_000)]}, [97, 70_000, 300, 97]),
+        (" at ate", {"model": UNMERGED}, [*b" at ate"]),
+        (" at ate", {"model": UNMERGED | {"ignore_merges": True}}, [300, *b" ate"]),
+        ("the<|endoftext|>the<|endoftext|> the", PREFIXED, [SPACE_THE, END, SPACE_THE, END, SPACE_THE]),
+        ("the th", {"truncation": {"max_length": 1}, "padding": {"strategy": {"Fixed": 9}}}, [THE, 32, TH]),
     ],
 )
 def test_text_gets_the_ids_worked_out_by_hand(
@@ -98,6 +104,11 @@ def test_a_long_text_is_never_cut_inside_a_word_or_an_added_token(moerig: Moerig
     text = f"{phrase} the   thée".encode() * 50_000
     ids = ids_of(moerig, {"a.txt": text}, added_tokens=[added(phrase, 300)])
     assert ids == [300, SPACE_THE, TWO_SPACES, 32, TH, E_ACUTE, 101] * 50_000
+
+
+def test_a_long_text_gets_one_prefix_space(moerig: Moerig) -> None:
+    ids = ids_of(moerig, {"a.txt": b"the,a.a\na " * 100_000}, "", **PREFIXED)
+    assert ids == [SPACE_THE, *b",a.a\na"] * 100_000 + [32]
 
 
 def test_memory_does_not_grow_with_the_text(moerig: Moerig) -> None:
@@ -160,10 +171,8 @@ def test_a_folder_gives_its_text_files_even_when_it_holds_the_result(moerig: Moe
         ({"model": {"type": "WordPiece"}}, "WordPiece"),
         ({"model": {"byte_fallback": True}}, "byte_fallback"),
         ({"model": {"dropout": 0.1}}, "dropout"),
-        ({"model": {"ignore_merges": True}}, "ignore_merges"),
         ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}}, "NFKC"),
         ({"pre_tokenizer": None}, "without ByteLevel"),
-        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "add_prefix_space"),
         (before_bytes(type="Metaspace"), "Metaspace"),
         (before_bytes(type="Split", pattern={"Regex": "a"}, behavior="Removed"), "Removed"),
         (before_bytes(type="Split", pattern={"Regex": "("}, behavior="Isolated"), "parenthesis"),

@@ -61,7 +61,28 @@ def test_generate_reads_and_writes_text_and_never_picks_a_padding_id(moerig: Moe
         " 12 the café",
         [32, small_tokenizer.TWELVE, small_tokenizer.SPACE_THE],
     )
-    assert max(moerig.json("generate run --temperature 1000 --tokens 100")["ids"]) <= small_tokenizer.END
+    assert (
+        max(moerig.json("generate run --temperature 1000 --tokens 100 --no-stop")["ids"])
+        <= small_tokenizer.END
+    )
+
+
+@pytest.mark.parametrize(
+    ("option", "end"), [("", small_tokenizer.END), ("--end-of-text aa", small_tokenizer.AA)]
+)
+def test_a_run_keeps_the_token_between_its_documents(moerig: Moerig, option: str, end: int) -> None:
+    (moerig.folder / "posts.jsonl").write_text('{"text": "the,12"}\n' * 300)
+    data = "--ranks 1 --data posts.jsonl"
+    moerig.output(f"{TRAIN} {data} --tokenizer words.json {option} --steps 100 --lr 5e-3 --out run")
+    assert moerig.json(f"eval run {data}") == moerig.json(f"eval run {data} {option}")
+    moerig.output("export run --out model")
+    greedy = "generate --temperature 0 --tokens 8 --prompt the"
+    for model in ("run --ranks 2", "model"):
+        made = moerig.json(f"{greedy} {model}")
+        assert (made["text"], made["ids"]) == (",12", [44, small_tokenizer.TWELVE, end])
+    assert moerig.json(f"{greedy} run --no-stop")["tokens"] == 8
+    named = json.loads((moerig.folder / "model/tokenizer_config.json").read_text()).get("eos_token")
+    assert named == (None if option else "<|endoftext|>")
 
 
 def test_the_tokens_leave_no_file_behind(moerig: Moerig) -> None:

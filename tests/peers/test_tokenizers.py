@@ -14,6 +14,8 @@ tokenizers = pytest.importorskip("tokenizers")
 hub = pytest.importorskip("huggingface_hub")
 
 ROOT = Path(__file__).resolve().parents[2]
+# The last is GPT-NeoX's, which OLMoE's extends.
+REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -95,11 +97,11 @@ def train_like(family: str, text: str) -> Any:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = tokenizers.normalizers.NFC()
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space=False, use_regex=family == "olmoe")
-    if family == "qwen":
+    tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space="prefixed" in family)
+    if "qwen" in family:
         split = steps.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
         tokenizer.pre_tokenizer = steps.Sequence(
-            [split, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+            [split, steps.ByteLevel(add_prefix_space="prefixed" in family, use_regex=False)]
         )
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=4000, initial_alphabet=steps.ByteLevel.alphabet(), show_progress=False
@@ -109,12 +111,14 @@ def train_like(family: str, text: str) -> Any:
     if family == "olmoe":
         tokenizer.add_tokens(["|||IP_ADDRESS|||", *(" " * count for count in range(24, 1, -1))])
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="$A", pair="$A $B:1")
-    return tokenizer
+    if "unmerged" not in family:
+        return tokenizer
+    whole = json.loads(tokenizer.to_str())
+    whole["model"] |= {"ignore_merges": True, "merges": whole["model"]["merges"][:1000]}
+    return tokenizers.Tokenizer.from_str(json.dumps(whole))
 
 
-@pytest.fixture(
-    scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "qwen", "olmoe"]
-)
+@pytest.fixture(scope="module", params=[*REAL, "qwen", "olmoe", "prefixed-unmerged", "qwen-prefixed"])
 def path(request: pytest.FixtureRequest, text: str, tmp_path_factory: pytest.TempPathFactory) -> str:
     if "/" not in request.param:
         trained = str(tmp_path_factory.mktemp("trained") / "tokenizer.json")
@@ -148,3 +152,20 @@ def test_json_lines_have_the_ids_of_each_document(build: Path, path: str, text: 
     )
     expected = tokenizers.Tokenizer.from_file(path).encode("<|endoftext|>".join(documents)).ids
     assert_ids(build, path, tmp_path / "a.jsonl", expected)
+
+
+@pytest.mark.parametrize("family", ["GPT2", "GPTNeoX", "Qwen2"])
+def test_a_file_that_transformers_saved_after_padding_has_its_ids(
+    build: Path, family: str, text: str, tmp_path: Path
+) -> None:
+    transformers = pytest.importorskip("transformers")
+    model = json.loads(train_like("qwen", text).to_str())["model"]
+    tokenizer = getattr(transformers, f"{family}Tokenizer")(
+        vocab=model["vocab"], merges=list(map(tuple, model["merges"])), pad_token="<|endoftext|>"
+    )
+    tokenizer("a", padding="max_length", truncation=True, max_length=8)
+    tokenizer.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "tokenizer.json").read_text())["padding"]
+    (tmp_path / "a.txt").write_bytes(text[-50_000:].encode())
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(text[-50_000:])["input_ids"]
+    assert_ids(build, str(tmp_path), tmp_path / "a.txt", expected)
