@@ -1,8 +1,8 @@
 """Times moerig's generate and transformers' on one GPU, at OLMoE-1B-7B's shape with random bf16 weights.
 
 Both continue one prompt greedily, from the same weights, one program at a time. The target is held to the
-tokens after the first, as a new process also loads its kernels while it makes that one. The Markdown table goes
-to standard output. A failure makes the exit status 1, and a missed target does not.
+tokens after the first, as a new process also loads its kernels while it makes that one. The Markdown table
+goes to standard output. A failure makes the exit status 1, and a missed target does not.
 
 From the root: python3 -m tests.peers.compare_generation build/moerig
 """
@@ -119,8 +119,8 @@ def report(options: argparse.Namespace, ours: Timing, theirs: Timing) -> str:
     pairs = enumerate(zip(ours.ids, theirs.ids, strict=True))
     alike = next((index for index, (our, their) in pairs if our != their), len(ours.ids))
     note = (
-        f"Size {options.size} on {hardware}, with PyTorch {torch.__version__}: {len(ours.ids)} tokens after a "
-        f"prompt of {len(PROMPT)}. The first {alike} are the same in both; with random weights, bf16 soon "
+        f"Size {options.size} on {hardware}, with PyTorch {torch.__version__}: {len(ours.ids)} tokens after "
+        f"a prompt of {len(PROMPT)}. The first {alike} are the same in both; with random weights, bf16 soon "
         "parts them."
     )
     header = ["program", "first token, ms", "tokens/s", "tokens/s after the first", *JUDGED]

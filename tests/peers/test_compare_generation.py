@@ -14,7 +14,7 @@ comparison = pytest.importorskip("tests.peers.compare_generation")
 
 
 def test_both_programs_make_the_same_tokens_and_leave_no_weights(build: Path, tmp_path: Path) -> None:
-    words = [build / "moerig", *"--size tiny --device cpu --tokens 20 --scratch".split(), tmp_path]
+    words = [build / "moerig", "--size=tiny", "--device=cpu", "--tokens=20", "--scratch", tmp_path]
     output = subprocess.check_output(
         [sys.executable, "-m", comparison.__name__, *map(str, words)], cwd=ROOT, text=True, timeout=180
     )
