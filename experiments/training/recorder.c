@@ -26,31 +26,15 @@ static moe_status allocate(moe_recorder *recorder)
 
 static moe_status create_trace(moe_recorder *recorder, const char *path)
 {
-    const moe_rank *rank = recorder->rank;
-    char name[MOE_HDF5_NAME_BYTES] = {0}, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES];
-    snprintf(name, sizeof name, "%s", rank->device->name);
-    MOE_TRY(moe_world_gather(rank->world, MOE_TEAM_ALL, name, sizeof name, names));
-    moe_rank_links links;
-    MOE_TRY(moe_rank_links_gather(rank->world, rank->device, &links));
-    moe_status status = MOE_OK;
-    if (rank->world->rank == 0) {
-        const moe_trace_options options = {
-            .shape = recorder->shape,
-            .config = recorder->tally->state.options,
-            .device = moe_device_kind_name(rank->device->kind),
-            .transport = moe_exchange_transport_name(rank->exchange),
-            .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
-            .device_names = names[0],
-            .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
-            .wire = recorder->wire,
-            .overlap = recorder->overlap,
-            .links = &links,
-            .trace_every = recorder->trace_every,
-            .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
-        };
-        status = moe_trace_create(path, &options, &recorder->trace);
-    }
-    return moe_world_agree(rank->world, status);
+    const moe_trace_options options = {
+        .shape = recorder->shape,
+        .config = recorder->tally->state.options,
+        .wire = recorder->wire,
+        .overlap = recorder->overlap,
+        .trace_every = recorder->trace_every,
+        .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
+    };
+    return moe_trace_create_for_ranks(recorder->rank, path, options, &recorder->trace);
 }
 
 static moe_status start_monitor(moe_recorder *recorder)
@@ -78,12 +62,8 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
                                    .ranks = rank->world->ranks,
                                    .expert_ranks = rank->world->group_ranks,
                                    .sample_tokens = (int)MIN(SAMPLE_TOKENS, held_out_tokens - 1)};
-    *recorder = (moe_recorder){.rank = rank,
-                               .tally = tally,
-                               .shape = shape,
-                               .trace_every = options->trace_every,
-                               .wire = options->wire,
-                               .overlap = options->overlap};
+    *recorder =
+        (moe_recorder){.rank = rank, .tally = tally, .shape = shape, .trace_every = options->trace_every};
     if (recorder->trace_every == 0) {
         const int64_t evaluations = 1 + (options->eval_every > 0 ? options->steps / options->eval_every : 0);
         recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);

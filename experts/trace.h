@@ -2,7 +2,7 @@
  * Rows wait in memory, and reach the file twice a second. */
 #pragma once
 
-#include "experiments/formats/trace_costs.h"
+#include "experts/trace_costs.h"
 #include "kernels/wire_args.h"
 #include "runtime/hdf5_file.h"
 #include "runtime/nvml.h"
@@ -45,6 +45,11 @@ int64_t moe_trace_default_every(moe_trace_shape shape, int64_t steps, int64_t ev
 
 /* Whatever is at `path` is replaced only once the new trace is whole. */
 moe_status moe_trace_create(const char *path, const moe_trace_options *options, moe_trace **trace);
+
+/* The same on rank 0, with what the options say of devices and links filled in. Collective; all fail alike.
+ */
+moe_status moe_trace_create_for_ranks(const moe_rank *rank, const char *path, moe_trace_options options,
+                                      moe_trace **trace);
 
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
