@@ -187,10 +187,10 @@ moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_k
 {
     *traffic = (moe_model_traffic){0};
     moe_status status = MOE_OK;
-    for (int place = 0; place < expert_ranks && status == MOE_OK; place++) {
+    for (int rank = 0; rank < expert_ranks && status == MOE_OK; rank++) { /* one at each place */
         moe_model model = {0};
-        status = moe_model_describe(&model, options, device, ranks, expert_ranks, place);
-        if (place == 0)
+        status = moe_model_describe(&model, options, device, ranks, expert_ranks, rank);
+        if (rank == 0)
             moe_reductions_count_bytes(&model, MOE_TEAM_ALL, traffic);
         moe_reductions_count_bytes(&model, MOE_TEAM_PLACE, traffic);
         moe_model_release(&model);
