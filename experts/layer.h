@@ -14,11 +14,14 @@ typedef struct {
     int length; /* of a sequence in training, for the gates that work within one */
     moe_routing_policy routing;
     bool renormalise;
-    bool training; /* whether backward will be called */
-    int places;    /* the ranks in a group */
+    bool training;  /* whether backward will be called */
+    bool recompute; /* backward makes all rows again, from the routing and `x`, so there is no pool */
+    int places;     /* the ranks in a group */
     /* For timing the path of several ranks in a group of one: the rank takes its own tokens as guests, and a
      * copy stands in for the wire. */
     bool loopback;
+    moe_wire_format wire; /* of the tokens that travel; a rank's own rows stay as they are */
+    int overlap; /* the chunks that they travel in, beside compute; 0 and 1 are all at once, in turn */
     size_t real_bytes;
     size_t spare_bytes; /* what the pool may take beyond its usual margin, if uneven routing could use it */
 } moe_stack_shape;
@@ -48,8 +51,8 @@ typedef struct {
 
 typedef struct moe_stack moe_stack;
 
-/* Refuses a shape whose rows could not be numbered in 32 bits, and loopback in a larger group. Needs no
- * device. */
+/* Refuses a shape whose rows could not be numbered in 32 bits, loopback in a larger group, and an unknown
+ * wire or overlap. Needs no device. */
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack);
 void moe_stack_destroy(moe_stack *stack);
 

@@ -144,8 +144,12 @@ moe_status moe_trained_fill(moe_session *session, const moe_trained *trained, mo
 
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences)
 {
-    const moe_model_options options = {
-        .config = trained->config, .use = use, .sequences = sequences, .is_lean = true};
+    const moe_model_options options = {.config = trained->config,
+                                       .use = use,
+                                       .sequences = sequences,
+                                       .is_lean = true,
+                                       .wire = session->options.wire,
+                                       .overlap = session->options.overlap};
     int expert_ranks = 0;
     MOE_TRY(
         moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, trained->config.experts,
@@ -235,7 +239,7 @@ int moe_trained_fewest_ranks(const moe_options *options)
     const int most = MIN(MIN(gpus, MOE_MAX_RANKS), model.config.experts);
     for (int ranks = 1; ranks < most; ranks++) {
         moe_model_memory memory = {0};
-        if (moe_model_plan(&model, MOE_DEVICE_CUDA, ranks, &memory) != MOE_OK ||
+        if (moe_model_plan(&model, MOE_DEVICE_CUDA, ranks, ranks, &memory) != MOE_OK ||
             memory.parameter_bytes + memory.activation_bytes + gpu_margin_bytes <= free_bytes)
             return ranks;
     }

@@ -2,6 +2,7 @@
 
 #include "kernels/gates/table.h"
 #include "kernels/kernels.h"
+#include "router/plan.h"
 #include "runtime/exchange.h"
 
 /* A choice's words are in the order of its enumeration. */
@@ -9,6 +10,7 @@ _Static_assert(MOE_DEVICE_CPU == 0 && MOE_DEVICE_CUDA == 1 && MOE_DEVICE_AUTO ==
 _Static_assert(MOE_TRANSPORT_NCCL == 0 && MOE_TRANSPORT_MPI == 1 && MOE_TRANSPORT_AUTO == 2, "--transport");
 _Static_assert(MOE_PATH_AUTO == 0 && MOE_PATH_PCIE_P2P == 2 && MOE_PATH_MPI == 5, "--path");
 _Static_assert(MOE_KERNELS_AUTO == 0 && MOE_KERNELS_SM80 == 1, "--kernels");
+_Static_assert(MOE_WIRE_NATIVE == 0 && MOE_WIRE_BF16 == 1 && MOE_WIRE_FP8 == 2, "--wire");
 
 enum {
     TRAIN = MOE_FOR_TRAIN,
@@ -39,7 +41,8 @@ enum {
 const moe_option moe_option_table[] = {
     {"out", TEXT(out, PATH, "DIR"), USE(NULL, TRAIN | PROFILE, UNSAVED), .help = "the folder for the results",
      .group = "run"},
-    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED), .help = "start from cpu, tiny or base"},
+    {"preset", TEXT(preset, PATH, "NAME"), USE(NULL, TRAIN, UNSAVED),
+     .help = "start from cpu, tiny, base or 1b"},
     {"config", TEXT(config, PATH, "FILE"), USE(NULL, TRAIN, UNSAVED),
      .help = "an INI file of options; it overrides the preset, and flags override it"},
     {"resume", SWITCH(resume), USE(NULL, TRAIN, UNSAVED), .help = "go on from the checkpoint in --out"},
@@ -120,8 +123,14 @@ const moe_option moe_option_table[] = {
     {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", ALL, FREE),
      .help = "ranks in a group that holds each expert once; 1 is data parallelism, auto the largest group",
      .group = "links"},
+    {"wire", CHOICE(wire, MOE_WIRE_WORDS), USE("native", ALL, FREE),
+     .help = "the format of tokens between ranks; native is bf16 on GPUs and fp32 on the CPU"},
+    {"overlap", INT(overlap, 1, MOE_MAX_CHUNKS), USE("1", ALL, FREE),
+     .help = "send tokens in this many chunks while the experts compute; 1 is no overlap"},
     {"path", CHOICE(path, "auto|nvlink|pcie-p2p|pcie-host|sockets|mpi"), USE("auto", TRAIN | PROFILE, FREE),
      .help = "between the ranks; auto is NCCL's choice for train, and each in turn for profile"},
+    {"gradient-wire", CHOICE(gradient_wire, "native|bf16"), USE("native", TRAIN, FREE),
+     .help = "how gradients travel between a tensor's holders; native is fp32, and sums are fp32 in both"},
     {"min-bytes", SIZE(min_bytes), USE("1KB", PROFILE, UNSAVED),
      .help = "the smallest exchange, for each rank"},
     {"max-bytes", SIZE(max_bytes), USE("256MB", PROFILE, UNSAVED), .help = "the largest"},
@@ -148,6 +157,14 @@ const moe_option moe_option_table[] = {
      .help = "on matrices, not on gains"},
     {"clip", REAL(clip, 0, 1e30), USE("1", TRAIN, FIXED),
      .help = "the limit on the gradient's norm; 0 is none"},
+
+    {"recompute", SWITCH(recompute), USE(NULL, TRAIN, FREE),
+     .help = "keep only each block's input and routing, and make the rest again in backward",
+     .group = "memory"},
+    {"dry-run", SWITCH(dry_run), USE(NULL, TRAIN, UNSAVED),
+     .help = "only print the parameters, the memory and the bytes sent; it needs no GPU, data or --out"},
+    {"gpu-memory", FIELD(gpu_bytes, INT64), .value_name = "SIZE", .least = 1024, .most = 1LL << 44,
+     .is_size = true, USE("24GB", TRAIN, UNSAVED), .help = "of each card, for --dry-run"},
 
     {"eval-every", INT64(eval_every, 0, 1e10), USE("250", TRAIN, FREE),
      .help = "steps between evaluations; 0 is only at the end", .group = "records"},
@@ -229,6 +246,10 @@ const moe_option moe_option_table[] = {
      .help = "GPU counts; else those of the topology, of a run on several or of the link, or 2,4,8"},
     {"expert-ranks", TEXT(expert_ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
      .help = "group sizes; else all that divide the ranks"},
+    {"wire", TEXT(wire_list, PATH, "WIRE,WIRE..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "of native, bf16 and fp8; else the run's"},
+    {"overlap", TEXT(overlap_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "chunks; else the run's"},
     {"batch", TEXT(batch_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
      .help = "sequences a step, over all ranks; else the run's"},
     {"micro-batch", INT(predicted_micro_batch, 1, 1 << 24), USE(NULL, PREDICT, UNSAVED),

@@ -83,6 +83,8 @@ typedef struct {
     double bias_rate, capacity_factor;
     double balance_loss, z_loss;
     int expert_ranks; /* auto; stays so, to suit any number of ranks: see moe_training_plan */
+    int wire;         /* a moe_wire_format */
+    int overlap;
 
     int batch;
     int micro_batch;      /* likewise */
@@ -93,6 +95,9 @@ typedef struct {
     int64_t warmup;
     int schedule; /* MOE_SCHEDULE_* */
     double beta2, weight_decay, clip;
+    int gradient_wire; /* a moe_gradient_wire */
+    bool recompute, dry_run;
+    int64_t gpu_bytes;
 
     int64_t eval_every; /* 0: only after the last step */
     int64_t eval_tokens;
@@ -131,6 +136,7 @@ typedef struct {
     char *card;
     int predicted_micro_batch;                         /* 0 if not given */
     char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
+    char *wire_list, *overlap_list;
 
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;
@@ -152,9 +158,9 @@ moe_status moe_options_write_text(const moe_options *options, char **text);
 
 /* Takes from a run's stored config all that the user did not give, and refuses, by name, a change to an
  * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport, path,
- * kernels, timeout, expert-ranks, micro-batch), its length and learning rate (steps, train-tokens, lr,
- * min-lr, schedule), how often it records (*-every), and the paths of its data, which are judged by their
- * fingerprint instead. */
+ * kernels, timeout, expert-ranks, wire, overlap, micro-batch), its length and learning rate (steps,
+ * train-tokens, lr, min-lr, schedule), how often it records (*-every), and the paths of its data, which are
+ * judged by their fingerprint instead. */
 moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name);
 
 /* Sets `steps` from --steps or --train-tokens, whichever has the stronger source, and clears the latter. */

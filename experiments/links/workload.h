@@ -5,8 +5,13 @@
 #include "experiments/links/card.h"
 #include "experiments/links/link.h"
 #include "experiments/model/config.h"
+#include "kernels/wire_args.h"
 
-/* Seconds, forward and backward together. */
+/* Backward does twice forward's products, and the up projection is two thirds of an expert's. */
+#define MOE_FORWARD_SHARE (1.0 / 3)
+#define MOE_UP_SHARE (2.0 / 9)
+
+/* Seconds, forward and backward together, with nothing recomputed. */
 typedef struct {
     double attention, router; /* a token, in one layer */
     double row;               /* a token at one expert */
@@ -42,5 +47,11 @@ typedef struct {
 void moe_workload_route(const moe_workload *work, int step, int layer, int places,
                         moe_layer_routing *routing);
 
-/* The parameters that the rank at `place` updates. */
-double moe_workload_parameters(const moe_workload *work, int places, int place);
+/* What a journey costs on a wire, as a multiple of `journey`, since a narrow one is encoded and decoded. */
+double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wire);
+
+/* What each further chunk of a layer costs a rank that holds `experts`, forward and backward. */
+double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *costs, double experts);
+
+/* The parameters that the rank at `place` updates: its shares among their holders. */
+double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place);

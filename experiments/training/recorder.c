@@ -29,6 +29,8 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
     const moe_trace_options options = {
         .shape = recorder->shape,
         .config = recorder->tally->state.options,
+        .wire = recorder->wire,
+        .overlap = recorder->overlap,
         .trace_every = recorder->trace_every,
         .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
     };
