@@ -101,7 +101,8 @@ static moe_status create_file(moerig_context *context, const moe_stack_shape *mo
 {
     char config[CONFIG_BYTES];
     write_config(context->world, model, options, config);
-    const moe_trace_options described = {.shape = context->tracer->shape, .config = config, .trace_every = 1};
+    const moe_trace_options described = {
+        .shape = context->tracer->shape, .config = config, .overlap = 1, .trace_every = 1};
     if (context->world->rank == 0)
         moe_hdf5_borrow();
     const moe_status status =
