@@ -2,6 +2,7 @@
 #include "experiments/commands/predict.h"
 
 #include "experiments/formats/topology_file.h"
+#include "experiments/report/advice_words.h"
 #include "experiments/report/prediction_words.h"
 #include "router/plan.h"
 
@@ -9,13 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-enum { MOST_LISTED = 16 };
-
-typedef struct {
-    int values[MOST_LISTED];
-    int count;
-} number_list;
 
 moe_status moe_take_run_from_links(moe_options *options)
 {
@@ -40,7 +34,7 @@ static moe_status prepare(moe_options *options)
     return MOE_OK;
 }
 
-static void add_once(number_list *list, int value)
+static void add_once(moe_number_list *list, int value)
 {
     int index = 0;
     while (index < list->count && list->values[index] != value)
@@ -50,9 +44,9 @@ static void add_once(number_list *list, int value)
 }
 
 /* Reads "3,4,8", and drops repeats. NULL and "auto" are an empty list. */
-static moe_status read_list(const char *name, const char *text, int most, number_list *list)
+static moe_status read_list(const char *name, const char *text, int most, moe_number_list *list)
 {
-    *list = (number_list){0};
+    *list = (moe_number_list){0};
     if (!text || moe_same_name(text, "auto"))
         return MOE_OK;
     for (const char *next = text;; next++) {
@@ -62,9 +56,9 @@ static moe_status read_list(const char *name, const char *text, int most, number
         const size_t length = strcspn(next, ",");
         snprintf(word, sizeof word, "%.*s", (int)length, next);
         if (length >= sizeof word || !moe_read_number(word, &value) || value < 1 || value > most ||
-            value != (int)value || list->count == MOST_LISTED)
+            value != (int)value || list->count == MOE_MOST_LISTED)
             return MOE_REFUSE("%s is '%s', but it takes up to %d whole numbers from 1 to %d, as in 2,4,8",
-                              name, text, MOST_LISTED, most);
+                              name, text, MOE_MOST_LISTED, most);
         add_once(list, (int)value);
         next += length;
         if (!*next)
@@ -72,9 +66,9 @@ static moe_status read_list(const char *name, const char *text, int most, number
     }
 }
 
-static moe_status read_wires(const char *text, number_list *list)
+static moe_status read_wires(const char *text, moe_number_list *list)
 {
-    *list = (number_list){0};
+    *list = (moe_number_list){0};
     for (const char *next = text; next && !moe_same_name(text, "auto"); next++) {
         char word[32];
         next += strspn(next, " ");
@@ -106,29 +100,18 @@ static moe_status read_links(const moe_strings *texts, moe_links *links)
     return MOE_OK;
 }
 
-static number_list default_ranks(const moe_inquiry *asked)
+static moe_number_list default_ranks(const moe_inquiry *asked)
 {
     const moe_question *question = &asked->question;
     const int known = question->topology             ? question->topology->gpus
                       : asked->trace.shape.ranks > 1 ? asked->trace.shape.ranks
                                                      : question->links.items[0].measured_ranks;
-    return known > 0 && known <= MOE_MAX_RANKS ? (number_list){{known}, 1} : (number_list){{2, 4, 8}, 3};
+    return known > 0 && known <= MOE_MAX_RANKS ? (moe_number_list){{known}, 1}
+                                               : (moe_number_list){{2, 4, 8}, 3};
 }
-
-static bool allows(const number_list *list, int value)
-{
-    for (int index = 0; index < list->count; index++)
-        if (list->values[index] == value)
-            return true;
-    return list->count == 0;
-}
-
-typedef struct {
-    number_list groups, wires, overlaps;
-} variations;
 
 /* No token travels in a group of one, so it gets a single row, with the defaults. */
-static void add_wires(moe_inquiry *asked, const variations *varied, moe_setting setting)
+static void add_wires(moe_inquiry *asked, const moe_variations *varied, moe_setting setting)
 {
     const bool sends = setting.expert_ranks > 1;
     for (int index = 0; index < (sends ? varied->wires.count * varied->overlaps.count : 1); index++) {
@@ -139,7 +122,7 @@ static void add_wires(moe_inquiry *asked, const variations *varied, moe_setting 
 }
 
 /* Adds each group size that divides the ranks and leaves no rank without an expert. */
-static moe_status add_settings(const moe_options *options, moe_inquiry *asked, const variations *varied,
+static moe_status add_settings(const moe_options *options, moe_inquiry *asked, const moe_variations *varied,
                                int batch, int ranks)
 {
     moe_question *question = &asked->question;
@@ -152,11 +135,14 @@ static moe_status add_settings(const moe_options *options, moe_inquiry *asked, c
     const int micro_batch = moe_choose_micro_batch(requested, batch, ranks, config->context);
     const int before = question->setting_count;
     for (int places = 1; places <= ranks && places <= config->experts; places++)
-        if (ranks % places == 0 && allows(&varied->groups, places))
-            add_wires(
-                asked, varied,
-                (moe_setting){
-                    .ranks = ranks, .expert_ranks = places, .batch = batch, .micro_batch = micro_batch});
+        if (ranks % places == 0 && moe_list_allows(&varied->groups, places))
+            add_wires(asked, varied,
+                      (moe_setting){.ranks = ranks,
+                                    .expert_ranks = places,
+                                    .batch = batch,
+                                    .micro_batch = micro_batch,
+                                    .gradient_wire = (moe_gradient_wire)asked->trace.options.gradient_wire,
+                                    .recompute = asked->trace.options.recompute});
     if (question->setting_count > before)
         return MOE_OK;
     return MOE_REFUSE(
@@ -165,15 +151,16 @@ static moe_status add_settings(const moe_options *options, moe_inquiry *asked, c
         options->expert_ranks_list, ranks, config->experts);
 }
 
-static moe_status list_settings(const moe_options *options, moe_inquiry *asked)
+static moe_status list_settings(const moe_options *options, moe_inquiry *asked, moe_variations *given)
 {
-    number_list ranks, batches;
-    variations varied;
+    moe_number_list ranks, batches;
+    moe_variations varied = {.micro_batch = options->predicted_micro_batch};
     MOE_TRY(read_list("ranks", options->ranks_list, MOE_MAX_RANKS, &ranks));
     MOE_TRY(read_list("batch", options->batch_list, INT32_MAX / asked->work.config.context, &batches));
     MOE_TRY(read_list("expert-ranks", options->expert_ranks_list, MOE_MAX_RANKS, &varied.groups));
     MOE_TRY(read_wires(options->wire_list, &varied.wires));
     MOE_TRY(read_list("overlap", options->overlap_list, MOE_MAX_CHUNKS, &varied.overlaps));
+    *given = varied;
     if (varied.wires.count == 0)
         add_once(&varied.wires, asked->trace.options.wire);
     if (varied.overlaps.count == 0)
@@ -181,7 +168,7 @@ static moe_status list_settings(const moe_options *options, moe_inquiry *asked)
     if (ranks.count == 0)
         ranks = default_ranks(asked);
     if (batches.count == 0)
-        batches = (number_list){{asked->trace.options.batch}, 1};
+        batches = (moe_number_list){{asked->trace.options.batch}, 1};
     asked->question.settings = asked->settings = calloc((size_t)batches.count * ranks.count * MOE_MAX_RANKS *
                                                             varied.wires.count * varied.overlaps.count,
                                                         sizeof *asked->settings);
@@ -205,7 +192,10 @@ static moe_status read_workload(const moe_options *options, const char *path, mo
     const int micro_batch =
         moe_choose_micro_batch(run->micro_batch, run->batch, asked->trace.shape.ranks, run->context);
     asked->question.work = &asked->work;
-    return moe_workload_make(&asked->work, &asked->trace, &config, micro_batch, card);
+    MOE_TRY(moe_workload_make(&asked->work, &asked->trace, &config, micro_batch, card));
+    if (options->predicted_gpu_bytes > 0)
+        asked->work.memory_bytes = (double)options->predicted_gpu_bytes;
+    return MOE_OK;
 }
 
 static json_t *row_json(const moe_answer *answer, const moe_prediction *row)
@@ -223,6 +213,36 @@ static json_t *row_json(const moe_answer *answer, const moe_prediction *row)
                      row->memory_bytes, "fits", row->fits, "best", row->is_best, "slowdown",
                      moe_json_number(ratio.likely), "slowdown_low", moe_json_number(ratio.low),
                      "slowdown_high", moe_json_number(ratio.high));
+}
+
+static json_t *choice_json(const moe_workload *work, const moe_candidate *choice)
+{
+    if (!choice)
+        return json_null();
+    const moe_setting setting = choice->setting;
+    return json_pack("{ss si ss si si ss sb sf sf sb}", "flags", moe_candidate_flags(work, choice).text,
+                     "expert_ranks", setting.expert_ranks, "wire", moe_wire_name(setting.wire), "overlap",
+                     setting.overlap, "micro_batch", setting.micro_batch, "gradient_wire",
+                     moe_gradient_wire_name(setting.gradient_wire), "recompute", setting.recompute,
+                     "step_seconds", choice->step_seconds, "memory_bytes", choice->memory_bytes, "keeps_loss",
+                     choice->keeps_loss);
+}
+
+static json_t *advice_json(const moe_advice *advice)
+{
+    const moe_workload *work = advice->answer->question->work;
+    json_t *list = json_array();
+    for (const moe_ranking *one = advice->rankings; one < advice->rankings + advice->count; one++) {
+        json_t *choices = json_array();
+        for (int index = 0; index < one->count; index++)
+            json_array_append_new(choices, choice_json(work, &one->choices[index]));
+        json_array_append_new(list,
+                              json_pack("{so si si so so so}", "link",
+                                        moe_json_text(one->link->name, strlen(one->link->name)), "ranks",
+                                        one->ranks, "batch", one->batch, "best", choice_json(work, one->best),
+                                        "same_loss", choice_json(work, one->same_loss), "ranking", choices));
+    }
+    return list;
 }
 
 static json_t *links_json(moe_links links)
@@ -257,11 +277,12 @@ static json_t *lines_json(const moe_answer *answer, void (*write)(FILE *, const 
     return lines;
 }
 
-static moe_status print_answer(const moe_session *session, const moe_answer *answer)
+static moe_status print_answer(const moe_session *session, const moe_advice *advice)
 {
+    const moe_answer *answer = advice->answer;
     if (!session->options.json) {
         if (session->world->rank == 0)
-            moe_print_prediction(stdout, answer);
+            moe_print_prediction(stdout, advice);
         return moe_flush_output();
     }
     json_t *rows = json_array();
@@ -270,11 +291,12 @@ static moe_status print_answer(const moe_session *session, const moe_answer *ans
             json_decref(rows);
             return moe_print_json(session, NULL);
         }
-    return moe_print_json(session, json_pack("{so so so so so}", "predictions", rows, "links",
-                                             links_json(answer->question->links), "measured",
-                                             lines_json(answer, moe_write_measured), "assumed",
-                                             lines_json(answer, moe_write_assumed), "verdict",
-                                             lines_json(answer, moe_write_verdict)));
+    return moe_print_json(session,
+                          json_pack("{so so so so so so}", "predictions", rows, "advice", advice_json(advice),
+                                    "links", links_json(answer->question->links), "measured",
+                                    lines_json(answer, moe_write_measured), "assumed",
+                                    lines_json(answer, moe_write_assumed), "verdict",
+                                    lines_json(answer, moe_write_verdict)));
 }
 
 moe_status moe_inquire(const moe_options *options, const char *run, const moe_strings *links,
@@ -287,12 +309,15 @@ moe_status moe_inquire(const moe_options *options, const char *run, const moe_st
         MOE_TRY(moe_topology_read_file(options->topology, &asked->topology));
         asked->question.topology = &asked->topology;
     }
-    MOE_TRY(list_settings(options, asked));
-    return moe_predict(&asked->question, &asked->answer);
+    moe_variations given;
+    MOE_TRY(list_settings(options, asked, &given));
+    MOE_TRY(moe_predict(&asked->question, &asked->answer));
+    return moe_advise(&asked->answer, &given, &asked->advice);
 }
 
 void moe_inquiry_free(moe_inquiry *asked)
 {
+    moe_advice_free(&asked->advice);
     free(asked->answer.rows);
     free(asked->settings);
     free(asked->question.links.items);
@@ -306,7 +331,7 @@ static moe_status run(moe_session *session)
     moe_status status =
         moe_session_agree(session, moe_inquire(options, options->arguments.items[0], &options->link, &asked));
     if (status == MOE_OK)
-        status = print_answer(session, &asked.answer);
+        status = print_answer(session, &asked.advice);
     moe_inquiry_free(&asked);
     return status;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/commands/command.h"
-#include "experiments/links/prediction.h"
+#include "experiments/links/advice.h"
 
 /* Its parts point at each other, so it stays where it is made. */
 typedef struct {
@@ -12,6 +12,7 @@ typedef struct {
     moe_setting *settings;
     moe_question question;
     moe_answer answer;
+    moe_advice advice;
 } moe_inquiry;
 
 /* Predicts `run` on `links`, as predict's other options ask. moe_inquiry_free follows, even after a failure.

@@ -19,7 +19,7 @@ static bool asks_for_prediction(const moe_options *options)
 {
     return options->link.count > 0 || options->card || options->topology || options->ranks_list ||
            options->expert_ranks_list || options->batch_list || options->predicted_micro_batch > 0 ||
-           options->wire_list || options->overlap_list;
+           options->wire_list || options->overlap_list || options->predicted_gpu_bytes > 0;
 }
 
 /* A run on GPUs gets a prediction unasked, if its trace allows one. */
@@ -35,7 +35,7 @@ static moe_status add_prediction(void *context, moe_contents *contents, const ch
     const moe_status status =
         moe_inquire(options, trace, options->link.count > 0 ? &options->link : &default_links, &asked);
     if (status == MOE_OK)
-        moe_add_prediction(contents, &asked.answer, name);
+        moe_add_prediction(contents, &asked.advice, name);
     moe_inquiry_free(&asked);
     if (status == MOE_OK)
         return MOE_OK;

@@ -230,6 +230,7 @@ static moe_status report(const job *work)
     const moe_parameters *parameters = moe_model_parameters(work->model);
     const moe_summary summary = {.outcome = &work->outcome,
                                  .folder = &work->folder,
+                                 .options = &session->options,
                                  .device = moe_device_kind_name(rank->device->kind),
                                  .device_name = rank->device->name,
                                  .transport = moe_exchange_transport_name(rank->exchange),

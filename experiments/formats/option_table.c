@@ -256,6 +256,8 @@ const moe_option moe_option_table[] = {
      .help = "sequences a pass, on each rank; else as the run would choose"},
     {"card", TEXT(card, PATH, "NAME"), USE(NULL, PREDICT, UNSAVED),
      .help = "scale the run's compute to another GPU, such as rtx3090"},
+    {"gpu-memory", FIELD(predicted_gpu_bytes, INT64), .value_name = "SIZE", .least = 1024, .most = 1LL << 44,
+     .is_size = true, USE(NULL, PREDICT, UNSAVED), .help = "of each rank; else the card's"},
 };
 
 const int moe_option_count = sizeof moe_option_table / sizeof *moe_option_table;

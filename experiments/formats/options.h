@@ -135,6 +135,7 @@ typedef struct {
     moe_strings link;
     char *card;
     int predicted_micro_batch;                         /* 0 if not given */
+    int64_t predicted_gpu_bytes;                       /* likewise */
     char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
     char *wire_list, *overlap_list;
 

@@ -1,7 +1,5 @@
 #include "experiments/links/prediction.h"
 
-#include "experiments/training/footprint.h"
-
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,23 +7,36 @@
  * halving of a pass, or of an expert's rows, against the trace's. */
 static const double least_doubt = 0.05, doubt_a_doubling = 0.04;
 
+moe_run_shape moe_setting_shape(const moe_workload *work, moe_setting setting)
+{
+    return (moe_run_shape){.model = {.config = work->config,
+                                     .use = MOE_USE_TRAINING,
+                                     .sequences = setting.micro_batch,
+                                     .spare_bytes = MOE_SPARE_BYTES,
+                                     .wire = setting.wire,
+                                     .overlap = setting.overlap,
+                                     .recompute = setting.recompute,
+                                     .gradient_wire = setting.gradient_wire},
+                           .device = work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
+                           .ranks = setting.ranks,
+                           .expert_ranks = setting.expert_ranks,
+                           .batch = setting.batch};
+}
+
+int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting)
+{
+    const moe_run_shape run = moe_setting_shape(work, setting);
+    return work->memory_bytes > 0
+               ? moe_footprint_largest_micro_batch(&run, setting.micro_batch, (size_t)work->memory_bytes)
+               : setting.micro_batch;
+}
+
 /* Lowers the micro-batch to the largest that the card holds. If it holds none, leaves it as it was asked. */
 static moe_status fit_card(const moe_workload *work, moe_prediction *row)
 {
-    moe_run_shape run = {.model = {.config = work->config,
-                                   .use = MOE_USE_TRAINING,
-                                   .sequences = row->setting.micro_batch,
-                                   .spare_bytes = MOE_SPARE_BYTES,
-                                   .wire = row->setting.wire,
-                                   .overlap = row->setting.overlap,
-                                   .recompute = work->trace->options.recompute,
-                                   .gradient_wire = (moe_gradient_wire)work->trace->options.gradient_wire},
-                         .device = work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
-                         .ranks = row->setting.ranks,
-                         .expert_ranks = row->setting.expert_ranks};
+    moe_run_shape run = moe_setting_shape(work, row->setting);
     const int asked = run.model.sequences;
-    const int fitting =
-        work->card ? moe_footprint_largest_micro_batch(&run, asked, (size_t)work->card->memory_bytes) : asked;
+    const int fitting = moe_fitting_micro_batch(work, row->setting);
     row->fits = fitting > 0;
     row->was_lowered = row->fits && fitting < asked;
     if (row->was_lowered)
@@ -53,28 +64,36 @@ static double compute_doubt(const moe_workload *work, moe_setting setting)
     return 1 + least_doubt + doubt_a_doubling * fmax(fabs(log2(pass)), fabs(log2(rows)));
 }
 
-static void route(const moe_workload *work, int places, moe_layer_routing *routing)
-{
-    for (int step = 0; step < work->trace->steps; step++)
-        for (int layer = 0; layer < work->config.layers; layer++)
-            moe_workload_route(work, step, layer, places, routing++);
-}
-
 /* Ranks also wait for each other because equal work takes unequal time. A trace of several shows how much. */
 static moe_status measure_jitter(const moe_workload *work, moe_layer_routing *routing, double *jitter)
 {
     const moe_trace_digest *trace = work->trace;
-    const moe_step_input own = {.work = work,
-                                .setting = {trace->shape.ranks, trace->shape.expert_ranks,
-                                            trace->options.batch, work->trace_micro_batch,
-                                            trace->options.wire, trace->options.overlap},
-                                .routing = routing,
-                                .costs = work->measured};
+    const moe_step_input own = {
+        .work = work,
+        .setting = {trace->shape.ranks, trace->shape.expert_ranks, trace->options.batch,
+                    work->trace_micro_batch, trace->options.wire, trace->options.overlap,
+                    (moe_gradient_wire)trace->options.gradient_wire, trace->options.recompute},
+        .routing = routing,
+        .costs = work->measured};
     moe_step_estimate estimate;
-    route(work, own.setting.expert_ranks, routing);
+    moe_workload_route_all(work, own.setting.expert_ranks, routing);
     MOE_TRY(moe_model_step(&own, &estimate));
     *jitter = trace->shape.ranks > 1 ? fmax(1, trace->busy_seconds / estimate.seconds) : 1;
     return MOE_OK;
+}
+
+moe_step_input moe_likely_input(const moe_answer *answer, moe_setting setting,
+                                const moe_layer_routing *routing, const moe_wiring *wiring)
+{
+    const moe_workload *work = answer->question->work;
+    return (moe_step_input){.work = work,
+                            .setting = setting,
+                            .routing = routing,
+                            .costs = times(work->costs[MOE_LIKELY], setting.ranks > 1 ? answer->jitter : 1),
+                            .wiring = wiring,
+                            .outlook = MOE_LIKELY,
+                            .blocks = wiring->link->is_mpi && !wiring->link->is_network &&
+                                      !work->trace->is_on_gpus};
 }
 
 static moe_status predict_row(const moe_answer *answer, const moe_layer_routing *routing, moe_prediction *row)
@@ -86,11 +105,7 @@ static moe_status predict_row(const moe_answer *answer, const moe_layer_routing 
     const double stretch[MOE_OUTLOOKS] = {jitter / doubt, jitter, jitter * doubt};
     moe_wiring wiring;
     moe_wiring_make(&wiring, link, answer->question->topology, row->setting.ranks);
-    moe_step_input input = {.work = work,
-                            .setting = row->setting,
-                            .routing = routing,
-                            .wiring = &wiring,
-                            .blocks = link->is_mpi && !link->is_network && !work->trace->is_on_gpus};
+    moe_step_input input = moe_likely_input(answer, row->setting, routing, &wiring);
     moe_step_estimate estimate, likely = {0};
     for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
         for (input.outlook = 0; input.outlook < MOE_OUTLOOKS; input.outlook++) {
@@ -122,7 +137,7 @@ static moe_status predict_rows(moe_answer *answer, moe_layer_routing *routing)
     for (int index = 0; index < question->setting_count; index++) {
         moe_prediction start = {.setting = question->settings[index]};
         MOE_TRY(fit_card(question->work, &start));
-        route(question->work, start.setting.expert_ranks, routing);
+        moe_workload_route_all(question->work, start.setting.expert_ranks, routing);
         for (int link = 0; link < question->links.count; link++) {
             moe_prediction *row = &answer->rows[answer->count++];
             *row = start;

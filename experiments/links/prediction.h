@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experiments/links/step_model.h"
+#include "experiments/training/footprint.h"
 
 typedef struct {
     double likely, low, high;
@@ -38,6 +39,15 @@ typedef struct {
 } moe_answer;
 
 moe_status moe_predict(const moe_question *question, moe_answer *answer);
+
+moe_run_shape moe_setting_shape(const moe_workload *work, moe_setting setting);
+
+/* The largest, up to the setting's, that a rank's memory holds; 0 if it holds none. */
+int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting);
+
+/* What plays a setting with every assumption at its likely value. */
+moe_step_input moe_likely_input(const moe_answer *answer, moe_setting setting,
+                                const moe_layer_routing *routing, const moe_wiring *wiring);
 
 /* How many times as long `row` takes as `base`. Both get the same outlook at a time, as on one machine. */
 moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base);

@@ -1,7 +1,6 @@
 #include "experiments/links/step_model.h"
 
 #include "experiments/links/player.h"
-#include "experiments/model/model.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -58,7 +57,7 @@ static void start_shares(moe_player *play, int stride, double bytes)
  * half of a sum. In bf16 it is sent straight, once the bucket before it has arrived. */
 static void start_bucket(moe_player *play, int stride, double values, bool is_gather, double weight_bytes)
 {
-    const bool is_narrow = play->input->work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    const bool is_narrow = play->input->setting.gradient_wire == MOE_GRADIENT_WIRE_BF16;
     if (is_gather || is_narrow)
         start_shares(play, stride, values * (is_gather ? weight_bytes : sizeof(uint16_t)));
     else
@@ -71,7 +70,7 @@ static void start_buckets(moe_player *play, int layer, bool is_gather)
 {
     const moe_workload *work = play->input->work;
     const moe_model_config *config = &work->config;
-    const bool is_narrow = work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    const bool is_narrow = play->input->setting.gradient_wire == MOE_GRADIENT_WIRE_BF16;
     const double weight_bytes = layer < 0 ? sizeof(float) : work->real_bytes;
     const double value_bytes = is_gather ? weight_bytes : is_narrow ? sizeof(uint16_t) : sizeof(float);
     const double expert = layer < 0 ? 0 : work->expert_parameters;
@@ -278,11 +277,13 @@ static moe_step_estimate play_step(moe_player *play)
 static void play_steps(moe_player *play, moe_step_estimate *estimate)
 {
     const moe_workload *work = play->input->work;
-    const int steps = work->trace->steps;
+    const int traced = work->trace->steps, most = play->input->most_steps;
+    const int steps = most > 0 ? MIN(most, traced) : traced;
     double seconds[MOE_DIGEST_STEPS];
     *estimate = (moe_step_estimate){0};
     for (int step = 0; step < steps; step++) {
-        play->routing = play->input->routing + (size_t)step * work->config.layers;
+        const int middle = (2 * step + 1) * traced / (2 * steps);
+        play->routing = play->input->routing + (size_t)middle * work->config.layers;
         const moe_step_estimate one = play_step(play);
         seconds[step] = one.seconds;
         estimate->compute_seconds += one.compute_seconds / steps;
@@ -304,7 +305,7 @@ moe_status moe_model_step(const moe_step_input *input, moe_step_estimate *estima
                                    .length = config->context,
                                    .routing = config->routing,
                                    .training = true,
-                                   .recompute = input->work->trace->options.recompute,
+                                   .recompute = input->setting.recompute,
                                    .places = input->setting.expert_ranks,
                                    .wire = input->setting.wire,
                                    .overlap = input->setting.overlap,

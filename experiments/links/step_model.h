@@ -3,18 +3,22 @@
 #pragma once
 
 #include "experiments/links/workload.h"
+#include "experiments/model/model.h"
 
 typedef struct {
     int ranks, expert_ranks;
     int batch, micro_batch;
     moe_wire_format wire;
     int overlap;
+    moe_gradient_wire gradient_wire;
+    bool recompute;
 } moe_setting;
 
 typedef struct {
     const moe_workload *work;
     moe_setting setting;
     const moe_layer_routing *routing; /* [the trace's digested steps, layers] */
+    int most_steps;                   /* plays so many of those, evenly spread; 0 for all */
     moe_costs costs;
     const moe_wiring *wiring; /* NULL for a link that takes no time */
     moe_outlook outlook;      /* of the link */

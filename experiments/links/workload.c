@@ -59,6 +59,13 @@ void moe_workload_route(const moe_workload *work, int step, int layer, int place
             fmin(1, routing->rows[place] * (rows[place] > 0 ? (double)visits[place] / rows[place] : 1));
 }
 
+void moe_workload_route_all(const moe_workload *work, int places, moe_layer_routing *routing)
+{
+    for (int step = 0; step < work->trace->steps; step++)
+        for (int layer = 0; layer < work->config.layers; layer++)
+            moe_workload_route(work, step, layer, places, routing++);
+}
+
 double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place)
 {
     const int held = moe_placement_count((moe_placement){work->config.experts, places}, place);
@@ -237,6 +244,7 @@ moe_status moe_workload_make(moe_workload *work, const moe_trace_digest *trace,
                            .is_scaled = card && card != traced,
                            .real_bytes =
                                (double)moe_real_bytes(trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU)};
+    work->memory_bytes = work->card ? work->card->memory_bytes : 0;
     MOE_TRY(count_parameters(work));
     measure_costs(work);
     for (moe_outlook outlook = 0; outlook < MOE_OUTLOOKS; outlook++)

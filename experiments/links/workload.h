@@ -27,6 +27,7 @@ typedef struct {
     int trace_micro_batch;
     const moe_card *card; /* that is predicted for; NULL for the CPU, or a GPU that is not in the table */
     bool is_scaled;       /* to a card other than the trace's */
+    double memory_bytes;  /* of a rank: the card's, unless the caller sets another; 0 for no limit */
     double real_bytes;
     double token_rows;        /* a token's mean in a layer, with the shared experts; drops lower it */
     double shared_parameters; /* of a block's */
@@ -46,6 +47,9 @@ typedef struct {
 /* `step` counts the trace's digested steps. */
 void moe_workload_route(const moe_workload *work, int step, int layer, int places,
                         moe_layer_routing *routing);
+
+/* Fills [the trace's digested steps, layers]. */
+void moe_workload_route_all(const moe_workload *work, int places, moe_layer_routing *routing);
 
 /* What a journey costs on a wire, as a multiple of `journey`, since a narrow one is encoded and decoded. */
 double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wire);

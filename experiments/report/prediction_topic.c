@@ -1,4 +1,5 @@
 /* A prediction's part of a report. All of it says that it is predicted. */
+#include "experiments/report/advice_words.h"
 #include "experiments/report/prediction_words.h"
 #include "experiments/report/topics.h"
 
@@ -6,14 +7,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *words_of(moe_contents *contents, const moe_answer *answer,
-                            void (*write)(FILE *, const moe_answer *))
+static void write_verdict(FILE *stream, const moe_advice *advice)
+{
+    moe_write_verdict(stream, advice->answer);
+}
+
+static const char *words_of(moe_contents *contents, const moe_advice *advice,
+                            void (*write)(FILE *, const moe_advice *))
 {
     char *text = NULL;
     size_t length = 0;
     FILE *stream = open_memstream(&text, &length);
     if (stream)
-        write(stream, answer);
+        write(stream, advice);
     contents->lacks_memory |= !stream || fclose(stream) != 0;
     const char *kept = moe_contents_text(contents, "%s", text ? text : "");
     free(text);
@@ -76,18 +82,47 @@ static void add_bars(moe_contents *contents, const moe_answer *answer)
     }
 }
 
-void moe_add_prediction(moe_contents *contents, const moe_answer *answer, const char *name)
+static void add_choice(moe_contents *contents, moe_table *table, const moe_workload *work,
+                       const moe_ranking *ranking, const moe_candidate *choice)
 {
-    for (const char *line = words_of(contents, answer, moe_write_verdict); *line;) {
+    moe_add_cell(contents, table, "%s", ranking->link->name);
+    moe_add_cell(contents, table, "%d", ranking->ranks);
+    moe_add_cell(contents, table, "%d", ranking->batch);
+    moe_add_cell(contents, table, "%s", choice ? moe_candidate_flags(work, choice).text : "nothing fits");
+    moe_add_cell(contents, table, "%s", moe_seconds_words(choice ? choice->step_seconds : NAN).text);
+    moe_add_cell(contents, table, "%s", !choice ? "-" : choice->keeps_loss ? "the same" : "changes slightly");
+}
+
+static void add_advice(moe_contents *contents, const moe_advice *advice)
+{
+    const moe_workload *work = advice->answer->question->work;
+    const moe_ranking *end = advice->rankings + advice->count;
+    int rows = advice->count;
+    for (const moe_ranking *ranking = advice->rankings; ranking < end; ranking++)
+        rows += ranking->same_loss && ranking->same_loss != ranking->best;
+    moe_table *table = moe_add_table(
+        contents, rows,
+        (const char *const[]){"link", "ranks", "batch", "flags to use", "predicted step", "loss", NULL});
+    for (const moe_ranking *ranking = advice->rankings; ranking < end; ranking++) {
+        add_choice(contents, table, work, ranking, ranking->best);
+        if (ranking->same_loss && ranking->same_loss != ranking->best)
+            add_choice(contents, table, work, ranking, ranking->same_loss);
+    }
+}
+
+void moe_add_prediction(moe_contents *contents, const moe_advice *advice, const char *name)
+{
+    for (const char *line = words_of(contents, advice, write_verdict); *line;) {
         const int length = (int)strcspn(line, "\n");
         moe_note(contents, "prediction", name, "Predicted, not measured: %.*s", length, line);
         line += length + (line[length] == '\n');
     }
     moe_section *section =
         moe_add_section(contents, moe_contents_text(contents, "Predictions from %s", name));
-    add_bars(contents, answer);
+    add_bars(contents, advice->answer);
+    add_advice(contents, advice);
     if (section) {
         section->details_title = "What was measured and what was assumed, and every setting";
-        section->details = words_of(contents, answer, moe_print_prediction);
+        section->details = words_of(contents, advice, moe_print_prediction);
     }
 }

@@ -1,5 +1,6 @@
 #include "experiments/report/prediction_words.h"
 
+#include "experiments/report/advice_words.h"
 #include "experiments/report/units.h"
 
 #include <math.h>
@@ -93,9 +94,11 @@ static void write_assumed_compute(FILE *stream, const moe_workload *work)
     fprintf(stream, "  packing and combining run at the rate of memory that the optimiser showed\n");
     if (work->trace->has_mixed_devices)
         fprintf(stream, "  every rank is like the mean of the trace's, whose devices differ\n");
-    if (work->card)
+    if (work->memory_bytes > 0 && !work->trace->is_on_gpus)
+        fprintf(stream, "  a rank has %s\n", moe_bytes_words(work->memory_bytes).text);
+    else if (work->memory_bytes > 0)
         fprintf(stream, "  a card has %s, less 1 GiB for CUDA and NCCL\n",
-                moe_bytes_words(work->card->memory_bytes).text);
+                moe_bytes_words(work->memory_bytes).text);
     else
         fprintf(stream, "  every setting fits in memory\n");
 }
@@ -174,7 +177,10 @@ static void write_batch_verdict(FILE *stream, const moe_answer *answer, int batc
     const moe_question *question = answer->question;
     const moe_prediction *best = moe_fastest(answer, batch, NULL, 0);
     if (!best) {
-        fprintf(stream, "At batch %d, no setting fits the card's memory; try more --ranks.\n", batch);
+        fprintf(stream,
+                "At batch %d, no setting fits the card's memory among the table's; see the advice, or try "
+                "more --ranks.\n",
+                batch);
         return;
     }
     const int ranks = best->setting.ranks;
@@ -244,8 +250,9 @@ void moe_write_verdict(FILE *stream, const moe_answer *answer)
     write_batch_effect(stream, answer);
 }
 
-void moe_print_prediction(FILE *stream, const moe_answer *answer)
+void moe_print_prediction(FILE *stream, const moe_advice *advice)
 {
+    const moe_answer *answer = advice->answer;
     fputs("Measured:\n", stream);
     moe_write_measured(stream, answer);
     fputs("Assumed:\n", stream);
@@ -255,5 +262,7 @@ void moe_print_prediction(FILE *stream, const moe_answer *answer)
             write_table(stream, answer, answer->question->settings[index].batch);
     fprintf(stream, "* marks the best %s. comm includes waiting for busier ranks.\n\n",
             shows_wires(answer) ? "--expert-ranks, --wire and --overlap" : "--expert-ranks");
+    moe_write_advice(stream, advice);
+    fputc('\n', stream);
     moe_write_verdict(stream, answer);
 }

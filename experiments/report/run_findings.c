@@ -1,4 +1,5 @@
 /* What a run's trace shows, in words. docs/report.md lists the thresholds. */
+#include "experiments/report/remedy.h"
 #include "experiments/report/topics.h"
 
 #include <math.h>
@@ -128,6 +129,30 @@ static double compute_seconds(const moe_trace_times *times, int rank)
     return seconds;
 }
 
+static void find_remedy(moe_contents *contents, const moe_reported_run *run, double share, double wait_share)
+{
+    const moe_trace_times *times = &run->trace.times;
+    int group = 1; /* a rank sends counts to all of its group, and nothing to the others */
+    for (int rank = 1; rank < times->ranks; rank++)
+        group += times->bytes[rank] > 0;
+    const moe_remedy remedy =
+        moe_find_remedy(&(moe_communication){.options = &run->trace.options,
+                                             .ranks = times->ranks,
+                                             .expert_ranks = group,
+                                             .is_on_gpus = run->trace.is_on_gpus,
+                                             .shares_gpu = run->trace.shared_gpu,
+                                             .share = share,
+                                             .wait_share = wait_share,
+                                             .token_bytes = sum_of(times->bytes, times->ranks * times->ranks),
+                                             .gradient_bytes = times->allreduce_bytes,
+                                             .imbalance = moe_run_imbalance(run)});
+    const char *text = remedy.lines[0];
+    for (int line = 1; line < remedy.count; line++)
+        text = moe_contents_text(contents, "%s %s", text, remedy.lines[line]);
+    if (remedy.count > 0)
+        moe_note(contents, "communication", run->name, "%s", text);
+}
+
 static void find_time_shares(moe_contents *contents, const moe_reported_run *run)
 {
     const moe_trace_times *times = &run->trace.times;
@@ -155,6 +180,7 @@ static void find_time_shares(moe_contents *contents, const moe_reported_run *run
     moe_note(contents, "time", run->name,
              "The largest part of the compute is the %s, with %.0f%% of a step.%s", moe_part_names[largest],
              sum_of(times->part_seconds[largest], times->ranks) * percent, communication);
+    find_remedy(contents, run, exposed / (compute + exposed), waits / (compute + exposed));
     const double others =
         times->ranks > 1 ? (compute - compute_seconds(times, slowest)) / (times->ranks - 1) : 0;
     if (others > 0 && compute_seconds(times, slowest) >= SLOW_RANK * others)

@@ -1,5 +1,6 @@
 #include "experiments/report/summary.h"
 
+#include "experiments/report/remedy.h"
 #include "experiments/report/units.h"
 #include "router/placement.h"
 
@@ -160,6 +161,27 @@ static void print_file(FILE *stream, const char *path)
         fprintf(stream, "  %9s  %s\n", moe_bytes_words((double)facts.st_size).text, path);
 }
 
+static void print_remedy(FILE *stream, const moe_summary *summary)
+{
+    const moe_tally *tally = &summary->outcome->tally;
+    if (tally->traced.steps == 0)
+        return;
+    const double steps = (double)tally->traced.steps;
+    const moe_remedy remedy = moe_find_remedy(&(moe_communication){
+        .options = summary->options,
+        .ranks = summary->ranks,
+        .expert_ranks = summary->expert_ranks,
+        .is_on_gpus = strcmp(summary->device, moe_device_kind_name(MOE_DEVICE_CUDA)) == 0,
+        .shares_gpu = summary->shares_gpu,
+        .share = moe_tally_communication_share(tally),
+        .wait_share = tally->traced.wait_seconds / tally->traced.seconds,
+        .token_bytes = tally->traced.exchange_bytes / steps,
+        .gradient_bytes = tally->traced.allreduce_bytes / steps,
+        .imbalance = moe_tally_imbalance(tally)});
+    for (int line = 0; line < remedy.count; line++)
+        fprintf(stream, "%s%s\n", line == 0 ? "\n" : "  ", remedy.lines[line]);
+}
+
 void moe_summary_print(FILE *stream, const moe_summary *summary)
 {
     const moe_tally *tally = &summary->outcome->tally;
@@ -176,4 +198,5 @@ void moe_summary_print(FILE *stream, const moe_summary *summary)
     if (tally->kept_checkpoints > 0)
         fprintf(stream, "  and %d kept checkpoint%s beside them, as checkpoint-STEP.h5\n",
                 tally->kept_checkpoints, plural(tally->kept_checkpoints));
+    print_remedy(stream, summary);
 }

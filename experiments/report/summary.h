@@ -1,6 +1,7 @@
 /* What a training command did, as text. */
 #pragma once
 
+#include "experiments/formats/options.h"
 #include "experiments/training/loop.h"
 
 #include <stdio.h>
@@ -8,6 +9,7 @@
 typedef struct {
     const moe_training_outcome *outcome; /* rank 0's */
     const moe_run_folder *folder;
+    const moe_options *options;
     const char *device, *device_name, *transport;
     moe_routes_name path;
     int ranks, expert_ranks;

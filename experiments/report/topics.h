@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experiments/formats/trace_curves.h"
-#include "experiments/links/prediction.h"
+#include "experiments/links/advice.h"
 #include "experiments/report/report.h"
 #include "experiments/report/units.h"
 
@@ -55,7 +55,7 @@ moe_status moe_add_sweep(moe_contents *contents, const moe_report_request *reque
                          const char *name, const char *suffix);
 moe_status moe_add_profile(moe_contents *contents, const char *path, const char *name, const char *suffix);
 
-void moe_add_prediction(moe_contents *contents, const moe_answer *answer, const char *name);
+void moe_add_prediction(moe_contents *contents, const moe_advice *advice, const char *name);
 
 static inline const char *moe_plural(double count)
 {

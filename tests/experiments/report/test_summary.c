@@ -63,14 +63,17 @@ static void speed_counts_training_alone_and_time_left_counts_everything(void **s
     assert_float_equal(moe_tally_seconds_left(&tally), 12, 1e-9);
 }
 
-static void the_summary_flags_a_shared_gpu(void **state)
+static void the_summary_flags_a_shared_gpu_and_gives_it_no_remedy(void **state)
 {
     (void)state;
-    const moe_training_outcome outcome = {0};
+    const moe_training_outcome outcome = {
+        .tally.traced = {.steps = 1, .seconds = 1, .exposed_seconds = 0.9, .exchange_bytes = 1000}};
+    const moe_options options = {.overlap = 1};
     const moe_run_folder folder = {0};
     for (int shares_gpu = 0; shares_gpu <= 1; shares_gpu++) {
         const moe_summary summary = {.outcome = &outcome,
                                      .folder = &folder,
+                                     .options = &options,
                                      .device = "cuda",
                                      .device_name = "card",
                                      .transport = "nccl",
@@ -83,6 +86,7 @@ static void the_summary_flags_a_shared_gpu(void **state)
         moe_summary_print(stream, &summary);
         fclose(stream);
         assert_int_equal(strstr(text, "shared a GPU") != NULL, shares_gpu);
+        assert_int_equal(strstr(text, "--wire fp8") == NULL, shares_gpu);
         free(text);
     }
 }
@@ -93,7 +97,7 @@ int main(void)
         cmocka_unit_test(quantities_keep_three_digits_across_their_units),
         cmocka_unit_test(the_load_forgets_all_but_the_recent_steps),
         cmocka_unit_test(speed_counts_training_alone_and_time_left_counts_everything),
-        cmocka_unit_test(the_summary_flags_a_shared_gpu),
+        cmocka_unit_test(the_summary_flags_a_shared_gpu_and_gives_it_no_remedy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
