@@ -39,7 +39,8 @@ moe_status moe_shared_start_backward(const moe_stack *stack, int layer, const mo
     const int columns = activation.columns;
     if (columns == 0)
         return MOE_OK;
-    MOE_TRY(backend->kernels->swiglu(backend, &activation));
+    MOE_TRY(stack->shape.recompute ? moe_shared_start_forward(stack, layer, io)
+                                   : backend->kernels->swiglu(backend, &activation));
     MOE_TRY(MOE_RUN(backend, matmul, .a = io->y_gradient, .a_transposed = true, .b = activation.hidden,
                     .c = io->shared_down_gradient, .c_is_float = true, .rows = width, .columns = columns,
                     .depth = io->tokens, .accumulate = io->accumulate));

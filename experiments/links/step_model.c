@@ -8,8 +8,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* Backward does twice forward's products, and the up projection is two thirds of an expert's. */
-static const double forward_share = 1.0 / 3, backward_share = 2.0 / 3, up_share = 2.0 / 9;
+static const double forward_share = MOE_FORWARD_SHARE, backward_share = 1 - MOE_FORWARD_SHARE;
+static const double up_share = MOE_UP_SHARE;
 
 /* Between processes of one host. */
 static const double count_swap_seconds[MOE_OUTLOOKS] = {2e-6, 10e-6, 50e-6};
@@ -41,21 +41,52 @@ static void sum_statistics(moe_player *play, double values)
     moe_play_finish(play);
 }
 
-/* The bucket of one layer: the head goes with the last, and the embedding and the gains with the first. */
-static void start_gradient_sums(moe_player *play, int layer)
+/* Each of the ranks that lie `stride` apart sends every other a share of `bytes`. */
+static void start_shares(moe_player *play, int stride, double bytes)
+{
+    const moe_step_input *input = play->input;
+    const int members = play->ranks / stride;
+    moe_traffic_matrix shares;
+    for (int from = 0; from < play->ranks; from++)
+        for (int to = 0; to < play->ranks; to++)
+            shares[from][to] = from != to && from % stride == to % stride ? bytes / members : 0;
+    moe_play_start_transfer(play, members, stride,
+                            input->wiring ? moe_exchange_seconds(input->wiring, input->outlook, shares) : 0);
+}
+
+/* A bucket's gradients go to the holders of its shares, or its weights come from them. In fp32 the former is
+ * half of a sum. In bf16 it is sent straight, once the bucket before it has arrived. */
+static void start_bucket(moe_player *play, int stride, double values, bool is_gather, double weight_bytes)
+{
+    const bool is_narrow = play->input->work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    if (is_gather || is_narrow)
+        start_shares(play, stride, values * (is_gather ? weight_bytes : sizeof(uint16_t)));
+    else
+        moe_play_start_sum(play, stride, values / 2);
+}
+
+/* As experiments/model/reduction.c: the head goes with the last layer, and the embedding and the gains, which
+ * are always gathered in fp32, are layer -1. */
+static void start_buckets(moe_player *play, int layer, bool is_gather)
 {
     const moe_workload *work = play->input->work;
     const moe_model_config *config = &work->config;
+    const bool is_narrow = work->trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16;
+    const double weight_bytes = layer < 0 ? sizeof(float) : work->real_bytes;
+    const double value_bytes = is_gather ? weight_bytes : is_narrow ? sizeof(uint16_t) : sizeof(float);
+    const double expert = layer < 0 ? 0 : work->expert_parameters;
     const int groups = play->ranks / play->places;
-    double dense = work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
-    if (layer == 0)
-        dense += work->dense_parameters - work->head_parameters - config->layers * work->block_parameters;
-    moe_play_start_sum(play, 1, dense);
-    moe_play_start_sum(play, play->places,
-                       work->expert_parameters * moe_placement_count(play->stack->plan_shape.placement, 0));
+    const double dense =
+        layer < 0 ? work->dense_parameters - work->head_parameters - config->layers * work->block_parameters
+                  : work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
+    if (is_narrow && !is_gather)
+        moe_play_finish(play);
+    start_bucket(play, 1, dense, is_gather, weight_bytes);
+    if (layer >= 0)
+        start_bucket(play, play->places, expert * moe_placement_count(play->stack->plan_shape.placement, 0),
+                     is_gather, weight_bytes);
     play->totals.sum_bytes +=
-        2.0 * sizeof(float) *
-        (dense * (play->ranks - 1) + work->expert_parameters * config->experts * (groups - 1));
+        value_bytes * (dense * (play->ranks - 1) + expert * config->experts * (groups - 1));
 }
 
 /* Swaps counts, and cuts the layer into rounds as router/plan.c would if all its pieces were alike. */
@@ -65,7 +96,7 @@ static moe_layer_plan plan_layer(moe_player *play, int layer)
     const moe_layer_routing *routing = &play->routing[layer];
     const int places = play->places;
     if (places == 1)
-        return (moe_layer_plan){.rounds = 1};
+        return (moe_layer_plan){.rounds = 1, .unsaved_share = play->stack->shape.recompute};
     double swap_seconds = input->wiring ? count_swap_seconds[input->outlook] : 0;
     if (input->wiring && input->wiring->link->is_network)
         swap_seconds = moe_latency_seconds(input->wiring->link, input->outlook);
@@ -138,7 +169,7 @@ static void play_chunks(moe_player *play, int layer, const pipeline *work, bool 
             memcpy(arrived[chunk], play->exchanged, sizeof play->exchanged);
         }
         if (sums_later_layer && round == 0)
-            start_gradient_sums(play, layer + 1);
+            start_buckets(play, layer + 1, false);
         moe_play_experts(play, layer, part_of(work->before, round_share));
         for (int chunk = 0; chunk < plan.chunks; chunk++) {
             for (int rank = 0; rank < play->ranks; rank++)
@@ -169,6 +200,10 @@ static void play_forward(moe_player *play, int layer)
 static void play_backward(moe_player *play, int layer, bool sums_later_layer)
 {
     const moe_layer_plan plan = play->plans[layer];
+    const moe_costs *costs = &play->input->costs;
+    if (play->stack->shape.recompute)
+        moe_play_tokens(play, forward_share * costs->attention +
+                                  up_share * play->input->work->config.shared_experts * costs->row);
     if (plan.unsaved_share > 0) {
         exchange(play, layer, MOE_PHASE_DISPATCH, plan.unsaved_share,
                  (int)ceil(plan.rounds * plan.unsaved_share));
@@ -179,7 +214,7 @@ static void play_backward(moe_player *play, int layer, bool sums_later_layer)
     } else {
         exchange(play, layer, MOE_PHASE_COMBINE_BACKWARD, 1, plan.rounds);
         if (sums_later_layer)
-            start_gradient_sums(play, layer + 1);
+            start_buckets(play, layer + 1, false);
         compute_experts(play, layer, backward_share, 0.5);
         exchange(play, layer, MOE_PHASE_DISPATCH_BACKWARD, 1, plan.rounds);
     }
@@ -200,8 +235,8 @@ static void play_pass(moe_player *play, int sequences, bool is_last)
     moe_play_tokens(play, play->input->costs.head);
     for (int layer = config->layers - 1; layer >= 0; layer--)
         play_backward(play, layer, is_last && layer + 1 < config->layers);
-    if (is_last)
-        start_gradient_sums(play, 0);
+    for (int layer = 0; is_last && layer >= -1; layer--)
+        start_buckets(play, layer, false);
 }
 
 static double latest(const moe_player *play)
@@ -231,8 +266,11 @@ static moe_step_estimate play_step(moe_player *play)
     sum_statistics(play, sizeof(moe_step_totals) / (double)sizeof(float));
     for (int rank = 0; rank < play->ranks; rank++)
         moe_play_compute(play, rank,
-                         input->costs.parameter *
-                             moe_workload_parameters(input->work, play->places, rank % play->places));
+                         input->costs.parameter * moe_workload_parameters(input->work, play->ranks,
+                                                                          play->places, rank % play->places));
+    for (int layer = -1; layer < input->work->config.layers; layer++)
+        start_buckets(play, layer, true);
+    moe_play_finish(play);
     play->totals.seconds = earlier_seconds + latest(play);
     return play->totals;
 }
@@ -266,6 +304,7 @@ moe_status moe_model_step(const moe_step_input *input, moe_step_estimate *estima
                                    .length = config->context,
                                    .routing = config->routing,
                                    .training = true,
+                                   .recompute = input->work->trace->options.recompute,
                                    .places = input->setting.expert_ranks,
                                    .wire = input->setting.wire,
                                    .overlap = input->setting.overlap,
