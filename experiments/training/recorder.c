@@ -62,8 +62,12 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
                                    .ranks = rank->world->ranks,
                                    .expert_ranks = rank->world->group_ranks,
                                    .sample_tokens = (int)MIN(SAMPLE_TOKENS, held_out_tokens - 1)};
-    *recorder =
-        (moe_recorder){.rank = rank, .tally = tally, .shape = shape, .trace_every = options->trace_every};
+    *recorder = (moe_recorder){.rank = rank,
+                               .tally = tally,
+                               .shape = shape,
+                               .trace_every = options->trace_every,
+                               .wire = options->wire,
+                               .overlap = options->overlap};
     if (recorder->trace_every == 0) {
         const int64_t evaluations = 1 + (options->eval_every > 0 ? options->steps / options->eval_every : 0);
         recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);
