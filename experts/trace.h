@@ -25,8 +25,6 @@ typedef struct {
     moe_wire_format wire;
     int overlap;
     const moe_rank_links *links; /* or NULL */
-    moe_wire_format wire;
-    int overlap;
     int64_t trace_every;
     int64_t
         resumed_step; /* if not 0, the rows up to this step are taken from the trace already at the path */
