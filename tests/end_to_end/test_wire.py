@@ -102,7 +102,7 @@ def test_a_timeline_has_one_count_swap_and_every_chunk_of_a_layer(runner: Runner
     order = ["dispatch", "combine", "combine backward", "dispatch backward"]
     for rank, layer in np.ndindex(2, 2):
         mine = select(spans, step=7, rank=rank, layer=layer)
-        chunks = [span for span in select(mine, track="exchange stream") if "sum" not in span["what"]]
+        chunks = [span for span in select(mine, track="exchange stream") if "chunk" in span["what"]]
         assert [span["what"] for span in chunks] == [f"{p} chunk {n}" for p in order for n in (1, 2, 3, 4)]
         assert sum(span["bytes"] for span in chunks) == trace["comm/bytes"][6, layer, 1:, rank].sum()
         assert len(select(mine, track="count swaps")) == 1
