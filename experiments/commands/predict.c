@@ -302,7 +302,7 @@ static moe_status print_answer(const moe_session *session, const moe_advice *adv
 moe_status moe_inquire(const moe_options *options, const char *run, const moe_strings *links,
                        moe_inquiry *asked)
 {
-    *asked = (moe_inquiry){.answer.question = &asked->question};
+    *asked = (moe_inquiry){.answer.question = &asked->question, .advice.answer = &asked->answer};
     MOE_TRY(read_workload(options, run, asked));
     MOE_TRY(read_links(links, &asked->question.links));
     if (options->topology) {

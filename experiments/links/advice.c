@@ -10,7 +10,7 @@
 static const double near_tie = 1.02;
 
 /* Playing a step takes time by the square of the ranks, so many ranks play fewer of the trace's steps. */
-enum { PLAYED_PAIRS = 384 };
+enum { PLAYED_PAIRS = 216 };
 
 /* Of one rank count and batch. */
 typedef struct {

@@ -71,13 +71,15 @@ void moe_play_start_transfer(moe_player *play, int members, int stride, double s
         moe_play_finish(play);
 }
 
-void moe_play_start_exchange(moe_player *play, int layer, moe_transfer_kind phase, double share, int rounds)
+moe_exchange_cost moe_play_exchange_cost(const moe_player *play, int layer, moe_transfer_kind phase,
+                                         double share, int rounds)
 {
     const moe_step_input *input = play->input;
     const moe_model_config *config = &input->work->config;
     const int places = play->places;
+    moe_exchange_cost cost = {0};
     if (places == 1)
-        return;
+        return cost;
     const double journey_bytes = (double)moe_journey_bytes(input->setting.wire, play->stack->shape.real_bytes,
                                                            config->width, play->stack->choices_each, phase);
     const bool is_outward = phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
@@ -89,11 +91,16 @@ void moe_play_start_exchange(moe_player *play, int layer, moe_transfer_kind phas
                 travels ? play->tokens[home] * play->routing[layer].visits[host % places] : 0;
             *(is_outward ? &bytes[home][host] : &bytes[host][home]) =
                 share * journeys * journey_bytes / rounds;
-            play->totals.exchange_bytes += share * journeys * journey_bytes;
+            cost.bytes += share * journeys * journey_bytes;
         }
-    moe_play_start_transfer(
-        play, places, 1,
-        input->wiring ? rounds * moe_exchange_seconds(input->wiring, input->outlook, bytes) : 0);
+    cost.seconds = input->wiring ? rounds * moe_exchange_seconds(input->wiring, input->outlook, bytes) : 0;
+    return cost;
+}
+
+void moe_play_start_exchange(moe_player *play, moe_exchange_cost cost)
+{
+    play->totals.exchange_bytes += cost.bytes;
+    moe_play_start_transfer(play, play->places, 1, cost.seconds);
 }
 
 void moe_play_start_sum(moe_player *play, int stride, double values)

@@ -41,7 +41,13 @@ void moe_play_finish(moe_player *play);
 /* A team is `members` ranks that lie `stride` apart. Its transfer begins once the last of them is ready. */
 void moe_play_start_transfer(moe_player *play, int members, int stride, double seconds);
 
-/* Sends `share` of a layer's journeys in `rounds` all-to-alls, to the experts or home. */
-void moe_play_start_exchange(moe_player *play, int layer, moe_transfer_kind phase, double share, int rounds);
+typedef struct {
+    double seconds, bytes;
+} moe_exchange_cost;
+
+/* Of sending `share` of a layer's journeys in `rounds` all-to-alls, to the experts or home. */
+moe_exchange_cost moe_play_exchange_cost(const moe_player *play, int layer, moe_transfer_kind phase,
+                                         double share, int rounds);
+void moe_play_start_exchange(moe_player *play, moe_exchange_cost cost);
 
 void moe_play_start_sum(moe_player *play, int stride, double values);

@@ -29,7 +29,7 @@ static void compute_experts(moe_player *play, int layer, double row_share, doubl
 
 static void exchange(moe_player *play, int layer, moe_transfer_kind phase, double share, int rounds)
 {
-    moe_play_start_exchange(play, layer, phase, share, rounds);
+    moe_play_start_exchange(play, moe_play_exchange_cost(play, layer, phase, share, rounds));
     if (play->places > 1)
         moe_play_finish(play);
 }
@@ -161,10 +161,12 @@ static void play_chunks(moe_player *play, int layer, const pipeline *work, bool 
 {
     const moe_layer_plan plan = play->plans[layer];
     const double round_share = 1.0 / plan.rounds, chunk_share = round_share / plan.chunks;
+    const moe_exchange_cost outward = moe_play_exchange_cost(play, layer, work->outward, chunk_share, 1);
+    const moe_exchange_cost homeward = moe_play_exchange_cost(play, layer, work->homeward, chunk_share, 1);
     for (int round = 0; round < plan.rounds; round++) {
         double arrived[MOE_MAX_CHUNKS][MOE_MAX_RANKS];
         for (int chunk = 0; chunk < plan.chunks; chunk++) {
-            moe_play_start_exchange(play, layer, work->outward, chunk_share, 1);
+            moe_play_start_exchange(play, outward);
             memcpy(arrived[chunk], play->exchanged, sizeof play->exchanged);
         }
         if (sums_later_layer && round == 0)
@@ -174,7 +176,7 @@ static void play_chunks(moe_player *play, int layer, const pipeline *work, bool 
             for (int rank = 0; rank < play->ranks; rank++)
                 play->computed[rank] = fmax(play->computed[rank], arrived[chunk][rank]);
             moe_play_experts(play, layer, part_of(work->during, chunk_share));
-            moe_play_start_exchange(play, layer, work->homeward, chunk_share, 1);
+            moe_play_start_exchange(play, homeward);
         }
         moe_play_experts(play, layer, part_of(work->behind, round_share));
         moe_play_finish(play);

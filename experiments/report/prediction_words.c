@@ -177,10 +177,7 @@ static void write_batch_verdict(FILE *stream, const moe_answer *answer, int batc
     const moe_question *question = answer->question;
     const moe_prediction *best = moe_fastest(answer, batch, NULL, 0);
     if (!best) {
-        fprintf(stream,
-                "At batch %d, no setting fits the card's memory among the table's; see the advice, or try "
-                "more --ranks.\n",
-                batch);
+        fprintf(stream, "At batch %d, no setting fits of those in the table; see the advice.\n", batch);
         return;
     }
     const int ranks = best->setting.ranks;

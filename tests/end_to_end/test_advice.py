@@ -167,7 +167,7 @@ def test_a_high_share_is_put_down_to_its_cause_with_flags_that_are_not_in_use(
 
 
 def test_ranks_that_share_a_gpu_get_no_remedy(build: Path, tmp_path: Path) -> None:
-    assert remedy(build, make_run(tmp_path / "run", TOKENS, shared_gpu=1, **H100)) == ""
+    assert remedy(build, make_run(tmp_path / "run", TOKENS, shared_gpu=1, device="cuda")) == ""
 
 
 def test_the_summary_ends_with_what_the_report_says(build: Path, runner: Runner) -> None:
