@@ -12,13 +12,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum {
     PIECE_BYTES = 32 * 1024,
+    LEAST_HOST_PIECE_BYTES = 128 * 1024,
+    MOST_HOST_PIECE_BYTES = 1 << 20,
     LARGE_PIECE_BYTES = 1 << 26,
     WINDOW = 8, /* pieces under way in one lane */
     MAX_LANES = 2 * MOE_MAX_RANKS,
 };
+
+/* A poll that takes longer has moved part of a piece, so it is no reason to give up the core. */
+static const double WORKING_POLL_SECONDS = 2e-5;
 
 /* All that goes to one peer, or comes from one. */
 typedef struct {
@@ -33,7 +39,7 @@ typedef struct {
     int count;
     moe_topic topic;
     MPI_Comm communicator;
-    uint64_t fast_peers;
+    uint64_t fast_peers, host_peers;
     message_lane lanes[MAX_LANES];
     int lane_count;
     MPI_Request requests[MAX_LANES * WINDOW]; /* [lane, WINDOW] */
@@ -182,12 +188,22 @@ static bool belongs(const moe_host_message *message, const message_lane *lane)
     return message->rank == lane->rank && message->is_send == lane->is_send && message->bytes > 0;
 }
 
+/* Both ends of a message must cut it alike. */
+static size_t piece_limit(const message_traffic *traffic, const moe_host_message *message)
+{
+    if (traffic->fast_peers >> message->rank & 1)
+        return LARGE_PIECE_BYTES;
+    if (traffic->host_peers >> message->rank & 1)
+        return MIN(MAX(message->bytes / WINDOW, LEAST_HOST_PIECE_BYTES), MOST_HOST_PIECE_BYTES);
+    return PIECE_BYTES;
+}
+
 static moe_status post_piece(message_traffic *traffic, message_lane *lane, int request)
 {
     const moe_host_message *message = &traffic->messages[lane->message];
     char *data = (char *)message->data + lane->posted;
     size_t left = message->bytes - lane->posted;
-    const size_t most = traffic->fast_peers >> lane->rank & 1 ? LARGE_PIECE_BYTES : PIECE_BYTES;
+    const size_t most = piece_limit(traffic, message);
     int bytes = traffic->piece_bytes[request] = (int)(left < most ? left : most);
 
     lane->posted += bytes;
@@ -297,7 +313,8 @@ static void withdraw(message_traffic *traffic)
 static moe_status run_traffic(moe_world *world, message_traffic *traffic)
 {
     int ended = 1; /* so that the first poll fills the windows */
-    for (double idle_seconds = 0, polled = moe_seconds();;) {
+    for (double idle_seconds = 0, worked_seconds = 0, polled = moe_seconds();;) {
+        const double asked = moe_seconds();
         pthread_mutex_lock(&mpi_lock);
         const moe_status status = poll_traffic(world, traffic, idle_seconds, &ended);
         if (status != MOE_OK)
@@ -309,9 +326,11 @@ static moe_status run_traffic(moe_world *world, message_traffic *traffic)
             return status;
         moe_count_idle_time(&idle_seconds, &polled);
         if (ended > 0)
-            idle_seconds = 0;
+            idle_seconds = worked_seconds = 0;
+        else if (polled - asked > WORKING_POLL_SECONDS)
+            worked_seconds = idle_seconds;
         else
-            moe_pause(idle_seconds);
+            moe_pause(idle_seconds - worked_seconds);
     }
 }
 
@@ -330,6 +349,7 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.topic = topic;
     traffic.communicator = world->state->communicator;
     traffic.fast_peers = world->state->fast_peers;
+    traffic.host_peers = world->state->host_peers;
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);
