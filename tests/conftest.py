@@ -44,6 +44,7 @@ def mpirun() -> Callable[[int], list[str]]:
             *("--stdin", "none"),
             *("--mca", "pml", "ob1"),
             *("--mca", "btl", "^tcp,openib,ofi,uct,usnic"),
+            *("--mca", "orte_allowed_exit_without_sync", "1"),  # on busy cores mpirun misses a finalize
             *("-x", "OMP_NUM_THREADS=1"),
             *("-n", str(ranks)),
         ]

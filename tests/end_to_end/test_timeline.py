@@ -83,6 +83,7 @@ def test_compute_is_named_by_part_and_layer_in_order(runner: Runner) -> None:
         "attention",
         *forward,
         "attention",
+        "router",  # the entropy of all layers
         "head",
         "attention",
         *forward[::-1],
