@@ -13,11 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import h5py
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 
-from tests.experiments.links.validate_predict import MEDIAN_BAR, WARM_STEPS, Case, Rig
+from tests.experiments.links.validate_predict import MEDIAN_BAR, REPEATS, WORST_BAR, Case, Rig, step_seconds
 
 CHOICE_BAR = 0.10
 SLOW_STEPS = 10
@@ -83,9 +81,7 @@ class Outcome:
 
 def measure(rig: Rig, name: str, case: Case, setting: Setting) -> float:
     tried = replace(case, more=f"{case.more} {setting.flags} --steps {SLOW_STEPS}")
-    run = rig.train("-".join(map(str, (name, *setting))), case.rate, tried)
-    with h5py.File(run / "trace.h5") as trace:
-        return float(statistics.median(trace["train/seconds"][WARM_STEPS:]))
+    return step_seconds(rig.train("_".join(map(str, (name, *setting))), case.rate, tried))
 
 
 def check(rig: Rig, name: str, case: Case) -> Outcome:
@@ -140,7 +136,8 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="for the runs; those already in it are kept")
     parser.add_argument("--case", type=int, choices=range(1, len(CASES) + 1), help="only this one")
     arguments = parser.parse_args()
-    rig = Rig(arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve(), "2M")
+    paths = (arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
+    rig = Rig(*paths, profiled_bytes="2M", repeats=REPEATS)
     rig.folder.mkdir(parents=True, exist_ok=True)
     cases = {index: case for index, case in enumerate(CASES, 1) if arguments.case in (None, index)}
 
@@ -163,7 +160,8 @@ def main() -> int:
         f"measured, and the choice with the same loss {worst_same:.1%}. Plain data parallelism wins {plain} "
         f"of {len(outcomes)} cases."
     )
-    return 0 if statistics.median(errors) <= MEDIAN_BAR and max(worst, worst_same) <= CHOICE_BAR else 1
+    is_accurate = statistics.median(errors) <= MEDIAN_BAR and max(errors) <= WORST_BAR
+    return 0 if is_accurate and max(worst, worst_same) <= CHOICE_BAR else 1
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[3]
 SLOWED_HOSTS = ROOT / "experiments/links/slowed-hosts.sh"
 MEDIAN_BAR, WORST_BAR = 0.10, 0.20
 STEPS, WARM_STEPS = 16, 2
+REPEATS = 2
 
 MODELS = {
     "small": "--layers 4 --width 128 --heads 4 --context 64 --batch 12",
@@ -64,6 +65,9 @@ CASES = [
     Case("600mbit", "wide", 6, 3, 512, "--micro-batch 1"),
     Case("150mbit", "shallow", 16, 2, 256, "--micro-batch 2"),
     Case("600mbit", "shallow", 2, 2, 4096),
+    # For shares above 90%.
+    Case("50mbit", "shallow", 8, 1, 128),
+    Case("50mbit", "shallow", 4, 2, 64),
 ]
 
 
@@ -81,6 +85,11 @@ class Result:
         return self.predicted / self.measured - 1
 
 
+def step_seconds(run: Path) -> float:
+    with h5py.File(run / "trace.h5") as trace:
+        return float(statistics.median(trace["train/seconds"][WARM_STEPS:]))
+
+
 @dataclass(frozen=True)
 class Rig:
     """Runs the program. What is already in `folder` is not measured again."""
@@ -90,6 +99,7 @@ class Rig:
     folder: Path
     profiled_bytes: str = "4M"
     traced_ranks: int = 2
+    repeats: int = 1
 
     def run(self, rate: str | None, *words: object) -> str:
         hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
@@ -109,8 +119,11 @@ class Rig:
         return out
 
     def train(self, name: str, rate: str | None, case: Case) -> Path:
+        """The fastest of the repeats, since a disturbance only ever slows a run."""
         length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint")
-        return self.once(name, rate, "train", "--data", self.text, *length, *case.options())
+        words = ("train", "--data", self.text, *length, *case.options())
+        names = [name, *(f"{name}-{repeat}" for repeat in range(2, self.repeats + 1))]
+        return min((self.once(one, rate, *words) for one in names), key=step_seconds)
 
     def check(self, name: str, case: Case) -> Result:
         profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", self.profiled_bytes)
@@ -123,7 +136,7 @@ class Rig:
         answer = self.run(None, "predict", fast, "--link", profile, "--expert-ranks", groups, "--json")
         (row,) = json.loads(answer)["predictions"]
         predicted = (row[key] for key in ("step_seconds", "low", "high", "comm_share"))
-        return Result(statistics.median(seconds), share, *predicted)
+        return Result(step_seconds(slow), share, *predicted)
 
 
 def describe(case: Case, result: Result) -> str:
@@ -150,7 +163,7 @@ def main() -> int:
     parser.add_argument("--from-one-rank", action="store_true", help="predict from a run on one rank")
     arguments = parser.parse_args()
     paths = (arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
-    rig = Rig(*paths, traced_ranks=1 if arguments.from_one_rank else 2)
+    rig = Rig(*paths, traced_ranks=1 if arguments.from_one_rank else 2, repeats=REPEATS)
     rig.folder.mkdir(parents=True, exist_ok=True)
 
     print("| link | model | experts | k | share | predicted share | step, ms | predicted, ms | error |")
