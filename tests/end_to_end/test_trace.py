@@ -112,17 +112,19 @@ def test_bytes_equal_a_count_from_the_routing(
     result = runner.train("run", val_data=held_out, context=64, experts=6, lr=0, steps=2, **shape)
     trace = runner.trace("run")
     choices = trace["routing/sample"][0]
-    expected = count_bytes(choices, sequences, group, 32 * (4 if runner.device == "cpu" else 2))
+    real_bytes = 4 if runner.device == "cpu" else 2
+    expected = count_bytes(choices, sequences, group, 32 * real_bytes)
     expected[:, PHASES.index("plan")] *= max(sequences) // micro_batch
     load = [sum(sequences) * np.bincount(layer.ravel(), minlength=6) for layer in choices]
     for step in range(2):
         np.testing.assert_array_equal(trace["load/tokens"][step], load)
         np.testing.assert_array_equal(trace["comm/bytes"][step], expected)
 
-    # A ring over n holders sends 2(n - 1) copies of a gradient in all; a few bytes pad its tensors.
-    experts = 2 * 6 * 3 * 32 * 32
+    # n holders send n - 1 copies of a gradient, and as many of a new weight; a few bytes pad the tensors.
+    experts, embedding = 2 * 6 * 3 * 32 * 32, 256 * 32
     ranks, dense = len(sequences), result["parameters"] - experts
-    least = 4 * 2 * ((ranks - 1) * dense + (ranks // group - 1) * experts)
+    least = (4 + real_bytes) * ((ranks - 1) * dense + (ranks // group - 1) * experts)
+    least += (4 - real_bytes) * (ranks - 1) * embedding  # which travels in fp32
     assert least <= trace["comm/allreduce_bytes"][0].sum() <= 1.05 * least
 
 
