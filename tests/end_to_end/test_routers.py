@@ -43,7 +43,7 @@ def test_a_run_resumes_bit_for_bit_and_eval_repeats_its_validation(
 
 def test_the_stored_bias_sums_each_steps_sign_and_loads_on_other_ranks(runner: Runner) -> None:
     runner.train("run", bias_rate=0.125, steps=3, ranks=2)
-    runner.train("run", resume=True, steps=6, ranks=1)
+    runner.train("run", resume=True, steps=7, ranks=1)  # odd, so that the signs cannot cancel
     load = runner.trace("run")["load/tokens"]
     expected = 0.125 * np.sign(load.mean(axis=-1, keepdims=True) - load).sum(axis=0)
     assert expected.any()
