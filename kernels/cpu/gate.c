@@ -45,17 +45,6 @@ static void gate_token(const moe_gate_args *args, int token, double *statistics)
     statistics[(size_t)2 * experts] += (double)scores.log_sum * scores.log_sum;
 }
 
-/* out[i] = the sum of entry i of each thread's piece. */
-static void add_pieces(moe_cpu_scratch partial_sums, int threads, size_t count, float *out)
-{
-    for (size_t i = 0; i < count; i++) {
-        double total = 0;
-        for (int part = 0; part < threads; part++)
-            total += ((const double *)moe_cpu_piece(partial_sums, part))[i];
-        out[i] = (float)total;
-    }
-}
-
 moe_status moe_cpu_gate(moe_backend *backend, const moe_gate_args *args)
 {
     const int threads = moe_cpu_threads(backend);
@@ -75,7 +64,7 @@ moe_status moe_cpu_gate(moe_backend *backend, const moe_gate_args *args)
         for (int token = span.first; token < span.end; token++)
             gate_token(args, token, statistics);
     }
-    add_pieces(partial_sums, threads, count, args->statistics);
+    moe_cpu_add_pieces(partial_sums, threads, count, args->statistics);
     return MOE_OK;
 }
 
@@ -108,6 +97,6 @@ moe_status moe_cpu_gate_entropy(moe_backend *backend, const moe_gate_entropy_arg
                 sums[layer] += moe_token_entropy(args->gate, logits, token, args->experts);
         }
     }
-    add_pieces(partial_sums, threads, args->layers, args->entropies);
+    moe_cpu_add_pieces(partial_sums, threads, args->layers, args->entropies);
     return MOE_OK;
 }

@@ -65,12 +65,7 @@ moe_status moe_cpu_route(moe_backend *backend, const moe_route_args *args)
         for (int token = span.first; token < span.end; token++)
             route_token(args, token, statistics);
     }
-    for (size_t i = 0; i < count; i++) {
-        double total = 0;
-        for (int part = 0; part < threads; part++)
-            total += ((const double *)moe_cpu_piece(partial_sums, part))[i];
-        args->statistics[i] = (float)total;
-    }
+    moe_cpu_add_pieces(partial_sums, threads, count, args->statistics);
     return MOE_OK;
 }
 
