@@ -119,6 +119,7 @@ clean:
 
 -include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
 include .make/checks.mk
+include .make/fuzz.mk
 include .make/public.mk
 include .make/install.mk
 

@@ -9,8 +9,6 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-static const char ID_SEPARATORS[] = " \t\r\n,[]";
-
 typedef struct {
     moe_session *session;
     moe_trained trained;
@@ -39,18 +37,12 @@ static bool has_text(const generation *work)
 
 static moe_status read_prompt_ids(const char *prompt, moe_ids *ids)
 {
-    const char *at = prompt + strspn(prompt, ID_SEPARATORS);
-    while (isdigit((unsigned char)*at)) {
-        char *end = NULL;
-        const long id = strtol(at, &end, 10);
-        MOE_TRY(moe_ids_add(ids, &(int32_t){(int32_t)MIN(id, INT32_MAX)}, 1));
-        at = end + strspn(end, ID_SEPARATORS);
-    }
-    if (*at || ids->count == 0)
+    const moe_status status = moe_ids_read(prompt, ids);
+    if (status == MOE_BAD_INPUT)
         return MOE_REFUSE(
             "the model was trained on token files, or its " MOE_TOKENIZER_NAME " is missing, so it "
             "reads and writes ids, not text; give --tokenizer FILE, or ids such as --prompt \"464 3290\"");
-    return MOE_OK;
+    return status;
 }
 
 static moe_status encode_prompt(const generation *work, moe_ids *ids)

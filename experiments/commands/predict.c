@@ -43,8 +43,7 @@ static void add_once(moe_number_list *list, int value)
     list->count += index == list->count;
 }
 
-/* Reads "3,4,8", and drops repeats. NULL and "auto" are an empty list. */
-static moe_status read_list(const char *name, const char *text, int most, moe_number_list *list)
+moe_status moe_read_list(const char *name, const char *text, int most, moe_number_list *list)
 {
     *list = (moe_number_list){0};
     if (!text || moe_same_name(text, "auto"))
@@ -66,7 +65,7 @@ static moe_status read_list(const char *name, const char *text, int most, moe_nu
     }
 }
 
-static moe_status read_wires(const char *text, moe_number_list *list)
+moe_status moe_read_wires(const char *text, moe_number_list *list)
 {
     *list = (moe_number_list){0};
     for (const char *next = text; next && !moe_same_name(text, "auto"); next++) {
@@ -155,11 +154,11 @@ static moe_status list_settings(const moe_options *options, moe_inquiry *asked, 
 {
     moe_number_list ranks, batches;
     moe_variations varied = {.micro_batch = options->predicted_micro_batch};
-    MOE_TRY(read_list("ranks", options->ranks_list, MOE_MAX_RANKS, &ranks));
-    MOE_TRY(read_list("batch", options->batch_list, INT32_MAX / asked->work.config.context, &batches));
-    MOE_TRY(read_list("expert-ranks", options->expert_ranks_list, MOE_MAX_RANKS, &varied.groups));
-    MOE_TRY(read_wires(options->wire_list, &varied.wires));
-    MOE_TRY(read_list("overlap", options->overlap_list, MOE_MAX_CHUNKS, &varied.overlaps));
+    MOE_TRY(moe_read_list("ranks", options->ranks_list, MOE_MAX_RANKS, &ranks));
+    MOE_TRY(moe_read_list("batch", options->batch_list, INT32_MAX / asked->work.config.context, &batches));
+    MOE_TRY(moe_read_list("expert-ranks", options->expert_ranks_list, MOE_MAX_RANKS, &varied.groups));
+    MOE_TRY(moe_read_wires(options->wire_list, &varied.wires));
+    MOE_TRY(moe_read_list("overlap", options->overlap_list, MOE_MAX_CHUNKS, &varied.overlaps));
     *given = varied;
     if (varied.wires.count == 0)
         add_once(&varied.wires, asked->trace.options.wire);

@@ -2,6 +2,7 @@
  */
 #include "experiments/commands/init.h"
 #include "experiments/commands/sweep.h"
+#include "experiments/formats/json_text.h"
 #include "experiments/formats/sweep_csv.h"
 #include "runtime/durable.h"
 
@@ -65,10 +66,8 @@ static moe_status load_record(moe_sweep_work *work, const char *name)
 {
     char path[PATH_MAX];
     moe_sweep_path(work, name, RECORD, path);
-    json_error_t error;
-    json_t *record = json_load_file(path, 0, &error);
-    if (!record)
-        return MOE_REFUSE("cannot read %s: %s; remove that run's folder to repeat the run", path, error.text);
+    json_t *record = NULL;
+    MOE_TRY(moe_json_read(path, "remove that run's folder to repeat the run", &record));
     const moe_status status = json_object_set_new(record, "folder", json_string(name)) == 0
                                   ? index_record(work, path, record)
                                   : MOE_REFUSE("%s is no record, or its folder's name is not UTF-8", path);

@@ -147,11 +147,27 @@ static moe_status list_seeds(moe_grid *grid)
     return MOE_OK;
 }
 
+/* From the commas alone, so that a grid that is too large is refused before its values are read. */
+static double count_runs(const moe_options *base)
+{
+    double runs = base->seeds;
+    for (int i = 0; i < base->vary.count; i++) {
+        int stops = 1;
+        for (const char *at = base->vary.items[i]; *at; at += at[0] == '\\' && at[1] ? 2 : 1)
+            stops += *at == ',';
+        runs *= stops;
+    }
+    return runs;
+}
+
 moe_status moe_grid_create(moe_grid *grid, const moe_options *base)
 {
     *grid = (moe_grid){.base = base, .points = 1};
     if (base->vary.count > MOE_MOST_AXES)
         return MOE_REFUSE("--vary is given %d times, but the most is %d", base->vary.count, MOE_MOST_AXES);
+    if (count_runs(base) > MOE_SWEEP_MOST_RUNS)
+        return MOE_REFUSE("the grid has %.0f runs, but the most is %d; vary less, or split the sweep",
+                          count_runs(base), MOE_SWEEP_MOST_RUNS);
     for (int i = 0; i < base->vary.count; i++) {
         const char *text = base->vary.items[i];
         char *piece = malloc(strlen(text) + 1);
@@ -164,13 +180,8 @@ moe_status moe_grid_create(moe_grid *grid, const moe_options *base)
         }
     }
     MOE_TRY(list_seeds(grid));
-    double runs = grid->seed_count;
     for (int i = 0; i < grid->axis_count; i++)
-        runs *= grid->axes[i].stops;
-    if (runs > MOE_SWEEP_MOST_RUNS)
-        return MOE_REFUSE("the grid has %.0f runs, but the most is %d; vary less, or split the sweep", runs,
-                          MOE_SWEEP_MOST_RUNS);
-    grid->points = (int)runs / grid->seed_count;
+        grid->points *= grid->axes[i].stops;
     return MOE_OK;
 }
 

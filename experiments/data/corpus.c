@@ -234,6 +234,10 @@ moe_status moe_corpus_limit_ids(moe_corpus *corpus, int vocab, const char *fix)
     corpus->fix = fix;
     for (int i = 0; i < corpus->facts.files; i++) {
         const moe_data_file *file = &corpus->files[i];
+        if (file->format.is_wide)
+            return MOE_REFUSE("%s is UTF-16 or UTF-32 text, but without a tokenizer text is read as bytes; "
+                              "save it as UTF-8, as 'iconv -f UTF-16 -t UTF-8' does",
+                              file->path);
         if (file->largest_id >= corpus->vocab && file->largest_id == corpus->facts.largest_id)
             return refuse_id(corpus, file, file->largest_at, file->largest_id);
     }

@@ -35,7 +35,7 @@ moe_status moe_corpus_list(const moe_corpus *corpus, moe_strings *paths);
 moe_status moe_corpus_replace_text(moe_corpus *corpus, const char *path, moe_file_format format);
 
 /* Refuses a scanned id of `vocab` or more, and has every later read do the same. `fix` is static advice for
- * the message. */
+ * the message. It also refuses UTF-16 text that no tokens have replaced, whose bytes are no ids. */
 moe_status moe_corpus_limit_ids(moe_corpus *corpus, int vocab, const char *fix);
 
 moe_status moe_corpus_read(moe_corpus *corpus, int64_t first, int count, int32_t *tokens);

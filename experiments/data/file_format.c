@@ -1,5 +1,8 @@
 #include "experiments/data/file_format.h"
 
+#include "experiments/formats/encoding.h"
+#include "experiments/formats/foreign_file.h"
+
 #include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
@@ -11,24 +14,6 @@ static const struct {
     uint32_t magic, version;
     int token_bytes;
 } llmc_formats[] = {{20240520, 1, 2}, {20240801, 7, 4}};
-
-#define MARK(text) (text), sizeof(text) - 1
-
-static const struct {
-    const char *mark;
-    size_t mark_bytes;
-    const char *kind, *fix;
-} foreign_formats[] = {
-    {MARK("version https://git-lfs"), "a Git LFS pointer, not the data", "fetch it with 'git lfs pull'"},
-    {MARK("\x1f\x8b\x08"), "compressed with gzip", "unpack it with gunzip"},
-    {MARK("\x28\xb5\x2f\xfd"), "compressed with zstd", "unpack it with unzstd"},
-    {MARK("\xfd\x37zXZ"), "compressed with xz", "unpack it with unxz"},
-    {MARK("BZh91AY&SY"), "compressed with bzip2", "unpack it with bunzip2"},
-    {MARK("\x04\x22\x4d\x18"), "compressed with lz4", "unpack it with unlz4"},
-    {MARK("PK\x03\x04"), "a zip archive", "unpack it with unzip"},
-    {MARK("PAR1\x15"), "a Parquet table", "write its text column to a text file"},
-    {MARK("\x93NUMPY"), "a NumPy array", "write it with array.astype('<u2').tofile('tokens.bin')"},
-};
 
 bool moe_is_token_path(const char *path)
 {
@@ -111,10 +96,7 @@ moe_status moe_identify_file(const char *path, const unsigned char *head, int64_
                              moe_file_format *format)
 {
     const size_t length = bytes < MOE_HEAD_BYTES ? (size_t)bytes : MOE_HEAD_BYTES;
-    for (size_t row = 0; row < sizeof foreign_formats / sizeof *foreign_formats; row++)
-        if (length >= foreign_formats[row].mark_bytes &&
-            memcmp(head, foreign_formats[row].mark, foreign_formats[row].mark_bytes) == 0)
-            return MOE_REFUSE("%s is %s; %s", path, foreign_formats[row].kind, foreign_formats[row].fix);
+    MOE_TRY(moe_refuse_foreign_file(path, head, length));
     for (size_t row = 0; row < sizeof llmc_formats / sizeof *llmc_formats; row++)
         if (length >= 4 && moe_decode_token(head, 4) == llmc_formats[row].magic)
             return read_llmc_header(path, head, bytes, row, format);
@@ -123,10 +105,8 @@ moe_status moe_identify_file(const char *path, const unsigned char *head, int64_
         *format = (moe_file_format){.token_bytes = 2, .tokens = bytes / 2};
         return check_bare_tokens(path, head, length, bytes);
     }
-    *format = (moe_file_format){.token_bytes = 1, .tokens = bytes, .looks_binary = memchr(head, 0, length)};
-    if (format->looks_binary && length >= 2 && (!memcmp(head, "\xff\xfe", 2) || !memcmp(head, "\xfe\xff", 2)))
-        return MOE_REFUSE("%s is UTF-16 text, but text is read as bytes; convert it with "
-                          "'iconv -f UTF-16 -t UTF-8'",
-                          path);
+    const char *wide = moe_wide_encoding(head, length);
+    *format = (moe_file_format){
+        .token_bytes = 1, .tokens = bytes, .looks_binary = !wide && memchr(head, 0, length), .is_wide = wide};
     return MOE_OK;
 }

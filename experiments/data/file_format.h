@@ -15,6 +15,7 @@ typedef struct {
     int header_bytes;
     int64_t tokens;
     bool looks_binary; /* would be read as text, but has zero bytes */
+    bool is_wide;      /* text in UTF-16 or UTF-32 */
 } moe_file_format;
 
 bool moe_is_token_path(const char *path);

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { MOST_ALTERNATIVES = 4096 };
+
 static const char GLOB_MARKS[] = "*?[]{}\\";
 
 static int compare_paths(const void *a, const void *b)
@@ -57,8 +59,28 @@ static bool is_folder(const char *path)
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
+/* How many patterns its braces stand for; more, if they nest. */
+static double count_alternatives(const char *pattern)
+{
+    double earlier = 1, latest = 1;
+    int depth = 0;
+    for (const char *at = pattern; *at; at++) {
+        depth += (*at == '{') - (*at == '}' && depth > 0);
+        latest += *at == ',' && depth > 0;
+        if (*at == '{') {
+            earlier *= latest;
+            latest = 1;
+        }
+    }
+    return earlier * latest;
+}
+
 static moe_status list_matches(const char *pattern, moe_strings *files)
 {
+    if (strlen(pattern) >= PATH_MAX || count_alternatives(pattern) > MOST_ALTERNATIVES)
+        return MOE_REFUSE(
+            "the pattern %.60s... passes the limit of %d bytes or of %d alternatives; use * or a folder",
+            pattern, PATH_MAX - 1, MOST_ALTERNATIVES);
     glob_t matches = {0};
     moe_status status = MOE_OK;
     if (glob(pattern, GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE_CHECK, NULL, &matches) == 0)

@@ -1,6 +1,8 @@
 #include "experiments/data/text_reader.h"
 
 #include "experiments/data/file_format.h"
+#include "experiments/formats/encoding.h"
+#include "experiments/formats/json_text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,6 +21,7 @@ static moe_status open_next(moe_text_reader *reader)
     if (reader->descriptor < 0)
         return MOE_REFUSE("cannot open %s: %s; check the path and its permissions", path, strerror(errno));
     reader->is_open = true;
+    reader->split_bytes = 0;
     reader->rest = (moe_text_piece){.name = is_input ? "standard input" : path,
                                     .begins_file = true,
                                     .is_json_lines =
@@ -28,11 +31,11 @@ static moe_status open_next(moe_text_reader *reader)
     return MOE_OK;
 }
 
-/* Adds PIECE_BYTES to the rest, or as many as the file has left. */
+/* Adds a piece's bytes to the rest, or as many as the file has left. */
 static moe_status read_more(moe_text_reader *reader, bool *has_ended)
 {
     moe_text_piece *rest = &reader->rest;
-    const size_t wanted = rest->bytes + PIECE_BYTES;
+    const size_t wanted = rest->bytes + (reader->piece_bytes ? reader->piece_bytes : PIECE_BYTES);
     char *grown = realloc(rest->text, wanted);
     if (!grown)
         return MOE_FAIL("out of memory for %zu bytes of %s that cannot be cut; break up its longest line",
@@ -45,6 +48,44 @@ static moe_status read_more(moe_text_reader *reader, bool *has_ended)
         rest->bytes += got > 0 ? (size_t)got : 0;
         *has_ended = got == 0;
     }
+    return MOE_OK;
+}
+
+/* Turns the rest into UTF-8 from `first` on, and keeps back a last character that is not yet whole. */
+static moe_status recode(moe_text_reader *reader, size_t first, bool has_ended)
+{
+    moe_text_piece *rest = &reader->rest;
+    const size_t wide_bytes = reader->split_bytes + rest->bytes - first;
+    char *grown = realloc(rest->text, first + 3 * wide_bytes + 1);
+    if (!grown)
+        return MOE_FAIL("out of memory");
+    rest->text = grown;
+    char *text = grown + first, *wide = text + 2 * wide_bytes;
+    memmove(wide + reader->split_bytes, text, rest->bytes - first);
+    memcpy(wide, reader->split_character, reader->split_bytes);
+    size_t left = wide_bytes, bytes = 0;
+    MOE_TRY(moe_recode(rest->name, reader->encoding, wide, &left, text, &bytes));
+    if (left > 0 && has_ended)
+        return MOE_REFUSE("%s ends within a character of %s; save it again", rest->name, reader->encoding);
+    reader->split_bytes = left;
+    memcpy(reader->split_character, wide + wide_bytes - left, left);
+    const size_t marks = rest->begins_file && first == 0 ? moe_mark_bytes(text, bytes) : 0;
+    memmove(text, text + marks, bytes - marks);
+    rest->bytes = first + bytes - marks;
+    return MOE_OK;
+}
+
+/* For a rest that has no place to cut. */
+static moe_status check_length(const moe_text_piece *rest)
+{
+    if (rest->is_json_lines && rest->bytes > (size_t)MOE_JSON_MOST_MIB << 20)
+        return MOE_REFUSE(
+            "%s:%lld: the line is longer than the limit of %d MiB; give each document a line of its own",
+            rest->name, (long long)rest->first_line, MOE_JSON_MOST_MIB);
+    if (!rest->is_json_lines && rest->bytes > (size_t)MOE_LONGEST_WORD_MIB << 20)
+        return MOE_REFUSE("%s has a stretch in which no word ends, longer than the limit of %d MiB; break it "
+                          "into lines or files",
+                          rest->name, MOE_LONGEST_WORD_MIB);
     return MOE_OK;
 }
 
@@ -85,7 +126,10 @@ static moe_status read_piece(moe_text_reader *reader, moe_text_piece *piece)
             moe_file_format format;
             MOE_TRY(
                 moe_identify_file(rest->name, (unsigned char *)rest->text, (int64_t)rest->bytes, &format));
+            reader->encoding = moe_wide_encoding(rest->text, rest->bytes);
         }
+        if (reader->encoding)
+            MOE_TRY(recode(reader, searched, has_ended));
         if (has_ended) {
             if (rest->bytes > 0) {
                 *piece = *rest;
@@ -97,6 +141,7 @@ static moe_status read_piece(moe_text_reader *reader, moe_text_piece *piece)
         MOE_TRY(find_cut(reader, searched, &cut));
         if (cut > 0)
             return give_out(rest, cut, piece);
+        MOE_TRY(check_length(rest));
     }
 }
 

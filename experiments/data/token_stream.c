@@ -1,9 +1,11 @@
 /* In rounds: one thread reads some pieces, all encode them, and one writes their ids in order. */
 #include "experiments/data/token_stream.h"
 
+#include "experiments/formats/encoding.h"
+#include "experiments/formats/json_text.h"
+
 #include <ctype.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -63,36 +65,36 @@ static moe_status encode_record(const job *work, moe_encoder *encoder, task *par
     return moe_encode(encoder, json_string_value(text), json_string_length(text), &part->ids);
 }
 
-static moe_status encode_line(const job *work, moe_encoder *encoder, task *part, const char *line,
+static moe_status encode_line(const job *work, moe_encoder *encoder, task *part, int64_t number, char *line,
                               size_t bytes)
 {
-    while (bytes > 0 && isspace((unsigned char)line[bytes - 1]))
+    const size_t marks = moe_mark_bytes(line, bytes); /* in any line, if files were joined */
+    while (bytes > marks && isspace((unsigned char)line[bytes - 1]))
         bytes--;
-    if (bytes == 0)
+    if (bytes == marks || line[marks] == '#' || (bytes - marks >= 2 && memcmp(line + marks, "//", 2) == 0))
         return MOE_OK;
-    json_error_t error;
-    json_t *record = json_loadb(line, bytes, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &error);
-    if (!record)
-        return MOE_REFUSE("the line is not JSON (%s); each must be one whole object, so mend or remove it",
-                          error.text);
+    const moe_json_source source = {.name = part->piece.name,
+                                    .first_line = number,
+                                    .fix = "each line must be one whole object, so mend or remove it",
+                                    .flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
+                                    .ignores_numbers = true};
+    json_t *record = NULL;
+    MOE_TRY(moe_json_parse(line + marks, bytes - marks, source, &record));
     const moe_status status = encode_record(work, encoder, part, record);
     json_decref(record);
+    if (status != MOE_OK)
+        moe_set_error("%s:%" PRId64 ": %s", source.name, number, moe_error_message());
     return status;
 }
 
 static moe_status encode_lines(const job *work, moe_encoder *encoder, task *part)
 {
     const moe_text_piece *piece = &part->piece;
-    const bool has_mark = piece->begins_file && piece->bytes >= 3 && !memcmp(piece->text, "\xef\xbb\xbf", 3);
     int64_t line = piece->first_line;
-    for (size_t at = has_mark ? 3 : 0; at < piece->bytes; line++) {
+    for (size_t at = 0; at < piece->bytes; line++) {
         const char *end = memchr(piece->text + at, '\n', piece->bytes - at);
         const size_t bytes = end ? (size_t)(end - piece->text) - at : piece->bytes - at;
-        const moe_status status = encode_line(work, encoder, part, piece->text + at, bytes);
-        if (status != MOE_OK) {
-            moe_set_error("%s:%" PRId64 ": %s", piece->name, line, moe_error_message());
-            return status;
-        }
+        MOE_TRY(encode_line(work, encoder, part, line, piece->text + at, bytes));
         at += bytes + 1;
     }
     return MOE_OK;
@@ -169,8 +171,10 @@ static moe_status run(job *work, moe_token_file *out, moe_stream_tally *tally)
     MOE_TRY(choose_separator(work));
     for (int i = 0; i < work->threads; i++)
         MOE_TRY(moe_encoder_create(stream->tokenizer, &work->encoders[i]));
-    work->reader = (moe_text_reader){
-        .files = stream->files, .all_are_json_lines = stream->field != NULL, .encoder = work->encoders[0]};
+    work->reader = (moe_text_reader){.files = stream->files,
+                                     .all_are_json_lines = stream->field != NULL,
+                                     .encoder = work->encoders[0],
+                                     .piece_bytes = stream->piece_bytes};
     for (bool has_ended = false; !has_ended;) {
         const moe_status status = run_round(work, out, tally, &has_ended);
         clear_tasks(work);

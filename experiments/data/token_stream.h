@@ -15,11 +15,12 @@ typedef struct {
     const char *field;       /* if given, every file is JSON Lines; else the field is "text" */
     const char *end_of_text; /* the token between documents, "none", or NULL for the tokenizer's own */
     int threads;
+    size_t piece_bytes; /* as in moe_text_reader */
 
     /* Called after every megabyte or so for each thread. Its failure ends the work. */
     moe_status (*notify)(void *listener, const moe_stream_tally *tally);
     void *listener;
 } moe_token_stream;
 
-/* A text file is one document, and so is a line of JSON. The threads do not affect the result. */
+/* A text file is one document, and so is a line of JSON. The threads and pieces do not affect the result. */
 moe_status moe_stream_tokens(const moe_token_stream *stream, moe_token_file *out, moe_stream_tally *tally);

@@ -67,8 +67,9 @@ static moe_status make_room(moe_bpe_scratch *scratch, size_t bytes)
 {
     if (bytes <= scratch->capacity)
         return MOE_OK;
-    if (bytes > INT32_MAX)
-        return MOE_REFUSE("the text has a word of %zu bytes, which is too long; break it into lines", bytes);
+    if (bytes > (size_t)MOE_LONGEST_WORD_MIB << 20)
+        return MOE_REFUSE("a word is longer than the limit of %d MiB; break it into lines",
+                          MOE_LONGEST_WORD_MIB);
     moe_bpe_scratch_clear(scratch);
     scratch->symbols = calloc(bytes, sizeof *scratch->symbols);
     scratch->heap = calloc(2 * bytes, sizeof *scratch->heap);

@@ -2,21 +2,17 @@
  *
  * inih parses each line's form: section, comment, or name and separator. Its lines are limited to 200 bytes,
  * and it knows no quotes, so it sees only the start of a line, and the value comes from the whole line. */
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/option_table.h"
-#include "experiments/formats/pasted_text.h"
+#include "experiments/formats/text_file.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <ini.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-
-enum { LARGEST_CONFIG_BYTES = 1 << 24 };
 
 static const char BLANKS[] = " \t";
 static const char NO_BREAK_SPACE[] = "\xc2\xa0"; /* comes with lines copied from web pages */
-static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
 
 typedef struct {
     moe_options *options;
@@ -42,7 +38,8 @@ static char *next_line(char *start, int room, void *context)
     if (!*reader->rest || reader->status != MOE_OK)
         return NULL;
     char *end = reader->rest + strcspn(reader->rest, "\r\n");
-    reader->line = skip_blanks(reader->rest); /* an indented line continues nothing */
+    reader->rest += moe_mark_bytes(reader->rest, end - reader->rest); /* in any line, if files were joined */
+    reader->line = skip_blanks(reader->rest);                         /* an indented line continues nothing */
     reader->rest = end + (end[0] == '\r' && end[1] == '\n') + (end[0] != '\0');
     *end = '\0';
     reader->line_number++;
@@ -77,20 +74,24 @@ static moe_status unquote(char *value)
                 "between double quotes, a backslash begins \\\\, \\\" or \\xNN; use single quotes");
         *value++ = byte;
     }
-    from += 1 + strspn(from + 1, BLANKS);
-    if (*from && !strchr("#;", *from))
+    from = skip_blanks(from + 1);
+    if (*from && !strchr("#;", *from) && strncmp(from, "//", 2) != 0)
         return MOE_REFUSE("'%s' follows the closing quote; give each value a line of its own", from);
     *value = '\0';
     return MOE_OK;
 }
 
-/* Cuts off a comment, which follows a blank, and the blanks before it. */
-static void trim(char *value)
+/* Cuts off a comment, and the blanks before it. In text, which may hold any sign, only # or ; after a blank
+ * begins one. */
+static void trim(char *value, bool is_text)
 {
     char *end = value;
-    for (char *at = value; *at && !(strchr("#;", *at) && strchr(BLANKS, at[-1])); at++)
-        if (!strchr(BLANKS, *at))
-            end = at + 1;
+    for (char *at = value; *at; at = skip_blanks(end)) {
+        const bool follows_blank = at > end || strchr(BLANKS, at[-1]);
+        if ((follows_blank && strchr("#;", *at)) || (!is_text && (*at == '#' || strncmp(at, "//", 2) == 0)))
+            break;
+        end = at + 1;
+    }
     *end = '\0';
 }
 
@@ -111,7 +112,8 @@ static moe_status read_setting(config_reader *reader, const char *name, const ch
     if (*value == '"' || *value == '\'')
         MOE_TRY(unquote(value));
     else
-        trim(value);
+        trim(value, option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH ||
+                        option->type == MOE_OPTION_PATHS);
     return moe_option_set(reader->options, option, value, reader->source, place);
 }
 
@@ -133,8 +135,6 @@ static int on_setting(void *context, const char *section, const char *name, cons
 
 moe_status moe_options_read_text(moe_options *options, const char *text, const char *name, moe_source source)
 {
-    while (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
-        text += strlen(BYTE_ORDER_MARK);
     char *copy = strdup(text);
     if (!copy)
         return MOE_FAIL("out of memory");
@@ -149,37 +149,13 @@ moe_status moe_options_read_text(moe_options *options, const char *text, const c
     return reader.status;
 }
 
-/* `text` has room for twice the largest config. */
-static moe_status load_text(const char *path, char *text)
-{
-    struct stat facts;
-    if (stat(path, &facts) == 0 && !S_ISREG(facts.st_mode)) /* a pipe would be empty for the second reader */
-        return MOE_REFUSE("%s is a folder or a pipe; give --config an INI file, which every rank can read",
-                          path);
-    FILE *file = fopen(path, "rb");
-    size_t length = file ? fread(text, 1, LARGEST_CONFIG_BYTES, file) : 0;
-    const int error = !file || ferror(file) ? errno : 0;
-    if (file)
-        fclose(file);
-    if (error)
-        return MOE_REFUSE("cannot read the config %s: %s; give --config an INI file", path, strerror(error));
-    if (length == 0)
-        return MOE_REFUSE("the config %s is empty; fill it in, or leave out --config", path);
-    const bool is_whole = length < LARGEST_CONFIG_BYTES;
-    MOE_TRY(moe_recode_utf16(path, text, &length));
-    if (!is_whole || memchr(text, 0, length))
-        return MOE_REFUSE("%s is not a config; give --config an INI file of 'name = value' lines in UTF-8",
-                          path);
-    text[length] = '\0';
-    return MOE_OK;
-}
-
 moe_status moe_options_read_file(moe_options *options, const char *path)
 {
-    char *text = malloc(2 * (size_t)LARGEST_CONFIG_BYTES + 1);
-    moe_status status = text ? load_text(path, text) : MOE_FAIL("out of memory");
-    if (status == MOE_OK)
-        status = moe_options_read_text(options, text, path, MOE_SOURCE_CONFIG);
+    static const moe_text_kind config = {
+        .most_mib = 16, .fix = "give an INI file of 'name = value' lines, or leave out --config"};
+    char *text = NULL;
+    MOE_TRY(moe_text_read(path, config, &text));
+    const moe_status status = moe_options_read_text(options, text, path, MOE_SOURCE_CONFIG);
     free(text);
     return status;
 }

@@ -10,6 +10,9 @@
 
 enum { CACHE_BITS = 16, CACHED_BYTES = 22, CACHED_IDS = 10, CUT_MARGIN_BYTES = 256 };
 
+/* What one match may cost. The usual patterns take a few steps for each byte of a word. */
+enum { MATCH_STEPS = 1 << 20, MATCH_STEPS_A_BYTE = 32 };
+
 typedef struct {
     uint8_t bytes, count;
     char word[CACHED_BYTES];
@@ -33,10 +36,7 @@ moe_status moe_encoder_create(const moe_tokenizer *tokenizer, moe_encoder **enco
     made->tokenizer = tokenizer;
     made->match = pcre2_match_data_create(1, NULL);
     made->limits = pcre2_match_context_create(NULL);
-    if (!made->match || !made->limits)
-        return MOE_FAIL("out of memory");
-    pcre2_set_match_limit(made->limits, INT32_MAX); /* a long run of spaces passes the default */
-    return MOE_OK;
+    return made->match && made->limits ? MOE_OK : MOE_FAIL("out of memory");
 }
 
 void moe_encoder_destroy(moe_encoder *encoder)
@@ -110,6 +110,7 @@ static moe_status split(moe_encoder *encoder, int pattern, const char *text, siz
     if (pattern == encoder->tokenizer->pattern_count)
         return encode_word(encoder, text, bytes);
     for (size_t at = 0; at < bytes;) {
+        pcre2_set_match_limit(encoder->limits, MIN(MATCH_STEPS + MATCH_STEPS_A_BYTE * bytes, INT32_MAX));
         const int found =
             pcre2_match(encoder->tokenizer->patterns[pattern], (PCRE2_SPTR)text, bytes, at,
                         PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY_ATSTART, encoder->match, encoder->limits);
@@ -270,10 +271,11 @@ moe_status moe_encoder_find_cut(moe_encoder *encoder, const char *text, size_t b
 {
     const moe_tokenizer *tokenizer = encoder->tokenizer;
     const size_t margin = CUT_MARGIN_BYTES + (tokenizer->added_count ? tokenizer->added[0].bytes : 0);
+    const bool has_words = tokenizer->pattern_count > 0 || tokenizer->bpe.ranks == 0; /* or merges join all */
     *cut = 0;
     for (size_t at = bytes - MIN(bytes, margin); !*cut && at > MAX(least, margin); at--) {
         bool is_clean = false;
-        if (tokenizer->pattern_count > 0 && ends_word(text + at))
+        if (has_words && ends_word(text + at))
             MOE_TRY(try_cut(encoder, text + at, margin, &is_clean));
         *cut = is_clean ? at : 0;
     }

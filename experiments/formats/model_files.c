@@ -1,14 +1,12 @@
 #include "experiments/formats/model_files.h"
 
+#include "experiments/formats/foreign_file.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-enum { LARGEST_SMALL_FILE_BYTES = 1 << 28 };
-
-static const char LFS_POINTER[] = "version https://git-lfs";
 
 moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX])
 {
@@ -29,14 +27,14 @@ bool moe_folder_holds(const char *folder, const char *name)
 static moe_status check_file(int file, const char *path, int64_t *bytes)
 {
     struct stat facts;
-    char start[sizeof LFS_POINTER] = "";
+    char head[MOE_FOREIGN_HEAD_BYTES] = "";
     if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode))
         return MOE_REFUSE("%s is not a file; download the model again", path);
     *bytes = facts.st_size;
-    if (pread(file, start, sizeof start - 1, 0) > 0 && strcmp(start, LFS_POINTER) == 0)
-        return MOE_REFUSE("%s is a Git LFS pointer, not the file itself; run 'git lfs pull' in its folder",
-                          path);
-    return MOE_OK;
+    const ssize_t length = pread(file, head, sizeof head, 0);
+    const bool is_safetensors =
+        head[sizeof(uint64_t)] == '{'; /* its header's length may look like any mark */
+    return length <= 0 || is_safetensors ? MOE_OK : moe_refuse_foreign_file(path, head, (size_t)length);
 }
 
 moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes)
@@ -56,11 +54,11 @@ moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes)
 moe_status moe_model_file_open_small(const char *path, int *file, int64_t *bytes)
 {
     MOE_TRY(moe_model_file_open(path, file, bytes));
-    if (*bytes <= LARGEST_SMALL_FILE_BYTES)
+    if (*bytes <= (int64_t)MOE_JSON_MOST_MIB << 20)
         return MOE_OK;
     close(*file);
     *file = -1;
-    return MOE_REFUSE("%s is far larger than any file of its kind; download it again", path);
+    return MOE_REFUSE("%s is larger than the limit of %d MiB; download it again", path, MOE_JSON_MOST_MIB);
 }
 
 moe_status moe_model_file_read(int file, const char *path, int64_t first_byte, void *data, size_t bytes)
@@ -76,24 +74,10 @@ moe_status moe_model_file_read(int file, const char *path, int64_t first_byte, v
     return MOE_OK;
 }
 
-static size_t read_some(void *data, size_t bytes, void *file)
-{
-    return (size_t)read(*(int *)file, data, bytes);
-}
-
 moe_status moe_model_file_json(const char *folder, const char *name, json_t **object)
 {
     char path[PATH_MAX];
-    int file = -1;
-    int64_t bytes = 0;
-    json_error_t error;
     *object = NULL;
     MOE_TRY(moe_join_path(folder, name, path));
-    MOE_TRY(moe_model_file_open_small(path, &file, &bytes));
-    *object = json_load_callback(read_some, &file, JSON_REJECT_DUPLICATES, &error);
-    close(file);
-    if (!*object)
-        return MOE_REFUSE("%s:%d: this is not JSON (%s); mend it, or download it again", path, error.line,
-                          error.text);
-    return json_is_object(*object) ? MOE_OK : MOE_REFUSE("%s is not a JSON object; download it again", path);
+    return moe_json_read(path, "mend it, or download the whole model again", object);
 }

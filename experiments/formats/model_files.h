@@ -1,9 +1,8 @@
 /* The files of a downloaded model, which may be missing, cut short or stand-ins for the real ones. */
 #pragma once
 
-#include "runtime/status.h"
+#include "experiments/formats/json_text.h"
 
-#include <jansson.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -11,7 +10,7 @@
 moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX]);
 bool moe_folder_holds(const char *folder, const char *name);
 
-/* Opens a file for reading, and refuses a Git LFS pointer. After a failure, `*file` is -1. */
+/* Opens a file for reading, and refuses those of foreign_file.h. After a failure, `*file` is -1. */
 moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes);
 
 /* The same, for a file that will be held whole. */

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,11 +33,11 @@ typedef struct {
 typedef struct {
     int collective; /* in the table, or -1 */
     int ranks;
-    char devices[MOST_DEVICES][96];
     bool shares_gpu, is_wrong;
     int garbled_line;
     int row_count;
-    log_row rows[MOST_ROWS];
+    log_row rows[MOST_ROWS]; /* these two are not cleared between tests */
+    char devices[MOST_DEVICES][96];
 } test_so_far;
 
 typedef struct {
@@ -116,7 +117,7 @@ bool moe_looks_like_nccl_log(const char *text)
     char line[LINE_BYTES];
     log_row row;
     while (take_line(&text, line))
-        if (strstr(line, "nThread ") || strstr(line, "algbw busbw") || read_row(line, &row))
+        if (strcasestr(line, "nThread ") || strcasestr(line, "algbw busbw") || read_row(line, &row))
             return true;
     return false;
 }
@@ -124,12 +125,12 @@ bool moe_looks_like_nccl_log(const char *text)
 /* The collective of the program that a line names, as in "./build/all_reduce_perf -g 2", or -1. */
 static int find_collective(const char *line)
 {
-    const char *end = strstr(line, "_perf"), *start = end;
+    const char *end = strcasestr(line, "_perf"), *start = end;
     while (end && start > line && (isalpha((unsigned char)start[-1]) || start[-1] == '_'))
         start--;
     for (int i = 0; end && i < COLLECTIVES; i++)
         if (strlen(collectives[i].name) == (size_t)(end - start) &&
-            strncmp(start, collectives[i].name, end - start) == 0)
+            strncasecmp(start, collectives[i].name, end - start) == 0)
             return i;
     return -1;
 }
@@ -137,8 +138,8 @@ static int find_collective(const char *line)
 /* "# Rank 0 Group 0 Pid 318 on host0 device 0 [0000:b4:00] NVIDIA ...": from "on" to "]" names the GPU. */
 static void note_device(test_so_far *test, const char *line)
 {
-    const char *start = strstr(line, " on "), *end = start ? strchr(start, ']') : NULL;
-    if (!end || !strstr(line, "Rank ") || !strstr(line, " Pid ") || !strstr(start, " device "))
+    const char *start = strcasestr(line, " on "), *end = start ? strchr(start, ']') : NULL;
+    if (!end || !strcasestr(line, "Rank ") || !strcasestr(line, " Pid ") || !strcasestr(start, " device "))
         return;
     if (test->ranks < MOST_DEVICES) {
         snprintf(test->devices[test->ranks], sizeof *test->devices, "%.*s", (int)(end - start), start);
@@ -231,7 +232,7 @@ static void finish_test(log_reader *reader)
         if (kind == ALL_REDUCE && reader->log->all_reduce.rows == 0)
             keep_test(test, &reader->log->all_reduce);
     }
-    memset(test, 0, sizeof *test);
+    memset(test, 0, offsetof(test_so_far, rows));
     test->collective = -1;
 }
 
@@ -267,18 +268,18 @@ moe_status moe_nccl_log_read(const char *text, const char *name, moe_nccl_log *l
     for (int number = 1; take_line(&text, line); number++) {
         const int collective = find_collective(line);
         log_row row;
-        if (collective >= 0 && strstr(line, "concluded")) {
+        if (collective >= 0 && strcasestr(line, "concluded")) {
             reader->test.collective = collective;
             finish_test(reader);
             reader->test.collective = -1;
-        } else if (collective >= 0 || strstr(line, "nThread ") || strstr(line, "Using devices")) {
+        } else if (collective >= 0 || strcasestr(line, "nThread ") || strcasestr(line, "Using devices")) {
             finish_test(reader);
             reader->test.ranks = 0;
             reader->test.shares_gpu = false;
             reader->test.collective = collective >= 0 ? collective : reader->test.collective;
-        } else if (strstr(line, "Out of bounds values")) {
-            reader->test.is_wrong |= strstr(line, "FAILED") != NULL;
-        } else if (strstr(line, " Pid ")) {
+        } else if (strcasestr(line, "Out of bounds values")) {
+            reader->test.is_wrong |= strcasestr(line, "FAILED") != NULL;
+        } else if (strcasestr(line, " Pid ")) {
             note_device(&reader->test, line);
         } else if (read_row(line, &row)) {
             add_row(reader, row, number);

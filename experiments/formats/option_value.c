@@ -24,6 +24,11 @@ const moe_option *moe_option_find_for(const char *name, unsigned command)
     return NULL;
 }
 
+/* What other trainers call an option, where the spelling gives no clue to ours. */
+static const char *const other_names[][2] = {
+    {"learning-rate", "lr"}, {"d-model", "width"},      {"hidden-size", "width"}, {"n-embd", "width"},
+    {"seq-len", "context"},  {"block-size", "context"}, {"max-iters", "steps"},   {"gpus", "ranks"}};
+
 moe_status moe_option_refuse_name(const char *name, unsigned command, const char *dashes)
 {
     if (moe_option_find(name))
@@ -32,6 +37,9 @@ moe_status moe_option_refuse_name(const char *name, unsigned command, const char
     for (int row = 0; row < moe_option_count; row++)
         if (moe_option_table[row].commands & command)
             moe_suggestion_consider(&suggestion, moe_option_table[row].name);
+    for (size_t row = 0; row < sizeof other_names / sizeof *other_names; row++)
+        if (moe_same_name(name, other_names[row][0]) && moe_option_find_for(other_names[row][1], command))
+            suggestion.nearest = other_names[row][1];
     if (suggestion.nearest)
         return MOE_REFUSE("unknown option %s%s; did you mean %s%s?", dashes, name, dashes,
                           suggestion.nearest);
@@ -91,7 +99,9 @@ static int find_word(const char *words, const char *text)
 {
     for (int index = 0;; index++) {
         const size_t length = strcspn(words, "|");
-        if (strlen(text) == length && strncasecmp(words, text, length) == 0)
+        char word[MOE_OPTION_TEXT_BYTES];
+        snprintf(word, sizeof word, "%.*s", (int)length, words);
+        if (moe_same_name(word, text))
             return index;
         if (!words[length])
             return -1;

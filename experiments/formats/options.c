@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 void moe_options_init(moe_options *options)
 {
@@ -32,9 +33,13 @@ void moe_options_destroy(moe_options *options)
     *options = (moe_options){0};
 }
 
+/* A word that names a file and no option is a path, whatever it begins with. */
 static bool is_flag(const char *word)
 {
-    return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
+    if (word[0] != '-' || (word[1] != '-' && !isalpha((unsigned char)word[1])))
+        return false;
+    return strcmp(word, "-h") == 0 || (word[1] == '-' && moe_option_find(word + 2)) ||
+           access(word, F_OK) != 0;
 }
 
 /* Reads the flag at words[*at], and moves past its value. */
@@ -48,7 +53,9 @@ static moe_status read_flag(moe_options *options, unsigned command, int count, c
     snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
     *option = moe_option_find_for(name, command);
     if (word[1] != '-')
-        return MOE_REFUSE("unknown option -%s; options begin with two dashes, and --help lists them", name);
+        return MOE_REFUSE(
+            "unknown option -%s; options begin with two dashes, and --help lists them; write a path as ./-%s",
+            name, name);
     if (!*option)
         return moe_option_refuse_name(name, command, "--");
 
@@ -56,7 +63,8 @@ static moe_status read_flag(moe_options *options, unsigned command, int count, c
     if (equals)
         value = equals + 1;
     else if ((*option)->type != MOE_OPTION_SWITCH) {
-        if (*at + 1 == count || (strncmp(words[*at + 1], "--", 2) == 0 && words[*at + 1][2]))
+        const char *next = *at + 1 < count ? words[*at + 1] : NULL;
+        if (!next || (strncmp(next, "--", 2) == 0 && next[2] && is_flag(next)))
             return MOE_REFUSE("--%s needs a value: --%s %s", name, name, (*option)->value_name);
         value = words[++*at];
     }

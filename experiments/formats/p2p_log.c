@@ -56,11 +56,9 @@ static moe_status read_matrix(const char *text, const char *title, matrix *found
         text = strcasestr(text, title);
         if (!text)
             return MOE_OK;
-        const char *heading = text;
-        gpus = read_next_line(&heading, numbers);
+        gpus = read_next_line(&text, numbers);
         for (int column = 0; column < gpus; column++)
             gpus = numbers[column] == column && gpus <= MOE_MAX_GPUS ? gpus : 0;
-        text = gpus > 0 ? heading : text + 1;
     }
     for (int row = 0; row < gpus; row++) {
         if (read_next_line(&text, numbers) != gpus + 1 || numbers[0] != row)

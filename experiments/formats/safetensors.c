@@ -112,16 +112,22 @@ static moe_status read_header(int file, const char *path, int64_t file_bytes, js
     uint64_t bytes = 0;
     MOE_TRY(moe_model_file_read(file, path, 0, &bytes, sizeof bytes));
     if (bytes == 0 || bytes > MOST_HEADER_BYTES)
-        return MOE_REFUSE("%s is not a safetensors file; download it again", path);
+        return MOE_REFUSE("%s is not a safetensors file, whose header has at most 100 MB; download it again",
+                          path);
     *data_start = (int64_t)(sizeof bytes + bytes);
     if (*data_start > file_bytes)
         return MOE_REFUSE("%s is cut short within its header; download it again", path);
     char *text = malloc(bytes);
     if (!text)
         return MOE_FAIL("out of host memory for the header of %s", path);
-    const moe_status status = moe_model_file_read(file, path, sizeof bytes, text, bytes);
+    const moe_json_source source = {.name = path,
+                                    .first_line = 1,
+                                    .fix = "it has a damaged header, so download it again",
+                                    .flags = JSON_REJECT_DUPLICATES,
+                                    .is_strict = true};
+    moe_status status = moe_model_file_read(file, path, sizeof bytes, text, bytes);
     if (status == MOE_OK)
-        *header = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
+        status = moe_json_parse(text, bytes, source, header);
     free(text);
     MOE_TRY(status);
     return json_is_object(*header) ? MOE_OK : MOE_REFUSE("%s has a damaged header; download it again", path);

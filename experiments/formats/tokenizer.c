@@ -2,8 +2,12 @@
 #include "experiments/formats/tokenizer_parts.h"
 #include "runtime/durable.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+
+static const char ID_SEPARATORS[] = " \t\r\n,[]";
 
 const char *moe_tokenizer_json(const moe_tokenizer *tokenizer)
 {
@@ -64,4 +68,16 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
     const bool exists = id >= 0 && id < tokenizer->vocab && tokenizer->tokens[id].text;
     *bytes = exists ? tokenizer->tokens[id].bytes : 0;
     return exists ? tokenizer->tokens[id].text : "";
+}
+
+moe_status moe_ids_read(const char *text, moe_ids *ids)
+{
+    const char *at = text + strspn(text, ID_SEPARATORS);
+    while (isdigit((unsigned char)*at)) {
+        char *end = NULL;
+        const long id = strtol(at, &end, 10);
+        MOE_TRY(moe_ids_add(ids, &(int32_t){(int32_t)MIN(id, INT32_MAX)}, 1));
+        at = end + strspn(end, ID_SEPARATORS);
+    }
+    return *at || ids->count == 0 ? MOE_REFUSE("'%.60s' is not a list of ids", text) : MOE_OK;
 }

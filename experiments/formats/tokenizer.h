@@ -19,7 +19,7 @@ moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer);
 moe_status moe_tokenizer_read(const char *json, const char *name, moe_tokenizer **tokenizer);
 void moe_tokenizer_close(moe_tokenizer *tokenizer);
 
-/* The text that it was read from, unchanged. */
+/* The text that it was read from, as plain JSON in UTF-8. */
 const char *moe_tokenizer_json(const moe_tokenizer *tokenizer);
 
 /* Writes that text into `folder`, under its usual name. */
@@ -39,6 +39,9 @@ const char *moe_tokenizer_added_text(const moe_tokenizer *tokenizer, int32_t id)
 /* The bytes of a token, which may be part of a character. An id that has no token has none. */
 const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size_t *bytes);
 
+/* The longest word, and the longest stretch of text in which none ends. Merging takes 28 bytes for each. */
+enum { MOE_LONGEST_WORD_MIB = 16 };
+
 /* All zero is empty. The caller frees `items`. */
 typedef struct {
     int32_t *items;
@@ -47,6 +50,9 @@ typedef struct {
 } moe_ids;
 
 moe_status moe_ids_add(moe_ids *ids, const int32_t *items, size_t count);
+
+/* Adds the ids that `text` lists, as in "464 3290". Refuses text that is anything else. */
+moe_status moe_ids_read(const char *text, moe_ids *ids);
 
 /* Adds the ids of `text`, which may be any bytes: a run of those that are not UTF-8 is a word of its own. */
 moe_status moe_tokenizer_encode(const moe_tokenizer *tokenizer, const char *text, size_t bytes, moe_ids *ids);

@@ -1,7 +1,8 @@
 /* Reads a tokenizer.json: its vocabulary, merges and added tokens. */
+#include "experiments/formats/json_text.h"
+#include "experiments/formats/text_file.h"
 #include "experiments/formats/tokenizer_parts.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 #include <sys/stat.h>
 #include <utf8proc.h>
 
-enum { LARGEST_ID = (1 << 24) - 1, LARGEST_FILE_BYTES = 1 << 28, ALPHABET_END = 256 + 68 };
+enum { LARGEST_ID = (1 << 24) - 1, ALPHABET_END = 256 + 68 };
 
 #define DAMAGED "; the file is damaged, so fetch it again"
 
@@ -219,56 +220,53 @@ static moe_status read_root(moe_tokenizer *tokenizer, const json_t *root)
     return MOE_OK;
 }
 
-static moe_status parse(moe_tokenizer *tokenizer)
+static moe_status parse(moe_tokenizer *tokenizer, const char *name)
 {
-    static const char pointer[] = "version https://git-lfs";
-    if (strncmp(tokenizer->json, pointer, strlen(pointer)) == 0)
-        return MOE_REFUSE("it is a Git LFS pointer, not the tokenizer; fetch it with 'git lfs pull'");
-    if (tokenizer->json[strspn(tokenizer->json, " \t\r\n")] != '{')
-        return moe_refuse_tokenizer("a tokenizer that is not JSON,",
-                                    "such as SentencePiece's or tiktoken's,");
-    json_error_t error;
-    json_t *root = json_loads(tokenizer->json, 0, &error);
-    if (!root)
-        return MOE_REFUSE("line %d is not JSON (%s)" DAMAGED, error.line, error.text);
-    const moe_status status = read_root(tokenizer, root);
+    const moe_json_source source = {
+        .name = name, .first_line = 1, .fix = "the file is damaged, so fetch it again"};
+    char *text = tokenizer->json; /* parsing leaves it as plain JSON, which suits other programs too */
+    json_t *root = NULL;
+    moe_status status = moe_json_parse(text, strlen(text), source, &root);
+    const bool is_json = text[strspn(text, " \t\r\n")] == '{';
+    if (status != MOE_OK && is_json)
+        return status;
+    status = is_json ? read_root(tokenizer, root)
+                     : moe_refuse_tokenizer("a tokenizer that is not JSON,",
+                                            "such as SentencePiece's or tiktoken's,");
     json_decref(root);
+    if (status != MOE_OK)
+        moe_set_error("%s: %s", name, moe_error_message());
+    return status;
+}
+
+/* Takes over `json`, which is NULL if there was no memory for it. */
+static moe_status adopt_text(char *json, const char *name, moe_tokenizer **tokenizer)
+{
+    *tokenizer = json ? calloc(1, sizeof **tokenizer) : NULL;
+    if (!*tokenizer) {
+        free(json);
+        return MOE_FAIL("out of memory");
+    }
+    (*tokenizer)->json = json;
+    const moe_status status = parse(*tokenizer, name);
+    if (status != MOE_OK) {
+        moe_tokenizer_close(*tokenizer);
+        *tokenizer = NULL;
+    }
     return status;
 }
 
 moe_status moe_tokenizer_read(const char *json, const char *name, moe_tokenizer **tokenizer)
 {
-    moe_tokenizer *opened = calloc(1, sizeof *opened);
-    if (opened)
-        opened->json = strdup(json);
-    const moe_status status = opened && opened->json ? parse(opened) : MOE_FAIL("out of memory");
-    if (status != MOE_OK) {
-        moe_set_error("%s: %s", name, moe_error_message());
-        moe_tokenizer_close(opened);
-        opened = NULL;
-    }
-    *tokenizer = opened;
-    return status;
-}
-
-static moe_status read_file(const char *path, char **text)
-{
-    struct stat facts;
-    const bool exists = stat(path, &facts) == 0;
-    if (exists && (!S_ISREG(facts.st_mode) || facts.st_size == 0 || facts.st_size > LARGEST_FILE_BYTES))
-        return MOE_REFUSE("%s is empty, too large or not a file; give a model's " MOE_TOKENIZER_NAME, path);
-    FILE *file = exists ? fopen(path, "re") : NULL;
-    if (!file)
-        return MOE_REFUSE("cannot open the tokenizer %s: %s; give the path of a " MOE_TOKENIZER_NAME, path,
-                          strerror(errno));
-    *text = calloc((size_t)facts.st_size + 1, 1);
-    const bool is_read = *text && fread(*text, (size_t)facts.st_size, 1, file) == 1;
-    fclose(file);
-    return is_read ? MOE_OK : MOE_FAIL("cannot read %s: %s", path, strerror(errno));
+    return adopt_text(strdup(json), name, tokenizer);
 }
 
 moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer)
 {
+    static const moe_text_kind kind = {
+        .most_mib = MOE_JSON_MOST_MIB,
+        .fix = "give the " MOE_TOKENIZER_NAME
+               " of a byte-level BPE; for SentencePiece and others, make a token file as docs/data.md shows"};
     struct stat facts;
     char inside[PATH_MAX];
     if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)) {
@@ -277,11 +275,8 @@ moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer)
     }
     *tokenizer = NULL;
     char *text = NULL;
-    moe_status status = read_file(path, &text);
-    if (status == MOE_OK)
-        status = moe_tokenizer_read(text, path, tokenizer);
-    free(text);
-    return status;
+    MOE_TRY(moe_text_read(path, kind, &text));
+    return adopt_text(text, path, tokenizer);
 }
 
 void moe_tokenizer_close(moe_tokenizer *tokenizer)

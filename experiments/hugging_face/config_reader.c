@@ -1,9 +1,11 @@
 /* Reading takes each key that it implements out of the object. Those that are left must be in the table. */
 #include "experiments/hugging_face/config.h"
+#include "experiments/hugging_face/settings.h"
 
 #include <float.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/param.h>
 
 /* They describe the file, how it was trained or how to run it, or they go with a key that must be off. */
@@ -64,6 +66,8 @@ static bool equals(const json_t *value, const char *text)
     json_t *other = json_loads(text, JSON_DECODE_ANY, NULL);
     const bool are_equal = json_is_number(value) && json_is_number(other)
                                ? json_number_value(value) == json_number_value(other)
+                           : json_is_string(value) && json_is_string(other)
+                               ? strcasecmp(json_string_value(value), json_string_value(other)) == 0
                                : json_equal(value, other);
     json_decref(other);
     return are_equal;
@@ -129,7 +133,7 @@ static moe_status take_family(json_t *object, const moe_hf_family **family)
     char known[256] = "moerig reads only";
     *family = NULL;
     for (int row = 0; row < moe_hf_family_count; row++) {
-        if (json_is_string(type) && strcmp(json_string_value(type), moe_hf_families[row].type) == 0)
+        if (json_is_string(type) && moe_same_name(json_string_value(type), moe_hf_families[row].type))
             *family = &moe_hf_families[row];
         snprintf(known + strlen(known), sizeof known - strlen(known), "%s %s", row > 0 ? "," : "",
                  moe_hf_families[row].type);
@@ -137,8 +141,8 @@ static moe_status take_family(json_t *object, const moe_hf_family **family)
     if (!*family)
         return refuse_value("model_type", type, known);
     const json_t *classes = json_object_get(object, "architectures");
-    snprintf(known, sizeof known, "[\"%s\"]", (*family)->architecture);
-    if (!is_absent(classes) && !equals(classes, known))
+    snprintf(known, sizeof known, "\"%s\"", (*family)->architecture);
+    if (!is_absent(classes) && (json_array_size(classes) != 1 || !equals(json_array_get(classes, 0), known)))
         return refuse_value("architectures", classes, "moerig reads only the ForCausalLM of its model_type");
     json_object_del(object, "model_type");
     json_object_del(object, "architectures");
@@ -209,8 +213,8 @@ static moe_status take_window(json_t *object, moe_hf_config *config)
     const json_t *layers = json_object_get(object, "layer_types");
     for (size_t layer = 0; layer < json_array_size(layers); layer++)
         if (!equals(json_array_get(layers, layer), "\"full_attention\""))
-            return refuse_value("one of layer_types", json_array_get(layers, layer),
-                                "moerig has only full_attention");
+            return refuse_value("layer_types", json_array_get(layers, layer),
+                                "moerig has only full_attention in every layer");
     json_object_del(object, "sliding_window");
     json_object_del(object, "layer_types");
     return MOE_OK;
@@ -270,20 +274,12 @@ static moe_status take_config(json_t *object, moe_hf_config *config)
     return MOE_REFUSE("moerig cannot run a model of this shape: %.*s", (int)strcspn(why, ";"), why);
 }
 
-static moe_status locate(const char *folder, const char *name, moe_status status)
-{
-    char path[PATH_MAX];
-    if (status != MOE_OK && moe_join_path(folder, name, path) == MOE_OK)
-        moe_set_error("%s: %s", path, moe_error_message());
-    return status;
-}
-
 moe_status moe_hf_config_read(const char *folder, moe_hf_config *config)
 {
     json_t *object = NULL;
-    moe_status status = moe_model_file_json(folder, MOE_HF_CONFIG, &object);
+    moe_status status = moe_hf_settings_read(folder, MOE_HF_CONFIG, &object);
     if (status == MOE_OK)
-        status = locate(folder, MOE_HF_CONFIG, take_config(object, config));
+        status = moe_hf_settings_locate(folder, MOE_HF_CONFIG, take_config(object, config));
     json_decref(object);
     return status;
 }
@@ -296,9 +292,9 @@ moe_status moe_hf_read_special_tokens(const char *folder, moe_hf_special_tokens 
     if (!moe_folder_holds(folder, MOE_HF_GENERATION_CONFIG))
         return MOE_OK;
     json_t *object = NULL;
-    moe_status status = moe_model_file_json(folder, MOE_HF_GENERATION_CONFIG, &object);
+    moe_status status = moe_hf_settings_read(folder, MOE_HF_GENERATION_CONFIG, &object);
     if (status == MOE_OK)
-        status = locate(folder, MOE_HF_GENERATION_CONFIG, read_end_tokens(object, tokens));
+        status = moe_hf_settings_locate(folder, MOE_HF_GENERATION_CONFIG, read_end_tokens(object, tokens));
     json_decref(object);
     return status;
 }

@@ -39,3 +39,11 @@ def token_run(build: Path, device: str, tmp_path_factory: pytest.TempPathFactory
     folder = tmp_path_factory.mktemp("tokens")
     (300 + np.arange(20_000) % 40).astype("<u2").tofile(folder / "data.bin")
     return train(Moerig(build / "moerig", device, folder), "data.bin")
+
+
+@pytest.fixture
+def model(moerig: Moerig, token_run: Path) -> Path:
+    """That run as a Hugging Face folder, with ids.bin beside it."""
+    (300 + np.arange(200) % 40).astype("<u2").tofile(moerig.folder / "ids.bin")
+    moerig.output("export --out model", token_run)
+    return moerig.folder / "model"

@@ -27,13 +27,6 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
 INDEX = "model.safetensors.index.json"
 
 
-@pytest.fixture
-def model(moerig: Moerig, token_run: Path) -> Path:
-    (300 + np.arange(200) % 40).astype("<u2").tofile(moerig.folder / "ids.bin")
-    moerig.output("export --out model", token_run)
-    return moerig.folder / "model"
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_folder_has_the_loss_and_the_text_of_its_run(
@@ -89,7 +82,8 @@ def test_settings_that_change_nothing_are_accepted(moerig: Moerig, model: Path) 
         ("auto_map", {"AutoModel": "modeling.Model"}),
         ("logit_softcapping", 30),
         ("num_experts", 5),
-        ("hidden_size", "64"),
+        ("hidden_size", "wide"),
+        ("hidden_size", 64.5),
         ("num_hidden_layers", None),
         ("vocab_size", 1 << 40),
         ("rms_norm_eps", 0),
@@ -102,7 +96,7 @@ def test_what_is_not_implemented_is_refused_by_name(
     edit_json(model / "config.json", {key: value})
     message = moerig.refusal(EVAL)
     assert f"{key} is " in message
-    assert "model/config.json: " in message
+    assert "model/config.json:1: " in message
 
 
 def edit_header(path: Path, name: str, changes: dict[str, Any]) -> None:
@@ -142,7 +136,7 @@ DAMAGE: dict[str, Damage] = {
         path.with_name("config.json"), {"tie_word_embeddings": True}
     ),
     "config.json:1: this is not JSON": lambda path: path.with_name("config.json").write_text("{"),
-    "cannot open model/config.json": lambda path: path.with_name("config.json").unlink(),
+    "cannot read model/config.json": lambda path: path.with_name("config.json").unlink(),
     "only 4 experts": lambda path: edit_json(path.with_name("config.json"), {"num_experts_per_tok": 5}),
 }
 
@@ -216,13 +210,6 @@ def test_a_context_beyond_the_sliding_window_is_refused(moerig: Moerig, model: P
     )
     moerig.output("export model --out back")
     assert json.loads((moerig.folder / "back/config.json").read_text())["sliding_window"] == 20
-
-
-@pytest.mark.parametrize("name", ["config.json", "merges.txt"])
-def test_a_small_file_of_a_gigabyte_is_not_read(moerig: Moerig, model: Path, name: str) -> None:
-    (model / name).touch()
-    os.truncate(model / name, 1 << 30)
-    assert f"{name} is far larger" in moerig.refusal("export model --out back")
 
 
 @pytest.mark.parametrize("flag", ["", "--force", "--resume"])

@@ -29,7 +29,7 @@ def files(moerig: Moerig) -> None:
         ("--data book.txt --expertz 4", "unknown option --expertz", "did you mean --experts?"),
         ("--data book.txt --layers many", "layers is 'many'", "whole number"),
         ("--data book.txt --preset huge", "no preset 'huge'", "cpu tiny base"),
-        ("--data book.txt --config none.ini", "cannot read the config none.ini", "INI file"),
+        ("--data book.txt --config none.ini", "cannot read none.ini", "INI file"),
         ("--data book.txt --config empty.ini", "empty.ini is empty", "leave out --config"),
         ("--data book.txt --force yes", "'yes' is not an option", "usage"),
         ("--data book.txt --config run.ini", "run.ini:3: top-k is 5, but there are only 4", "lower --top-k"),

@@ -1,4 +1,7 @@
+#include "kernels/expert_args.h"
+#include "kernels/random.h"
 #include "router/placement.h"
+#include "runtime/world.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -15,22 +18,46 @@ static void eight_experts_lie_three_three_two_on_three_places(void **state)
         assert_int_equal(moe_placement_owner((moe_placement){8, 3}, expert), owners[expert]);
 }
 
+static void check_runs(moe_placement placement)
+{
+    const int experts = placement.experts, places = placement.places;
+    int next = 0;
+    for (int place = 0; place < places; place++) {
+        const int count = moe_placement_count(placement, place);
+        assert_int_equal(count, experts / places + (place < experts % places));
+        assert_int_equal(moe_placement_first(placement, place), next);
+        for (int held = 0; held < count; held++)
+            assert_int_equal(moe_placement_owner(placement, next++), place);
+    }
+    assert_int_equal(next, experts);
+}
+
 static void places_hold_every_expert_once_in_nearly_equal_runs(void **state)
 {
     (void)state;
     for (int experts = 1; experts <= 70; experts++)
-        for (int places = 1; places <= experts && places <= 64; places++) {
-            const moe_placement placement = {experts, places};
-            int next = 0;
-            for (int place = 0; place < places; place++) {
-                const int count = moe_placement_count(placement, place);
-                assert_int_equal(count, experts / places + (place < experts % places));
-                assert_int_equal(moe_placement_first(placement, place), next);
-                for (int held = 0; held < count; held++)
-                    assert_int_equal(moe_placement_owner(placement, next++), place);
-            }
-            assert_int_equal(next, experts);
-        }
+        for (int places = 1; places <= experts && places <= 64; places++)
+            check_runs((moe_placement){experts, places});
+}
+
+static void any_group_that_is_granted_divides_the_ranks_and_gives_each_an_expert(void **state)
+{
+    (void)state;
+    for (uint64_t trial = 0; trial < 5000; trial++) {
+        const int ranks = 1 + (int)(moe_random(1, trial) % MOE_MAX_RANKS);
+        const int experts = 1 + (int)(moe_random(2, trial) % (trial % 2 ? MOE_MAX_EXPERTS : ranks));
+        const int requested = trial % 3 ? (int)(moe_random(3, trial) % (ranks + 2)) : 0;
+        int chosen = 0;
+        const bool can_work = requested == 0 || (ranks % requested == 0 && requested <= experts);
+        assert_int_equal(moe_choose_expert_ranks(ranks, experts, requested, &chosen),
+                         can_work ? MOE_OK : MOE_BAD_INPUT);
+        if (!can_work)
+            continue;
+        assert_true(ranks % chosen == 0 && chosen <= experts && (requested == 0 || chosen == requested));
+        for (int larger = chosen + 1; requested == 0 && larger <= experts; larger++)
+            assert_int_not_equal(ranks % larger, 0);
+        check_runs((moe_placement){experts, chosen});
+    }
 }
 
 static void groups_shrink_until_every_rank_has_an_expert(void **state)
@@ -63,6 +90,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(eight_experts_lie_three_three_two_on_three_places),
         cmocka_unit_test(places_hold_every_expert_once_in_nearly_equal_runs),
+        cmocka_unit_test(any_group_that_is_granted_divides_the_ranks_and_gives_each_an_expert),
         cmocka_unit_test(groups_shrink_until_every_rank_has_an_expert),
         cmocka_unit_test(impossible_groups_are_refused_with_a_size_that_works),
     };

@@ -183,16 +183,26 @@ static void bad_files_are_named_for_what_they_are(void **state)
         char *path;
         const char *message;
     } cases[] = {
-        {"missing.txt", "does not exist"}, {"*.json", "no file matches"}, {"none", "it has no files"},
-        {"empty.txt", "is empty"},         {"book.gz", "gunzip"},         {"wide.txt", "UTF-16"},
-        {"pointer.bin", "git lfs pull"},   {"odd.bin", "truncated"},      {"cut.bin", "promises 100 tokens"},
-        {"newer.bin", "version 2"},        {"llmc.dat", "ends in .bin"},  {"prose.bin", "holds text"},
-        {"int32.bin", "32 or 64 bits"},    {"pipe", "is a pipe"},
+        {"missing.txt", "does not exist"},
+        {"*.json", "no file matches"},
+        {"none", "it has no files"},
+        {"empty.txt", "is empty"},
+        {"book.gz", "gunzip"},
+        {"pointer.bin", "git lfs pull"},
+        {"odd.bin", "truncated"},
+        {"cut.bin", "promises 100 tokens"},
+        {"newer.bin", "version 2"},
+        {"llmc.dat", "ends in .bin"},
+        {"prose.bin", "holds text"},
+        {"int32.bin", "32 or 64 bits"},
+        {"pipe", "is a pipe"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         EXPECT_REFUSAL(reopen(PATHS(cases[i].path)), cases[i].message);
         EXPECT_MESSAGE(cases[i].path);
     }
+    EXPECT_REFUSAL(OPEN_DATASET(.data = PATHS("wide.txt"), .val_data = PATHS("book.txt"), .context = 2),
+                   "wide.txt is UTF-16");
     EXPECT_REFUSAL(reopen(PATHS("good.bin", "book.txt")), "give one kind");
     EXPECT_REFUSAL(OPEN_DATASET(.data = PATHS("good.bin"), .val_data = PATHS("book.txt")), "give one kind");
     EXPECT_REFUSAL(OPEN_DATASET(.data = PATHS("book.txt"), .context = 9), "too short");

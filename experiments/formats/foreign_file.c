@@ -1,0 +1,36 @@
+#include "experiments/formats/foreign_file.h"
+
+#include <string.h>
+
+#define MARK(offset, text) (text), (offset), sizeof(text) - 1
+
+static const struct {
+    const char *mark;
+    size_t offset, bytes;
+    const char *kind, *fix;
+} kinds[] = {
+    {MARK(0, "version https://git-lfs"), "a Git LFS pointer, not the file itself",
+     "fetch it with 'git lfs pull' in its folder"},
+    {MARK(0, "\x1f\x8b\x08"), "compressed with gzip", "unpack it with gunzip"},
+    {MARK(0, "\x28\xb5\x2f\xfd"), "compressed with zstd", "unpack it with unzstd"},
+    {MARK(0, "\x50\x2a\x4d\x18\x04\0\0\0"), "compressed with zstd", "unpack it with unzstd"}, /* by pzstd */
+    {MARK(0, "\xfd\x37zXZ"), "compressed with xz", "unpack it with unxz"},
+    {MARK(4, "1AY&SY"), "compressed with bzip2", "unpack it with bunzip2"},
+    {MARK(0, "\x04\x22\x4d\x18"), "compressed with lz4", "unpack it with unlz4"},
+    {MARK(0, "PK\x03\x04"), "a zip archive", "unpack it with unzip"},
+    {MARK(0, "7z\xbc\xaf\x27\x1c"), "a 7z archive", "unpack it with '7z x'"},
+    {MARK(0, "Rar!\x1a\x07"), "a RAR archive", "unpack it with 'unrar x'"},
+    {MARK(257, "ustar\0"), "a tar archive", "unpack it with 'tar xf'"},
+    {MARK(257, "ustar  \0"), "a tar archive", "unpack it with 'tar xf'"},
+    {MARK(0, "PAR1\x15"), "a Parquet table", "write its text column to a text file"},
+    {MARK(0, "\x93NUMPY"), "a NumPy array", "write it with array.astype('<u2').tofile('tokens.bin')"},
+};
+
+moe_status moe_refuse_foreign_file(const char *name, const void *head, size_t length)
+{
+    for (size_t row = 0; row < sizeof kinds / sizeof *kinds; row++)
+        if (length >= kinds[row].offset + kinds[row].bytes &&
+            memcmp((const char *)head + kinds[row].offset, kinds[row].mark, kinds[row].bytes) == 0)
+            return MOE_REFUSE("%s is %s; %s", name, kinds[row].kind, kinds[row].fix);
+    return MOE_OK;
+}

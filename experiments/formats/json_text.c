@@ -1,0 +1,139 @@
+/* One pass measures the text before anything is allocated, and turns what people add into plain JSON. It
+ * moves no byte, so the lines in Jansson's messages are the file's. */
+#include "experiments/formats/json_text.h"
+
+#include "experiments/formats/text_file.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* The quote that closes the string at `start`, or `end`. */
+static char *closing_quote(char *start, char *end)
+{
+    char *at = start + 1;
+    while (at < end && *at != *start)
+        at += *at == '\\' && at + 1 < end ? 2 : 1;
+    return at;
+}
+
+/* Each of the next three takes the first byte of a thing, and gives its last. */
+
+static char *mend_string(char *start, char *end)
+{
+    char *last = closing_quote(start, end);
+    if (last == end)
+        return end - 1;
+    if (*start == '\'' && !memchr(start, '"', last - start))
+        *start = *last = '"';
+    return last;
+}
+
+static char *blank_comment(char *start, char *end)
+{
+    const char second = start + 1 < end ? start[1] : 0;
+    const bool is_block = *start == '/' && second == '*';
+    if (*start == '/' && second != '/' && !is_block)
+        return start;
+    char *after = is_block ? memmem(start + 2, end - start - 2, "*/", 2) : memchr(start, '\n', end - start);
+    if (!after && is_block)
+        return end - 1; /* left for Jansson to refuse */
+    after = after ? after + (is_block ? 2 : 0) : end;
+    for (char *at = start; at < after; at++)
+        *at = *at == '\n' ? '\n' : ' ';
+    return after - 1;
+}
+
+static char *mend_word(char *start, const char *end, bool ignores_numbers)
+{
+    static const char *const words[][2] = {{"true", "true"}, {"false", "false"}, {"null", "null"},
+                                           {"none", "null"}, {"nan", "0  "},     {"infinity", "0       "}};
+    size_t length = 1;
+    while (start + length < end && isalpha((unsigned char)start[length]))
+        length++;
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+        if (length == strlen(words[i][0]) && strncasecmp(start, words[i][0], length) == 0 &&
+            (ignores_numbers || words[i][1][0] != '0'))
+            memcpy(start, words[i][1], length);
+    return start + length - 1;
+}
+
+static moe_status refuse_limit(moe_json_source source, int line, const char *what, int most)
+{
+    return MOE_REFUSE("%s:%" PRId64 ": the JSON passes the limit of %d %s; %s", source.name,
+                      source.first_line + line - 1, most, what, source.fix);
+}
+
+static moe_status prepare(char *text, char *end, moe_json_source source)
+{
+    int depth = 0, values = 0; /* each but the outermost follows a comma or an opening bracket */
+    char *comma = NULL;        /* one that only blanks have followed */
+    for (char *at = text; at < end; at++) {
+        const char byte = *at;
+        if (byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r')
+            continue;
+        if ((byte == '#' || byte == '/') && !source.is_strict) {
+            at = blank_comment(at, end);
+            continue;
+        }
+        const bool opens = byte == '{' || byte == '[', closes = byte == '}' || byte == ']';
+        depth += opens - closes;
+        values += opens || byte == ',';
+        if (depth > MOE_JSON_MOST_DEPTH)
+            return refuse_limit(source, moe_line_at(text, at), "levels of nesting", MOE_JSON_MOST_DEPTH);
+        if (values > MOE_JSON_MOST_VALUES)
+            return refuse_limit(source, moe_line_at(text, at), "values", MOE_JSON_MOST_VALUES);
+        if (closes && comma && !source.is_strict)
+            *comma = ' ';
+        comma = byte == ',' ? at : NULL;
+        if (byte == '"' || (byte == '\'' && !source.is_strict))
+            at = mend_string(at, end);
+        else if (isalpha((unsigned char)byte) && !source.is_strict)
+            at = mend_word(at, end, source.ignores_numbers);
+    }
+    return MOE_OK;
+}
+
+moe_status moe_json_parse(char *text, size_t bytes, moe_json_source source, json_t **value)
+{
+    *value = NULL;
+    MOE_TRY(prepare(text, text + bytes, source));
+    json_error_t error;
+    *value = json_loadb(text, bytes, source.flags, &error);
+    if (*value)
+        return MOE_OK;
+    if (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)
+        return MOE_FAIL("out of host memory for the JSON of %s", source.name);
+    return MOE_REFUSE("%s:%" PRId64 ": this is not JSON (%s); %s", source.name,
+                      source.first_line + error.line - 1, error.text, source.fix);
+}
+
+moe_status moe_json_read(const char *path, const char *fix, json_t **object)
+{
+    char *text = NULL;
+    *object = NULL;
+    MOE_TRY(moe_text_read(path, (moe_text_kind){.most_mib = MOE_JSON_MOST_MIB, .fix = fix}, &text));
+    const moe_json_source source = {
+        .name = path, .first_line = 1, .fix = fix, .flags = JSON_REJECT_DUPLICATES};
+    const moe_status status = moe_json_parse(text, strlen(text), source, object);
+    free(text);
+    if (status != MOE_OK || json_is_object(*object))
+        return status;
+    json_decref(*object);
+    *object = NULL;
+    return MOE_REFUSE("%s is not a JSON object; %s", path, fix);
+}
+
+int moe_json_line_of(const char *path, const char *key)
+{
+    char *text = NULL, quoted[128];
+    snprintf(quoted, sizeof quoted, "\"%s\"", key);
+    if (moe_text_read(path, (moe_text_kind){.most_mib = MOE_JSON_MOST_MIB, .fix = ""}, &text) != MOE_OK)
+        return 0;
+    const char *at = strcasestr(text, quoted);
+    const int line = at ? moe_line_at(text, at) : 0;
+    free(text);
+    return line;
+}

@@ -1,0 +1,29 @@
+/* JSON, within the limits of docs/limits.md, and as people edit it. Jansson does the parsing. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+
+enum { MOE_JSON_MOST_MIB = 128, MOE_JSON_MOST_DEPTH = 64, MOE_JSON_MOST_VALUES = 1 << 22 };
+
+typedef struct {
+    const char *name; /* for errors */
+    int64_t first_line;
+    const char *fix;
+    size_t flags; /* Jansson's */
+    /* Otherwise it takes comments, a comma after the last item, single quotes, Python's None, and true, false
+     * and null in any case. */
+    bool is_strict;
+    bool ignores_numbers; /* so that NaN and Infinity, which Python writes, can be read as 0 */
+} moe_json_source;
+
+/* It leaves `text` as plain JSON. The caller gives up the reference; a failure gives NULL. */
+moe_status moe_json_parse(char *text, size_t bytes, moe_json_source source, json_t **value);
+
+/* Reads a file that holds one object, in which no key repeats. */
+moe_status moe_json_read(const char *path, const char *fix, json_t **object);
+
+/* The first line of such a file that has `key` in quotes, in any letter case, or 0. */
+int moe_json_line_of(const char *path, const char *key);

@@ -1,0 +1,62 @@
+/* Parts: config.json, generation_config.json, the header of a safetensors file, the number of bytes after it,
+ * and an index, which makes that file a shard. A header that begins with no brace is the whole file. */
+#include "experiments/hugging_face/folder.h"
+#include "tests/fuzz/targets.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+static void write_weights(const char *name, fuzz_input header, fuzz_input size)
+{
+    if (header.length == 0 || header.bytes[0] != '{') {
+        fuzz_write(name, header);
+        return;
+    }
+    const uint64_t length = header.length;
+    char *start = malloc(sizeof length + length), *number = fuzz_text(size);
+    PROMISE(start);
+    memcpy(start, &length, sizeof length);
+    memcpy(start + sizeof length, header.bytes, length);
+    fuzz_write(name, (fuzz_input){start, sizeof length + length});
+    PROMISE(truncate(name, (off_t)(sizeof length + length + strtoul(number, NULL, 10) % (1 << 20))) == 0);
+    free(start);
+    free(number);
+}
+
+/* Each tensor that was accepted lies within its file, and is found by its name. */
+static void check_tensors(void)
+{
+    moe_safetensors set;
+    const moe_status status = moe_safetensors_open(".", &set);
+    PROMISE(status != MOE_FAILED);
+    for (int i = 0; status == MOE_OK && i < set.count; i++) {
+        const moe_safetensor *tensor = &set.tensors[i];
+        float values[4];
+        const int64_t all = tensor->bytes / (int64_t)moe_float_bytes(tensor->type), count = MIN(all, 4);
+        PROMISE(moe_safetensors_find(&set, tensor->name) == tensor);
+        PROMISE(moe_safetensors_read(&set, tensor, all - count, count, values) == MOE_OK ||
+                strstr(moe_error_message(), "not finite"));
+    }
+    moe_safetensors_close(&set);
+}
+
+moe_status fuzz_model_folder(fuzz_input input)
+{
+    fuzz_write(MOE_HF_CONFIG, fuzz_next_part(&input));
+    fuzz_write(MOE_HF_GENERATION_CONFIG, fuzz_next_part(&input));
+    const fuzz_input header = fuzz_next_part(&input), size = fuzz_next_part(&input);
+    fuzz_write(MOE_SAFETENSORS_INDEX, input);
+    unlink(input.length > 0 ? MOE_SAFETENSORS_FILE : "shard");
+    write_weights(input.length > 0 ? "shard" : MOE_SAFETENSORS_FILE, header, size);
+    check_tensors();
+
+    moe_hf_special_tokens tokens;
+    MOE_TRY(moe_hf_read_special_tokens(".", &tokens));
+    PROMISE(tokens.end_count >= 0 && tokens.end_count <= MOE_HF_MOST_END_TOKENS);
+    moe_hf_folder folder;
+    const moe_status status = moe_hf_folder_open(".", &folder);
+    moe_hf_folder_close(&folder);
+    return status;
+}

@@ -1,0 +1,58 @@
+/* One file, read as the output of nvidia-smi topo -m, nccl-tests and p2pBandwidthLatencyTest, and as a line
+ * of NCCL's own log. It is accepted if it is any of them. */
+#include "experiments/formats/topology_file.h"
+#include "experiments/links/link.h"
+#include "runtime/paths.h"
+#include "tests/fuzz/targets.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool is_topology(const char *path)
+{
+    moe_topology topology;
+    if (moe_topology_read_file(path, &topology) != MOE_OK)
+        return false;
+    PROMISE(topology.gpus >= 1 && topology.gpus <= MOE_MAX_GPUS);
+    for (int a = 0; a < topology.gpus; a++)
+        for (int b = 0; b < topology.gpus; b++)
+            PROMISE(topology.links[a][b] == topology.links[b][a] && topology.links[a][b] != MOE_LINK_UNKNOWN);
+    return true;
+}
+
+static bool is_route(fuzz_input input)
+{
+    char *line = fuzz_text(input);
+    int source = 0, destination = 0;
+    moe_route_kind route = MOE_ROUTE_UNKNOWN;
+    const bool is_read = moe_read_nccl_route(line, &source, &destination, &route);
+    PROMISE(source >= 0 && source < MOE_MAX_RANKS && destination >= 0 && destination < MOE_MAX_RANKS);
+    free(line);
+    return is_read;
+}
+
+static void check_curve(const moe_curve *curve)
+{
+    PROMISE(curve->points >= 1 && curve->points <= MOE_CURVE_POINTS);
+    PROMISE(moe_curve_rate(curve) > 0 && isfinite(moe_curve_rate(curve)));
+    for (int i = 0; i < curve->points; i++)
+        PROMISE(isfinite(curve->seconds[i]) && (i == 0 || curve->bytes[i] > curve->bytes[i - 1]));
+}
+
+moe_status fuzz_tool_output(fuzz_input input)
+{
+    if (input.length >= 4 && memcmp(input.bytes, "\x89HDF", 4) == 0)
+        return MOE_REFUSE("a profile is the HDF5 library's to parse");
+    fuzz_write("output", input);
+    if (is_route(input) || is_topology("output"))
+        return MOE_OK;
+    moe_links links = {0};
+    const moe_status status = moe_links_add(&links, "output");
+    for (int i = 0; i < links.count; i++) {
+        check_curve(&links.items[i].exchange);
+        check_curve(&links.items[i].sum);
+    }
+    free(links.items);
+    return status;
+}
