@@ -112,6 +112,19 @@ static moe_status close_on_failure(moe_status status, moe_hdf5_file **file)
     return status;
 }
 
+/* A live file's rows are written and read in order, so of each dataset only the latest chunk is needed again,
+ * and little of its index. By default HDF5 keeps far more, and a run's memory grows with its steps. */
+static void limit_caches(hid_t access)
+{
+    enum { CHUNKS_EACH = 1, MOST_CHUNK_BYTES = 1 << 20, METADATA_BYTES = 1 << 16 };
+    H5Pset_cache(access, 0, CHUNKS_EACH, MOST_CHUNK_BYTES, 1);
+    H5AC_cache_config_t metadata = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
+    H5Pget_mdc_config(access, &metadata);
+    metadata.set_initial_size = true;
+    metadata.initial_size = metadata.min_size = metadata.max_size = METADATA_BYTES;
+    H5Pset_mdc_config(access, &metadata);
+}
+
 static moe_status create_draft(moe_hdf5_file *file, const moe_hdf5_format *format)
 {
     file->is_writing = true;
@@ -119,6 +132,8 @@ static moe_status create_draft(moe_hdf5_file *file, const moe_hdf5_format *forma
     H5Pset_obj_track_times(creation, false); /* so that equal contents give equal files */
     /* This version checksums its metadata and can be live, and every supported HDF5 reads it. */
     H5Pset_libver_bounds(access, H5F_LIBVER_V110, H5F_LIBVER_V110);
+    if (format->is_live)
+        limit_caches(access);
     file->id = H5Fcreate(file->draft, H5F_ACC_TRUNC, creation, access);
     H5Pclose(creation);
     H5Pclose(access);
@@ -186,8 +201,10 @@ static moe_status check_format(moe_hdf5_file *file, const moe_hdf5_format *forma
 static moe_status open_for_reading(moe_hdf5_file *file, const moe_hdf5_format *format)
 {
     hid_t access = H5Pcreate(H5P_FILE_ACCESS);
-    if (format->is_live)
+    if (format->is_live) {
         H5Pset_metadata_read_attempts(access, METADATA_READ_ATTEMPTS);
+        limit_caches(access);
+    }
     file->id = H5Fopen(file->path, H5F_ACC_RDONLY | (format->is_live ? H5F_ACC_SWMR_READ : 0), access);
     H5Pclose(access);
     return file->id < 0 ? moe_hdf5_failure(file, NULL) : check_format(file, format);

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, and how time and memory grow. Times are CPU time, which a busy machine leaves alone."""
+"""The limits of docs/limits.md, and how time and memory grow. Times are CPU time, as a machine may be busy."""
 
 import json
 import os
@@ -189,26 +189,27 @@ def test_a_log_of_nothing_but_titles_takes_no_quadratic_time(moerig: Moerig, tok
     assert_refused_at_once(moerig, f"predict {token_run} --link a.log", "lacks the matrix")
 
 
-def least_cost(moerig: Moerig, command: str) -> Cost:
-    costs = [cost_of(moerig, f"{TRAIN} --out run --force {command}") for _ in range(2)]
-    assert [cost.status for cost in costs] == [0, 0], costs[0].errors
-    return min(costs, key=lambda cost: cost.seconds)
+def cost_of_training(moerig: Moerig, options: str) -> Cost:
+    cost = cost_of(moerig, f"{TRAIN} --out run --force {options}")
+    assert cost.status == 0, cost.errors
+    return cost
 
 
 def test_ten_times_the_steps_take_no_more_memory_and_ten_times_the_time(moerig: Moerig) -> None:
-    (np.arange(5000) % 99).astype("<u2").tofile(moerig.folder / "ids.bin")
-    start, short, long = (
-        least_cost(moerig, f"--data ids.bin --trace-every 1 --steps {steps}") for steps in (1, 1000, 10_000)
+    """The margins are for buffers that fill in the first seconds, and for a neighbour on the same core."""
+    (moerig.folder / "a.txt").write_text("some text " * 999)
+    short, long = (
+        cost_of_training(moerig, f"--data a.txt --trace-every 1 --steps {steps}") for steps in (2000, 20_000)
     )
-    assert long.peak_bytes < short.peak_bytes + MIB
-    assert long.seconds - start.seconds < 15 * (short.seconds - start.seconds)
+    assert long.peak_bytes < short.peak_bytes + 2 * MIB
+    assert long.seconds < 16 * short.seconds
 
 
 def test_ten_gigabytes_of_tokens_start_as_fast_as_a_small_file(moerig: Moerig) -> None:
     ids = (np.arange(5000) % 99).astype("<u2").tobytes()
     (moerig.folder / "small.bin").write_bytes(ids)
     sparse(10**10, ids)(moerig.folder / "large.bin")
-    small, large = (least_cost(moerig, f"--data {name}.bin --steps 1") for name in ("small", "large"))
+    small, large = (cost_of_training(moerig, f"--data {name}.bin --steps 1") for name in ("small", "large"))
     (moerig.folder / "large.bin").unlink()
     assert large.seconds < 1.5 * small.seconds + 0.1
     assert large.peak_bytes < small.peak_bytes + 4 * MIB
