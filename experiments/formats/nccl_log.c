@@ -1,5 +1,7 @@
 #include "experiments/formats/nccl_log.h"
 
+#include "experiments/formats/pasted_text.h"
+
 #include <ctype.h>
 #include <math.h>
 #include <stddef.h>
@@ -64,16 +66,6 @@ static bool is_whole(const char *word)
     return *word && !word[strspn(word, "0123456789")];
 }
 
-/* The tests print a decimal comma under some locales, and never group digits. */
-static bool read_real(char *word, double *value)
-{
-    char *comma = strchr(word, ','), *end = NULL;
-    if (comma)
-        *comma = '.';
-    *value = strtod(word, &end);
-    return end != word && !*end && isfinite(*value) && *value >= 0;
-}
-
 static bool is_type(const char *word)
 {
     static const char *const stems[] = {"float", "half", "double", "bfloat", "int", "uint", "f8", "fp8"};
@@ -94,21 +86,21 @@ static bool read_row(char *line, log_row *row)
         words[count++] = word;
     while (at < count && !(is_type(words[at]) && is_whole(words[at - 1]) && is_whole(words[at - 2])))
         at++;
-    if (at + 4 >= count)
+    *row = (log_row){0};
+    if (at + 4 >= count || !moe_read_figure(words[at - 2], &row->size))
         return false;
-    *row = (log_row){.size = strtod(words[at - 2], NULL)};
     at++;
     if (isalpha((unsigned char)*words[at]))
         row->reduces = strcasecmp(words[at++], "none") != 0;
     if (is_whole(words[at]) && strlen(words[at]) < 5)
         row->has_root = *words[at++] != '-';
-    double errors = 0;
-    if (at + 3 >= count || !read_real(words[at], &row->seconds) ||
-        !read_real(words[at + 1], &row->algorithm_rate) || !read_real(words[at + 2], &row->bus_rate))
+    if (at + 3 >= count || !moe_read_figure(words[at], &row->seconds) ||
+        !moe_read_figure(words[at + 1], &row->algorithm_rate) ||
+        !moe_read_figure(words[at + 2], &row->bus_rate))
         return false;
     row->seconds *= 1e-6;
     for (at += 3; at < count; at += 4) /* the old layout has a rounding error here, with an exponent */
-        row->is_wrong |= is_whole(words[at]) && read_real(words[at], &errors) && errors > 0;
+        row->is_wrong |= is_whole(words[at]) && strtod(words[at], NULL) > 0;
     return true;
 }
 

@@ -1,8 +1,9 @@
 #include "experiments/formats/p2p_log.h"
 
-#include <math.h>
+#include "experiments/formats/pasted_text.h"
+
+#include <ctype.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { LINE_BYTES = 1024 };
@@ -32,16 +33,12 @@ static int read_next_line(const char **text, double numbers[MOE_MAX_GPUS + 1])
         ++*text;
         snprintf(line, sizeof line, "%.*s", (int)strcspn(*text, "\n"), *text);
     }
-    for (char *comma = strchr(line, ','); comma; comma = strchr(comma, ','))
-        *comma = '.';
     int count = 0;
-    for (char *word = strtok_r(line, " ", &rest), *end = NULL; word; word = strtok_r(NULL, " ", &rest)) {
-        const double number = strtod(word, &end);
-        if (count == 0 && end == word)
+    for (char *word = strtok_r(line, " ", &rest); word; word = strtok_r(NULL, " ", &rest)) {
+        if (count == 0 && !isdigit((unsigned char)*word))
             continue;
-        if (*end || count > MOE_MAX_GPUS || !isfinite(number) || number < 0)
+        if (count > MOE_MAX_GPUS || !moe_read_figure(word, &numbers[count++]))
             return 0;
-        numbers[count++] = number;
     }
     return count;
 }
@@ -83,7 +80,9 @@ static moe_status read_log(const char *text, moe_p2p_log *log)
     matrix values;
     const bool knows_access =
         read_matrix(text, "P2P Connectivity Matrix", &values) == MOE_OK && values.gpus > 0;
-    log->peer_pairs = knows_access ? (int)sum_off_diagonal(&values) : 0;
+    for (int from = 0; knows_access && from < values.gpus; from++)
+        for (int to = 0; to < values.gpus; to++)
+            log->peer_pairs += from != to && values.cells[from][to] > 0;
 
     MOE_TRY(read_matrix(text, enabled_title, &values));
     if (values.gpus == 0 && knows_access && log->peer_pairs == 0)

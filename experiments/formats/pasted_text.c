@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { LONGEST_ESCAPE = 24 };
@@ -93,4 +94,13 @@ moe_status moe_pasted_text_read(const char *path, const char *what, char **text)
     MOE_TRY(moe_text_read(path, (moe_text_kind){.most_mib = 16, .may_be_pipe = true, .fix = fix}, text));
     clean(*text);
     return MOE_OK;
+}
+
+bool moe_read_figure(char *word, double *value)
+{
+    char *comma = strchr(word, ','), *end = NULL;
+    if (comma)
+        *comma = '.';
+    *value = strtod(word, &end);
+    return end != word && !*end && (*value == 0 || (*value >= 1e-9 && *value <= 1e15));
 }

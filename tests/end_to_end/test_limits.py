@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, and how time and memory grow. Times are CPU time, as a machine may be busy."""
+"""The limits of docs/limits.md, and how time and memory grow. Times are CPU time: a machine may be busy."""
 
 import json
 import os

@@ -1,5 +1,4 @@
-/* Replays the fuzzer's seeds, from the project's root. Those named good-* are accepted, and the rest refused.
- */
+/* Replays the fuzzer's seeds, from the project's root. Only those named good-* are accepted. */
 #include "tests/fuzz/targets.h"
 
 #include <glob.h>
