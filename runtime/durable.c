@@ -8,6 +8,24 @@
 #include <string.h>
 #include <unistd.h>
 
+const char *moe_write_error(int error)
+{
+    switch (error) {
+    case ENOSPC:
+        return "No space left on device (free some, or use another disk)";
+    case EDQUOT:
+        return "Disk quota exceeded (free some space, or use another disk)";
+    case EFBIG:
+        return "File too large (raise 'ulimit -f', or use a file system that takes larger files)";
+    case EROFS:
+        return "Read-only file system (mount it for writing, or use another disk)";
+    case EACCES:
+        return "Permission denied (allow writing there, or use another folder)";
+    default:
+        return strerror(error);
+    }
+}
+
 moe_status moe_draft_path(const char *path, char draft[PATH_MAX])
 {
     if (snprintf(draft, PATH_MAX, "%s" MOE_DRAFT_SUFFIX, path) >= PATH_MAX)
@@ -23,7 +41,7 @@ moe_status moe_sync_path(const char *path)
     int error = fsync(file) == 0 ? 0 : errno;
     close(file);
     if (error != 0 && error != EINVAL) /* some file systems cannot sync a folder */
-        return MOE_FAIL("cannot write %s to the disk: %s", path, strerror(error));
+        return MOE_FAIL("cannot write %s to the disk: %s", path, moe_write_error(error));
     return MOE_OK;
 }
 
@@ -33,7 +51,7 @@ moe_status moe_publish_draft(const char *path)
     MOE_TRY(moe_draft_path(path, draft));
     MOE_TRY(moe_sync_path(draft));
     if (rename(draft, path) != 0)
-        return MOE_FAIL("cannot rename %s to %s: %s", draft, path, strerror(errno));
+        return MOE_FAIL("cannot rename %s to %s: %s", draft, path, moe_write_error(errno));
     return moe_sync_path(dirname(draft));
 }
 
@@ -43,11 +61,12 @@ moe_status moe_replace_text(const char *path, const char *text)
     MOE_TRY(moe_draft_path(path, draft));
     FILE *file = fopen(draft, "we");
     if (!file)
-        return MOE_FAIL("cannot write %s: %s", path, strerror(errno));
+        return MOE_FAIL("cannot write %s: %s", path, moe_write_error(errno));
     bool is_written = fputs(text, file) >= 0;
-    if (fclose(file) == 0 && is_written)
-        return moe_publish_draft(path);
-    moe_set_error("cannot write %s: %s", path, strerror(errno));
-    unlink(draft);
-    return MOE_FAILED;
+    const moe_status status = fclose(file) == 0 && is_written
+                                  ? moe_publish_draft(path)
+                                  : MOE_FAIL("cannot write %s: %s", path, moe_write_error(errno));
+    if (status != MOE_OK)
+        unlink(draft);
+    return status;
 }

@@ -8,6 +8,9 @@
 
 #define MOE_DRAFT_SUFFIX ".partial"
 
+/* An errno of writing in words, with the way out if there is a usual one. */
+const char *moe_write_error(int error);
+
 moe_status moe_draft_path(const char *path, char draft[PATH_MAX]);
 
 /* Waits until the disk has what was written to a file or folder. */

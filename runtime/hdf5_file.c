@@ -1,5 +1,6 @@
 #include "runtime/hdf5_internal.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 enum { METADATA_READ_ATTEMPTS = 28 };
 
 static _Thread_local char complaint[160];
+static _Thread_local int complaint_errno; /* or 0 */
 
 static herr_t keep_complaint(unsigned depth, const H5E_error2_t *error, void *unused)
 {
@@ -16,8 +18,8 @@ static herr_t keep_complaint(unsigned depth, const H5E_error2_t *error, void *un
     if (complaint[0] || !error->desc)
         return 0;
     const char *number = strstr(error->desc, "errno = ");
-    snprintf(complaint, sizeof complaint, "%s",
-             number ? strerror((int)strtol(number + strlen("errno = "), NULL, 10)) : error->desc);
+    complaint_errno = number ? (int)strtol(number + strlen("errno = "), NULL, 10) : 0;
+    snprintf(complaint, sizeof complaint, "%s", number ? strerror(complaint_errno) : error->desc);
     return 0;
 }
 
@@ -42,8 +44,11 @@ void moe_hdf5_hand_back(void)
 
 moe_status moe_hdf5_failure(moe_hdf5_file *file, const char *object)
 {
+    const char *reason = !complaint[0]                         ? "it has an unexpected form"
+                         : file->is_writing && complaint_errno ? moe_write_error(complaint_errno)
+                                                               : complaint;
     moe_set_error("cannot %s %s%s%s: %s", file->is_writing ? "write" : "read", object ? object : "",
-                  object ? " in " : "", file->path, complaint[0] ? complaint : "it has an unexpected form");
+                  object ? " in " : "", file->path, reason);
     complaint[0] = '\0';
     file->is_broken = file->is_writing;
     return file->is_writing ? MOE_FAILED : MOE_BAD_INPUT;
@@ -199,6 +204,15 @@ moe_status moe_hdf5_open(const char *path, const moe_hdf5_format *format, moe_hd
     return close_on_failure(open_for_reading(*file, format), file);
 }
 
+/* A broken file stays open, so it is emptied too: on a full disk, the trace and the log need its room. */
+static void remove_draft(const moe_hdf5_file *file)
+{
+    const int draft = open(file->draft, O_WRONLY | O_TRUNC | O_NOFOLLOW | O_CLOEXEC);
+    if (draft >= 0)
+        close(draft);
+    unlink(file->draft);
+}
+
 moe_status moe_hdf5_close(moe_hdf5_file *file, moe_status status)
 {
     if (!file)
@@ -206,7 +220,7 @@ moe_status moe_hdf5_close(moe_hdf5_file *file, moe_status status)
     if (file->id >= 0 && !file->is_broken && H5Fclose(file->id) < 0 && status == MOE_OK)
         status = moe_hdf5_failure(file, NULL);
     if (file->is_writing && !file->is_published)
-        unlink(file->draft);
+        remove_draft(file);
     free(file);
     return status;
 }
@@ -263,6 +277,13 @@ moe_status moe_hdf5_set_list(moe_hdf5_file *file, const char *object, const char
 moe_status moe_hdf5_set_text(moe_hdf5_file *file, const char *object, const char *name, const char *text)
 {
     return set_attribute(file, object, name, make_text_type(strlen(text) + 1), H5Screate(H5S_SCALAR), text);
+}
+
+moe_status moe_hdf5_has_attribute(moe_hdf5_file *file, const char *object, const char *name, bool *exists)
+{
+    const htri_t found = H5Aexists_by_name(file->id, object, name, H5P_DEFAULT);
+    *exists = found > 0;
+    return found < 0 ? moe_hdf5_failure(file, name) : MOE_OK;
 }
 
 /* Opens an attribute that holds one value. */

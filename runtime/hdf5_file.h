@@ -65,6 +65,9 @@ moe_status moe_hdf5_set_text(moe_hdf5_file *file, const char *object, const char
 moe_status moe_hdf5_get_number(moe_hdf5_file *file, const char *object, const char *name, moe_hdf5_type type,
                                void *value);
 
+/* For one that older files lack. Damage is a failure, and not an absence. */
+moe_status moe_hdf5_has_attribute(moe_hdf5_file *file, const char *object, const char *name, bool *exists);
+
 /* Refuses a list of more than `capacity` values. */
 moe_status moe_hdf5_get_list(moe_hdf5_file *file, const char *object, const char *name, moe_hdf5_type type,
                              void *values, int capacity, int *count);

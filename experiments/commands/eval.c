@@ -7,7 +7,6 @@
 
 #include <fnmatch.h>
 #include <libgen.h>
-#include <signal.h>
 #include <string.h>
 
 static moe_status prepare(moe_options *options)
@@ -87,7 +86,6 @@ static moe_status measure(moe_session *session, moe_model *model, moe_span span,
     moe_evaluation evaluation = {.span = span};
     moe_status status = MOE_OK;
     if (options->routing) {
-        signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
         status = moe_routing_log_open(model, options->routing, options->force, span.tokens - 1,
                                       &evaluation.routing);
     }

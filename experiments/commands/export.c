@@ -5,7 +5,6 @@
 #include "experiments/report/units.h"
 #include "experiments/training/run_folder.h"
 
-#include <signal.h>
 #include <string.h>
 
 _Static_assert(MOE_FP32 == 0 && MOE_BF16 == 1 && MOE_FP16 == 2 && MOE_FLOAT_TYPES == 3, "--dtype");
@@ -99,7 +98,6 @@ static moe_status write_model(const moe_session *session, moe_trained *trained)
     MOE_TRY(describe(trained, &request));
     if (options->dtype != MOE_FLOAT_TYPES)
         request.type = (moe_float_type)options->dtype;
-    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
     MOE_TRY(moe_hf_export_model(&request, &result));
     return print_result(session, &request, &result);
 }

@@ -200,6 +200,7 @@ static void fill_closed_streams(void)
 int main(int argc, char **argv)
 {
     fill_closed_streams();
+    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
     if (moe_join_launcher(&argc, &argv) != MOE_OK)
         return report(MOE_FAILED);
     moe_session session = {0};

@@ -5,7 +5,6 @@
 #include "experiments/report/sweep_statistics.h"
 #include "experiments/report/sweep_summary.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -112,7 +111,6 @@ static moe_status sweep(moe_sweep_work *work)
     MOE_TRY(moe_sweep_claim(work));
     MOE_TRY(moe_sweep_plan(work));
 
-    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
     MOE_TRY(begin_folder(work));
     announce(work);
     MOE_TRY(moe_sweep_train(work));

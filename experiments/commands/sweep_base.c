@@ -4,14 +4,9 @@
 #include "experiments/data/file_list.h"
 #include "runtime/host.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/param.h>
-#include <time.h>
-#include <unistd.h>
 
 enum { MOST_DEFAULT_CPU_RANKS = 4, LONGEST_INNER_PATH = 512 };
 
@@ -19,13 +14,7 @@ static const double sweep_patience_seconds = 2;
 
 moe_status moe_sweep_lock(moe_run_folder *folder, double patience_seconds)
 {
-    const double deadline = moe_seconds() + patience_seconds;
-    const int probe = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    while (probe >= 0 && flock(probe, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
-           moe_seconds() < deadline && moe_stop_signal() == 0)
-        nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
-    if (probe >= 0)
-        close(probe);
+    moe_run_folder_await(folder, patience_seconds, moe_stop_signal);
     return moe_run_folder_claim(folder, MOE_FOLDER_OVERWRITE);
 }
 

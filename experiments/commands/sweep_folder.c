@@ -43,10 +43,13 @@ static const char *text_in(const json_t *record, const char *key)
 /* The config is read and written again, so that options newer than the record take their defaults. */
 static moe_status index_record(moe_sweep_work *work, const char *path, json_t *record)
 {
-    if (json_integer_value(json_object_get(record, "format_version")) != RECORD_VERSION)
-        return MOE_REFUSE("%s is not a record that this moerig reads; use a newer one, or remove that run's "
-                          "folder to repeat the run",
-                          path);
+    const long long version = json_integer_value(json_object_get(record, "format_version"));
+    if (version > RECORD_VERSION)
+        return MOE_REFUSE(
+            "%s has format version %lld, newer than the version %d that this build reads; use a newer moerig",
+            path, version, RECORD_VERSION);
+    if (version < 1)
+        return MOE_REFUSE("%s is not a run's record; remove that run's folder to repeat the run", path);
     moe_options options;
     moe_options_init(&options);
     char *identity = NULL;

@@ -1,6 +1,7 @@
 /* One run of a sweep: starting its `moerig train`, and judging how that ended. */
 #include "experiments/commands/launch.h"
 #include "experiments/commands/sweep.h"
+#include "runtime/durable.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -104,7 +105,7 @@ moe_status moe_sweep_start(moe_sweep_work *work, int index, char *variable, moe_
         const int log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
         process->output = log < 0 ? -1 : memfd_create("result", MFD_CLOEXEC);
         process->log_start = log < 0 ? 0 : lseek(log, 0, SEEK_END);
-        status = process->output < 0 ? MOE_FAIL("cannot write %s: %s", path, strerror(errno))
+        status = process->output < 0 ? MOE_FAIL("cannot write %s: %s", path, moe_write_error(errno))
                                      : spawn(&words, variable, log, process);
         if (log >= 0)
             close(log);

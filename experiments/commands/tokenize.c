@@ -104,8 +104,8 @@ static moe_status open_draft(job *work, const char *path)
     MOE_TRY(moe_draft_path(path, draft_path));
     const int draft = open(draft_path, O_WRONLY | O_CREAT | O_CLOEXEC, DEFFILEMODE);
     if (draft < 0)
-        return MOE_REFUSE("cannot write %s: %s; make its folder, or choose another --out", path,
-                          strerror(errno));
+        return MOE_REFUSE("cannot write %s: %s; %schoose another --out", path, strerror(errno),
+                          errno == ENOENT ? "make its folder, or " : "");
     struct stat opened, named;
     if ((flock(draft, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || fstat(draft, &opened) != 0 ||
         stat(draft_path, &named) != 0 || opened.st_ino != named.st_ino) {
@@ -114,9 +114,8 @@ static moe_status open_draft(job *work, const char *path)
     }
     work->draft = draft;
     on_stop_signals(remove_draft);
-    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
     MOE_TRY(check_out(&work->session->options));
-    return ftruncate(draft, 0) == 0 ? MOE_OK : MOE_FAIL("cannot write %s: %s", path, strerror(errno));
+    return ftruncate(draft, 0) == 0 ? MOE_OK : MOE_FAIL("cannot write %s: %s", path, moe_write_error(errno));
 }
 
 static moe_status show_progress(void *listener, const moe_stream_tally *tally)

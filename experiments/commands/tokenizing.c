@@ -3,12 +3,12 @@
 #include "experiments/report/units.h"
 #include "experiments/training/run_folder.h"
 #include "runtime/clock.h"
+#include "runtime/durable.h"
 #include "runtime/host.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <omp.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -121,7 +121,7 @@ static moe_status create_file(scratch_file *file, char name[PATH_MAX])
     file->descriptor = mkostemp(path, O_CLOEXEC);
     struct stat facts;
     if (file->descriptor < 0 || unlink(path) != 0 || fstat(file->descriptor, &facts) != 0)
-        return MOE_FAIL("cannot write %s: %s", name, strerror(errno));
+        return MOE_FAIL("cannot write %s: %s", name, moe_write_error(errno));
     file->volume = facts.st_dev;
     file->inode = facts.st_ino;
     return MOE_OK;
@@ -132,7 +132,6 @@ static moe_status write_file(job *work, const moe_tokenizer *tokenizer, const mo
     const moe_session *session = work->session;
     char name[PATH_MAX];
     MOE_TRY(create_file(&work->file, name));
-    signal(SIGXFSZ, SIG_IGN);
     moe_token_file out =
         moe_token_file_begin(work->file.descriptor, name, moe_tokenizer_vocab(tokenizer), false);
     moe_strings files = {0};

@@ -9,9 +9,11 @@
 #include "experiments/training/resume.h"
 
 #include <errno.h>
-#include <signal.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+static const double dying_rank_seconds = 5;
 
 typedef struct {
     moe_session *session;
@@ -59,7 +61,11 @@ static moe_status claim_folder(job *work)
                        : options->force ? MOE_FOLDER_OVERWRITE
                                         : MOE_FOLDER_NEW;
     MOE_TRY(moe_run_folder_name(&work->folder, options->out));
-    return work->session->world->rank == 0 ? moe_run_folder_claim(&work->folder, work->folder_use) : MOE_OK;
+    if (work->session->world->rank != 0)
+        return MOE_OK;
+    if (options->resume) /* the other ranks must not time out meanwhile */
+        moe_run_folder_await(&work->folder, fmin(dying_rank_seconds, options->timeout / 2), moe_stop_signal);
+    return moe_run_folder_claim(&work->folder, work->folder_use);
 }
 
 static moe_status open_checkpoint(job *work)
@@ -158,7 +164,6 @@ static moe_status train(job *work)
                                    .stop_signal = moe_stop_signal,
                                    .notify = moe_progress_notify,
                                    .listener = &progress};
-    signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then a write error like any other */
     moe_catch_stop_signals();
     const moe_status status = moe_train(&training, &work->outcome);
     moe_progress_end(&progress);

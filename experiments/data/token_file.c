@@ -1,7 +1,8 @@
 #include "experiments/data/token_file.h"
 
+#include "runtime/durable.h"
+
 #include <errno.h>
-#include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -21,7 +22,7 @@ static moe_status write_at(const moe_token_file *file, int64_t offset, const uns
     for (size_t done = 0; done < bytes;) {
         const ssize_t put = pwrite(file->descriptor, from + done, bytes - done, offset + (off_t)done);
         if (put < 0 && errno != EINTR)
-            return MOE_FAIL("cannot write %s: %s", file->name, strerror(errno));
+            return MOE_FAIL("cannot write %s: %s", file->name, moe_write_error(errno));
         done += put > 0 ? (size_t)put : 0;
     }
     return MOE_OK;

@@ -29,8 +29,13 @@ static const struct {
     {"val_step", MOE_HDF5_INT64, offsetof(moe_run_state, val_step)},
     {"best_val_loss", MOE_HDF5_FLOAT64, offsetof(moe_run_state, best_val_loss)},
     {"best_val_step", MOE_HDF5_INT64, offsetof(moe_run_state, best_val_step)},
+    {"data_tokens", MOE_HDF5_INT64, offsetof(moe_run_state, data_tokens)},
+    {"data_contents", MOE_HDF5_UINT64, offsetof(moe_run_state, data_contents)},
 };
-enum { STATE_FIELDS = sizeof state_fields / sizeof *state_fields };
+enum {
+    STATE_FIELDS = sizeof state_fields / sizeof *state_fields,
+    REQUIRED_STATE_FIELDS = 8, /* older files lack the rest, which are then 0 */
+};
 
 moe_status moe_checkpoint_file_create(const char *path, const moe_run_state *state, moe_hdf5_file **file)
 {
@@ -42,17 +47,36 @@ moe_status moe_checkpoint_file_create(const char *path, const moe_run_state *sta
     return moe_hdf5_set_text(*file, "/", "config", state->options);
 }
 
-moe_status moe_checkpoint_file_open(const char *path, moe_run_state *state, char **options,
-                                    moe_hdf5_file **file)
+moe_status moe_checkpoint_advise(moe_status status)
+{
+    if (status == MOE_BAD_INPUT && strncmp(moe_error_message(), "cannot read", strlen("cannot read")) == 0)
+        moe_set_error("%s; if the checkpoint is damaged, put a kept one or a backup in its place",
+                      moe_error_message());
+    return status;
+}
+
+static moe_status read_state(const char *path, moe_run_state *state, char **options, moe_hdf5_file **file)
 {
     *options = NULL;
+    *state = (moe_run_state){0};
     MOE_TRY(moe_hdf5_open(path, &format, file));
-    for (int field = 0; field < STATE_FIELDS; field++)
-        MOE_TRY(moe_hdf5_get_number(*file, "/", state_fields[field].name, state_fields[field].type,
-                                    (char *)state + state_fields[field].offset));
+    for (int field = 0; field < STATE_FIELDS; field++) {
+        bool is_stored = field < REQUIRED_STATE_FIELDS;
+        if (!is_stored)
+            MOE_TRY(moe_hdf5_has_attribute(*file, "/", state_fields[field].name, &is_stored));
+        if (is_stored)
+            MOE_TRY(moe_hdf5_get_number(*file, "/", state_fields[field].name, state_fields[field].type,
+                                        (char *)state + state_fields[field].offset));
+    }
     MOE_TRY(moe_hdf5_get_text(*file, "/", "config", options));
     state->options = *options;
     return MOE_OK;
+}
+
+moe_status moe_checkpoint_file_open(const char *path, moe_run_state *state, char **options,
+                                    moe_hdf5_file **file)
+{
+    return moe_checkpoint_advise(read_state(path, state, options, file));
 }
 
 int moe_piece_rows(int rows, int columns)

@@ -5,9 +5,11 @@
 
 /* Where a run stands. */
 typedef struct {
-    int64_t step;          /* the steps done */
-    int64_t data_position; /* the sequences drawn */
-    uint64_t data_fingerprint;
+    int64_t step;                   /* the steps done */
+    int64_t data_position;          /* the sequences drawn */
+    uint64_t data_fingerprint;      /* of all the data, and its split */
+    int64_t data_tokens;            /* in the files of --data, or 0 if the checkpoint does not say */
+    uint64_t data_contents;         /* the fingerprint of those files alone */
     double loss;                    /* of the latest step */
     double val_loss, best_val_loss; /* NaN before the first evaluation */
     int64_t val_step, best_val_step;
@@ -44,6 +46,9 @@ int moe_piece_rows(int rows, int columns);
 moe_status moe_checkpoint_file_create(const char *path, const moe_run_state *state, moe_hdf5_file **file);
 moe_status moe_checkpoint_file_open(const char *path, moe_run_state *state, char **options,
                                     moe_hdf5_file **file);
+
+/* Adds the way out to a refusal of the file's contents, as opening does itself. Gives `status`. */
+moe_status moe_checkpoint_advise(moe_status status);
 
 /* moe_hdf5_close_dataset follows either. Opening refuses a tensor of another shape. */
 moe_status moe_stored_tensor_create(moe_hdf5_file *file, const moe_stored_tensor *tensor,

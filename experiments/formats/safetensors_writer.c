@@ -57,7 +57,7 @@ static void name_shard(const writer *work, int shard, char name[NAME_MAX])
 
 static moe_status cannot_write(const writer *work)
 {
-    return MOE_FAIL("cannot write %s: %s", work->path, strerror(errno));
+    return MOE_FAIL("cannot write %s: %s", work->path, moe_write_error(errno));
 }
 
 static moe_status begin_file(writer *work, const char *name)

@@ -6,7 +6,6 @@
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 enum { FORMAT_VERSION = 1 };
@@ -34,7 +33,7 @@ struct moe_timeline_file {
 
 static moe_status write_failure(const moe_timeline_file *file)
 {
-    return MOE_FAIL("cannot write %s: %s", file->path, strerror(errno));
+    return MOE_FAIL("cannot write %s: %s", file->path, moe_write_error(errno));
 }
 
 /* Takes over `value`. */

@@ -30,7 +30,7 @@ static moe_status write_bytes(const char *out, const char *name, const char *dat
     FILE *file = fopen(draft, "wbe");
     const bool is_written = file && fwrite(data, 1, bytes, file) == bytes;
     if (!file || fclose(file) != 0 || !is_written)
-        return MOE_FAIL("cannot write %s: %s", path, strerror(errno));
+        return MOE_FAIL("cannot write %s: %s", path, moe_write_error(errno));
     return MOE_OK;
 }
 

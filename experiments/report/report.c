@@ -75,9 +75,11 @@ static moe_status look_at(gathering *all, const char *path)
     const char *slash = strrchr(path, '/');
     for (; found.kind < KINDS && S_ISREG(found.facts.st_mode); found.kind++) {
         moe_hdf5_file *file = NULL;
-        /* One with a known name is left to its reader, which says what is wrong with it. */
+        /* One with a known name, or of any version, is left to its reader, which says what is wrong. */
+        moe_hdf5_format any_version = *kinds[found.kind].format;
+        any_version.version = INT32_MAX;
         if (strcmp(slash ? slash + 1 : path, kinds[found.kind].file) == 0 ||
-            moe_hdf5_open(path, kinds[found.kind].format, &file) == MOE_OK) {
+            moe_hdf5_open(path, &any_version, &file) == MOE_OK) {
             add_source(all, found);
             return moe_hdf5_close(file, MOE_OK);
         }

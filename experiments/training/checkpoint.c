@@ -60,9 +60,12 @@ static moe_status write_routing(moe_hdf5_file *file, const moe_model_config *con
 static moe_status read_routing(moe_hdf5_file *file, moe_model_config *config)
 {
     moe_routing_policy *routing = &config->routing;
-    char *name = NULL;
-    if (moe_hdf5_get_text(file, "/model", "router", &name) != MOE_OK)
+    bool is_named = false;
+    MOE_TRY(moe_hdf5_has_attribute(file, "/model", "router", &is_named));
+    if (!is_named)
         return MOE_OK;
+    char *name = NULL;
+    MOE_TRY(moe_hdf5_get_text(file, "/model", "router", &name));
     routing->gate = moe_routing_find_gate(name);
     const moe_status status = routing->gate >= 0
                                   ? MOE_OK
@@ -96,11 +99,13 @@ static moe_status read_config(moe_hdf5_file *file, moe_model_config *config)
         const field_kind kind = fields[field].kind;
         void *place = (char *)config + fields[field].offset;
         int32_t flag = 0;
-        const moe_status status = moe_hdf5_get_number(file, "/model", fields[field].name,
-                                                      kind == REAL ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
-                                                      kind == FLAG ? &flag : place);
-        if (status != MOE_OK && field < REQUIRED_FIELDS)
-            return status;
+        bool is_stored = field < REQUIRED_FIELDS;
+        if (!is_stored)
+            MOE_TRY(moe_hdf5_has_attribute(file, "/model", fields[field].name, &is_stored));
+        if (is_stored)
+            MOE_TRY(moe_hdf5_get_number(file, "/model", fields[field].name,
+                                        kind == REAL ? MOE_HDF5_FLOAT32 : MOE_HDF5_INT32,
+                                        kind == FLAG ? &flag : place));
         if (kind == FLAG)
             *(bool *)place = flag != 0;
     }
@@ -141,15 +146,6 @@ moe_status moe_checkpoint_save(const char *path, moe_model *model, const moe_run
     return moe_hdf5_close(file, status);
 }
 
-/* Adds the way out to a refusal of the file's contents. */
-static moe_status advise(moe_status status)
-{
-    if (status == MOE_BAD_INPUT && strncmp(moe_error_message(), "cannot read", strlen("cannot read")) == 0)
-        moe_set_error("%s; if the checkpoint is damaged, put a kept one or a backup in its place",
-                      moe_error_message());
-    return status;
-}
-
 static moe_status read_header(moe_checkpoint *checkpoint, const char *run)
 {
     char path[PATH_MAX];
@@ -157,8 +153,8 @@ static moe_status read_header(moe_checkpoint *checkpoint, const char *run)
     MOE_TRY(
         moe_checkpoint_file_open(path, &checkpoint->header.state, &checkpoint->options, &checkpoint->file));
     checkpoint->header.options_bytes = strlen(checkpoint->options) + 1;
-    MOE_TRY(read_routing(checkpoint->file, &checkpoint->header.config));
-    return read_config(checkpoint->file, &checkpoint->header.config);
+    MOE_TRY(moe_checkpoint_advise(read_routing(checkpoint->file, &checkpoint->header.config)));
+    return moe_checkpoint_advise(read_config(checkpoint->file, &checkpoint->header.config));
 }
 
 static moe_status share_header(moe_checkpoint *checkpoint)
@@ -177,7 +173,7 @@ moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint
     moe_checkpoint *opened = calloc(1, sizeof *opened);
     moe_status status = opened ? MOE_OK : MOE_FAIL("out of host memory");
     if (opened && world->rank == 0)
-        status = advise(read_header(opened, run));
+        status = read_header(opened, run);
     status = moe_world_agree(world, status);
     if (opened && status == MOE_OK) {
         opened->world = world;
@@ -193,14 +189,14 @@ moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint
 
 moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, moe_model *model)
 {
-    MOE_TRY(advise(moe_tensors_load(model, checkpoint->file)));
+    MOE_TRY(moe_checkpoint_advise(moe_tensors_load(model, checkpoint->file)));
     return moe_world_agree(checkpoint->world, moe_parameters_refresh(moe_model_parameters(model),
                                                                      moe_model_rank(model)->backend));
 }
 
 moe_status moe_checkpoint_load_weights(moe_checkpoint *checkpoint, moe_model *model)
 {
-    MOE_TRY(advise(moe_tensors_load_weights(model, checkpoint->file)));
+    MOE_TRY(moe_checkpoint_advise(moe_tensors_load_weights(model, checkpoint->file)));
     return moe_world_agree(checkpoint->world, moe_parameters_refresh(moe_model_parameters(model),
                                                                      moe_model_rank(model)->backend));
 }
@@ -214,7 +210,7 @@ moe_status moe_checkpoint_read_piece(moe_checkpoint *checkpoint, const moe_tenso
     moe_status status = moe_stored_tensor_open(checkpoint->file, &stored, &dataset);
     if (status == MOE_OK)
         status = moe_piece_read(&dataset, piece, values);
-    return advise(moe_hdf5_close_dataset(&dataset, status));
+    return moe_checkpoint_advise(moe_hdf5_close_dataset(&dataset, status));
 }
 
 const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint)

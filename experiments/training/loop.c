@@ -3,6 +3,7 @@
 #include "experiments/training/checkpoint.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/recorder.h"
+#include "experiments/training/resume.h"
 #include "experiments/training/schedule.h"
 #include "experiments/training/timeline_log.h"
 #include "experts/trace_costs.h"
@@ -26,6 +27,15 @@ static moe_status shared(loop *run, moe_status status)
 {
     run->outcome->failure_is_shared = status != MOE_OK;
     return status;
+}
+
+/* The same for the status of a write, whose failure then says what is safe. */
+static moe_status after_writing(loop *run, moe_status status)
+{
+    if (status != MOE_OK && run->tally->saved_step > 0)
+        moe_set_error("%s; the checkpoint of step %lld is untouched", moe_error_message(),
+                      (long long)run->tally->saved_step);
+    return shared(run, status);
 }
 
 static void notify(const loop *run, moe_training_event event)
@@ -60,7 +70,7 @@ static moe_status confer(loop *run)
         MOE_TRY(moe_recorder_add_health(&run->recorder));
     if (run->outcome->signal == 0)
         run->outcome->signal = (int)news[0];
-    return news[1] == MOE_OK ? MOE_OK : shared(run, moe_world_agree(run->world, run->recorder.status));
+    return news[1] == MOE_OK ? MOE_OK : after_writing(run, moe_world_agree(run->world, run->recorder.status));
 }
 
 static moe_status report_divergence(loop *run, const char *what)
@@ -138,11 +148,23 @@ static moe_status save_to(loop *run, const char *path)
     const moe_tally *tally = run->tally;
     const moe_status status = moe_checkpoint_save(path, run->training->model, &tally->state);
     if (status != MOE_OK)
-        moe_set_error("no checkpoint of step %lld: %s", (long long)tally->state.step, moe_error_message());
-    if (status != MOE_OK && tally->saved_step > 0)
-        moe_set_error("%s; that of step %lld is untouched", moe_error_message(),
-                      (long long)tally->saved_step);
-    return shared(run, status);
+        moe_set_error("no %s of step %lld: %s",
+                      tally->saved_step == tally->state.step ? "kept copy" : "checkpoint",
+                      (long long)tally->state.step, moe_error_message());
+    return after_writing(run, status);
+}
+
+/* Saves the step under its own name too, if --keep-every asks for it. */
+static moe_status keep(loop *run, bool replaces)
+{
+    if (!divides(run->options->keep_every, run->tally->state.step))
+        return MOE_OK;
+    char path[PATH_MAX];
+    moe_run_folder_name_kept(run->training->folder, run->tally->state.step, path);
+    bool is_wanted = replaces || !moe_file_exists(path);
+    MOE_TRY(moe_world_broadcast(run->world, MOE_TEAM_ALL, 0, &is_wanted, sizeof is_wanted));
+    run->tally->kept_checkpoints += is_wanted;
+    return is_wanted ? save_to(run, path) : MOE_OK;
 }
 
 /* The trace reaches the disk first, so that it never ends before the checkpoint does. */
@@ -155,12 +177,7 @@ static moe_status save(loop *run)
     tally->state.data_position = tally->state.step * run->options->batch;
     MOE_TRY(save_to(run, run->training->folder->checkpoint));
     tally->saved_step = tally->state.step;
-    if (divides(run->options->keep_every, tally->state.step)) {
-        char path[PATH_MAX];
-        moe_run_folder_name_kept(run->training->folder, tally->state.step, path);
-        MOE_TRY(save_to(run, path));
-        tally->kept_checkpoints++;
-    }
+    MOE_TRY(keep(run, true));
     tally->checkpoint_seconds += moe_seconds() - start_seconds;
     return MOE_OK;
 }
@@ -168,6 +185,8 @@ static moe_status save(loop *run)
 static moe_status run_to_end(loop *run)
 {
     const moe_run_state *state = &run->tally->state;
+    if (run->training->resumed)
+        MOE_TRY(keep(run, false)); /* a kill or a full disk may have come between the step's two files */
     while (state->step < run->options->steps && run->outcome->signal == 0) {
         MOE_TRY(run_steps(run));
         if (wants_evaluation(run, state->step))
@@ -198,7 +217,7 @@ static moe_status allocate(loop *run)
                               .state = *start,
                               .saved_step = start->step};
     run->tally->state.options = training->config_text;
-    run->tally->state.data_fingerprint = training->dataset->fingerprint;
+    moe_resume_note_data(&run->tally->state, training->dataset);
     MOE_TRY(moe_tally_allocate(run->tally));
     if (options->timeline)
         run->timeline = moe_timeline_log_begin(moe_model_rank(training->model), start->step, options->steps);

@@ -2,6 +2,7 @@
 
 #include "experiments/formats/option_table.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static moe_status read_config(const char *path, char **text)
@@ -37,6 +38,8 @@ moe_status moe_resume_options(moe_options *options, const moe_run_folder *folder
     moe_status status = has_config ? read_config(path, &text) : read_checkpoint(path, &text);
     if (status == MOE_OK)
         status = moe_options_resume(options, text, path);
+    else if (has_config && moe_file_exists(folder->checkpoint))
+        read_checkpoint(folder->checkpoint, &text); /* its refusal of a newer format says more */
     free(text);
     return status;
 }
@@ -58,6 +61,34 @@ static moe_status check_options(const moe_options *options, const char *stored_t
     return status;
 }
 
+void moe_resume_note_data(moe_run_state *state, const moe_dataset *dataset)
+{
+    const moe_corpus_facts *facts = moe_corpus_facts_of(dataset->training.corpus);
+    state->data_fingerprint = dataset->fingerprint;
+    state->data_tokens = facts->tokens;
+    state->data_contents = facts->fingerprint;
+}
+
+static moe_status check_data(const moe_run_state *stored, const moe_dataset *dataset, const char *path)
+{
+    static const char fix[] = "give the original files, or start a new run in another folder";
+    moe_run_state now = {0};
+    moe_resume_note_data(&now, dataset);
+    if (now.data_fingerprint == stored->data_fingerprint)
+        return MOE_OK;
+    if (now.data_tokens == stored->data_tokens && now.data_contents == stored->data_contents)
+        return MOE_REFUSE("the held-out data (from %s) is not the data that %s was evaluated on; %s",
+                          moe_corpus_name(dataset->held_out.corpus), path, fix);
+    char difference[96] = "its length or its contents differ";
+    if (now.data_tokens == stored->data_tokens)
+        snprintf(difference, sizeof difference, "it has the same length, but other contents");
+    else if (stored->data_tokens > 0)
+        snprintf(difference, sizeof difference, "it has %lld tokens, not %lld", (long long)now.data_tokens,
+                 (long long)stored->data_tokens);
+    return MOE_REFUSE("the data (from %s) is not the data that %s was trained on: %s; %s",
+                      moe_corpus_name(dataset->training.corpus), path, difference, fix);
+}
+
 moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_folder *folder,
                             const moe_options *options, const moe_model_config *config,
                             const moe_dataset *dataset)
@@ -65,10 +96,7 @@ moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_fold
     const moe_run_state *state = moe_checkpoint_state(checkpoint);
     MOE_TRY(check_options(options, state->options, folder));
     MOE_TRY(moe_checkpoint_check_config(checkpoint, config));
-    if (state->data_fingerprint != dataset->fingerprint)
-        return MOE_REFUSE("the data (from %s) is not the data that %s was trained on: its length or its "
-                          "contents differ; give the original files, or start a new run in another folder",
-                          moe_corpus_name(dataset->training.corpus), folder->checkpoint);
+    MOE_TRY(check_data(state, dataset, folder->checkpoint));
     if (state->step < 1 || state->step > options->steps)
         return MOE_REFUSE("%s is at step %lld, outside the run's %lld steps; give more --steps",
                           folder->checkpoint, (long long)state->step, (long long)options->steps);

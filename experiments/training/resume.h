@@ -9,6 +9,9 @@
  * refuses a change to what a run keeps for life. Not collective; it writes nothing. */
 moe_status moe_resume_options(moe_options *options, const moe_run_folder *folder);
 
+/* Sets the fields by which a checkpoint knows its data again. */
+void moe_resume_note_data(moe_run_state *state, const moe_dataset *dataset);
+
 /* Refuses a checkpoint that the planned run cannot go on from, naming the difference. */
 moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_folder *folder,
                             const moe_options *options, const moe_model_config *config,

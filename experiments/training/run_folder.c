@@ -1,5 +1,6 @@
 #include "experiments/training/run_folder.h"
 
+#include "runtime/device.h"
 #include "runtime/durable.h"
 
 #include <dirent.h>
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { LONGEST_NAME = 64 };
@@ -113,6 +115,18 @@ static moe_status check_results(const moe_run_folder *folder, moe_folder_use use
                           "--force, or choose another --out",
                           folder->path);
     return MOE_OK;
+}
+
+void moe_run_folder_await(const moe_run_folder *folder, double seconds, int (*stop_signal)(void))
+{
+    const double deadline = moe_seconds() + seconds;
+    const int probe = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (probe < 0)
+        return;
+    while (flock(probe, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK && moe_seconds() < deadline &&
+           stop_signal() == 0)
+        nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+    close(probe);
 }
 
 moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use)

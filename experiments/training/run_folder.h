@@ -25,6 +25,10 @@ moe_status moe_run_folder_name(moe_run_folder *folder, const char *path);
 /* The path of the checkpoint that is kept of a step. */
 void moe_run_folder_name_kept(const moe_run_folder *folder, int64_t step, char path[PATH_MAX]);
 
+/* A killed rank holds the lock until its memory is freed. Waits for that, but no longer than `seconds`, or
+ * than until `stop_signal` gives one. */
+void moe_run_folder_await(const moe_run_folder *folder, double seconds, int (*stop_signal)(void));
+
 /* Locks the folder if it exists, and refuses one that is live, cannot be written or does not suit `use`.
  * It changes nothing on the disk. The lock ends with moe_run_folder_release, or with the process. */
 moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use);

@@ -33,7 +33,7 @@ class Moerig:
         if (
             len(words) > 1
             and not {"--device", "--help"} & set(words)
-            and words[0] not in ("tokenize", "export")
+            and words[0] not in ("tokenize", "export", "report", "predict")
         ):
             words[1:1] = ["--device", self.device]
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads stall each other on a busy machine

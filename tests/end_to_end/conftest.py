@@ -1,5 +1,6 @@
 """The command, and two small trained models that tests only read."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 pytest.register_assert_rewrite("tests.end_to_end.command", "tests.end_to_end.training_runs")
 
 from tests.end_to_end.command import SMALL_MODEL, Moerig  # noqa: E402
+from tests.end_to_end.stored_files import VERSION_1  # noqa: E402
 from tests.end_to_end.training_runs import Runner, prose  # noqa: E402
 
 
@@ -19,6 +21,13 @@ def moerig(build: Path, device: str, tmp_path: Path) -> Moerig:
 @pytest.fixture
 def runner(build: Path, device: str, tmp_path: Path) -> Runner:
     return Runner(build, device, tmp_path)
+
+
+@pytest.fixture
+def stored(build: Path, tmp_path: Path) -> Moerig:
+    """The command on the CPU, in a folder that holds files of every format."""
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    return Moerig(build / "moerig", "cpu", tmp_path)
 
 
 def train(moerig: Moerig, data: str) -> Path:

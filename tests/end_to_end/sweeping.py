@@ -1,9 +1,11 @@
 """Starts small sweeps, and reads what they leave."""
 
 import csv
+import fcntl
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,6 +49,21 @@ def processes_in(folder: Path) -> dict[int, dict[str, str]]:
                 entries = (process / "environ").read_text(errors="replace").split("\0")
                 found[int(process.name)] = dict(entry.split("=", 1) for entry in entries if "=" in entry)
     return found
+
+
+def hold(folder: Path) -> int:
+    """Locks a new folder as a run does, until the result is closed."""
+    folder.mkdir(parents=True)
+    lock = os.open(folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
+def assert_all_end(folder: Path) -> None:
+    deadline = time.monotonic() + 30
+    while processes_in(folder):
+        assert time.monotonic() < deadline, "a process outlived its command"
+        time.sleep(0.02)
 
 
 @contextmanager

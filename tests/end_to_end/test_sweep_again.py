@@ -1,11 +1,9 @@
 """A sweep that is killed, stopped, changed or run again."""
 
-import fcntl
 import os
 import shutil
 import signal
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +11,17 @@ import h5py
 import pytest
 
 from tests.end_to_end.command import Moerig
-from tests.end_to_end.sweeping import SWEEP, column, live, logs, processes_in, rows, with_data
+from tests.end_to_end.sweeping import (
+    SWEEP,
+    assert_all_end,
+    column,
+    hold,
+    live,
+    logs,
+    processes_in,
+    rows,
+    with_data,
+)
 from tests.end_to_end.training_runs import PATIENCE_SECONDS, descendants, prose, wait_until
 
 ENDLESS = f"{SWEEP} --seeds 2 --steps 1M --checkpoint-every 20"
@@ -35,21 +43,6 @@ def losses(moerig: Moerig, out: str) -> list[object]:
             curves = [list(trace[name]) for name in ("train/loss", "eval/loss")]
         found.append([row["status"], row["loss"], row["val_loss"], row["best_val_loss"], curves])
     return found
-
-
-def hold(folder: Path) -> int:
-    """Locks a new folder as a run does, until the result is closed."""
-    folder.mkdir(parents=True)
-    lock = os.open(folder, os.O_RDONLY)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    return lock
-
-
-def assert_all_end(folder: Path) -> None:
-    deadline = time.monotonic() + 30
-    while processes_in(folder):
-        assert time.monotonic() < deadline, "a process outlived the sweep"
-        time.sleep(0.02)
 
 
 @pytest.mark.gpu
