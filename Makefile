@@ -72,7 +72,7 @@ $(call objects,$(LIBRARY_SOURCES)): LIBRARY_FLAGS := $(RELOCATABLE)
 
 .PHONY: all test-programs clean always
 all: $(BUILD)/moerig $(PUBLIC_LIBRARIES)
-test-programs: all $(TESTS) $(DRIVERS) $(STAND_IN)/moerig $(STAND_IN)/libnvidia-ml.so.1
+test-programs: all $(TESTS) $(DRIVERS) $(STAND_IN)/moerig $(STAND_IN)/faulty $(STAND_IN)/libnvidia-ml.so.1
 
 # Each of these files changes only when its setting does, and so rebuilds what rests on the setting.
 $(BUILD)/settings/c: SETTING := $(COMPILE) $(VECTORISE) $(RELOCATABLE)
@@ -110,6 +110,11 @@ $(TESTS) $(DRIVERS): $(BUILD)/%: $(BUILD)/objects/%.c.o $(BUILD)/libtests.a $(AR
 WRAPPED := gpu_count gpu_bus_id device_open device_close device_copy exchange_start
 $(STAND_IN)/moerig: $(call objects,$(MAIN) tests/stand_in/wrappers.c) $(ARCHIVES)
 	$(call step,link,$@) $(LINK) $^ $(WRAPPED:%=-Xlinker --wrap=moe_%) $(LIBRARIES) -o $@
+
+# And on the real devices and transports, with faults on demand.
+FAULTED := moe_find_transport moe_exchange_start moe_model_train_pass MPI_Isend
+$(STAND_IN)/faulty: $(call objects,$(MAIN) tests/stand_in/faults.c) $(ARCHIVES)
+	$(call step,link,$@) $(LINK) $^ $(FAULTED:%=-Xlinker --wrap=%) $(LIBRARIES) -o $@
 
 $(STAND_IN)/libnvidia-ml.so.1: tests/stand_in/nvml.c $(BUILD)/settings/c
 	$(call step,link,$@) $(COMPILE) -shared -fPIC $< -o $@

@@ -12,10 +12,29 @@
 /* Shorter waits for the device are not worth a look at the transport. */
 static const double WATCH_AFTER_SECONDS = 0.01;
 
+/* A transfer that is not over is held up by other ranks, or by this rank's own compute before it. A rank of
+ * the second kind keeps out of the roll call, so that the others name it. */
+static moe_status check_stalled(moe_exchange *exchange, const queued_transfer *transfer)
+{
+    moe_world *world = exchange->transport.world;
+    bool is_ready = false;
+    MOE_TRY(exchange->ops->check(&exchange->transport));
+    MOE_TRY(moe_mark_test(exchange->transport.device, transfer->ready, &is_ready));
+    if (is_ready)
+        return moe_keep_waiting(world, exchange->idle_seconds);
+    if (exchange->idle_seconds <= world->timeout_seconds)
+        return MOE_OK;
+    return MOE_FAIL(
+        "rank %d " MOE_TIMED_OUT " after %g s of waiting for its own GPU, which has not finished "
+        "the work before this transfer; look for Xid errors in dmesg, or if it is only slow, raise "
+        "--timeout",
+        world->rank, world->timeout_seconds);
+}
+
+/* The host may be a step ahead of the device, so what is stuck is the oldest transfer that is not over. */
 static moe_status watch(void *watcher, double waited_seconds)
 {
     moe_exchange *exchange = watcher;
-    const moe_world *world = exchange->transport.world;
     MOE_TRY(moe_exchange_check_health(exchange));
     moe_count_idle_time(&exchange->idle_seconds, &exchange->watched);
     if (waited_seconds < WATCH_AFTER_SECONDS) {
@@ -30,15 +49,9 @@ static moe_status watch(void *watcher, double waited_seconds)
             exchange->idle_seconds = 0;
             continue;
         }
-        if (exchange->ops->check(&exchange->transport) != MOE_OK)
-            return moe_exchange_fail_in(exchange, oldest->label);
-        if (exchange->idle_seconds <= world->timeout_seconds)
-            break;
-        moe_set_error("rank %d " MOE_TIMED_OUT
-                      " after %g s; if a rank is only slow, raise --timeout, and if NCCL "
-                      "hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
-                      world->rank, world->timeout_seconds);
-        return moe_exchange_fail_in(exchange, oldest->label);
+        *exchange->transport.world->position = oldest->position;
+        return check_stalled(exchange, oldest) == MOE_OK ? MOE_OK
+                                                         : moe_exchange_fail_at(exchange, &oldest->position);
     }
     return MOE_OK;
 }
@@ -158,6 +171,8 @@ void moe_exchange_close(moe_exchange *exchange)
         moe_mark_destroy(device, exchange->queue[i].done);
         free(exchange->queue[i].messages);
     }
+    moe_device_free(device, exchange->summands);
+    moe_device_free_host(device, exchange->stage);
     free(exchange);
     moe_set_error("%s", message);
 }

@@ -35,6 +35,11 @@ moe_status moe_exchange_open(moe_world *world, moe_device *device, moe_timeline 
                              moe_transport_kind transport, moe_exchange **exchange);
 void moe_exchange_close(moe_exchange *exchange);
 
+/* From now on every transfer, and every message of the world, is checksummed at both ends, and the receiver
+ * of wrong bytes fails, naming the link. A start then holds up the host until its transfer is over, and sums
+ * have the bits of MPI's under any transport. Collective. */
+moe_status moe_exchange_verify(moe_exchange *exchange);
+
 /* "nccl" or "mpi". */
 const char *moe_exchange_transport_name(const moe_exchange *exchange);
 

@@ -1,4 +1,4 @@
-/* The inside of an exchange. Private to exchange.c and transfers.c. */
+/* The inside of an exchange. Private to exchange.c, transfers.c and verifier.c. */
 #pragma once
 
 #include "runtime/courier.h"
@@ -21,6 +21,7 @@ typedef struct {
 
 typedef struct {
     moe_label label;
+    moe_position position; /* with the step that started it, which the host may since have left */
     transfer_order order;
     moe_stopwatch stopwatch;
     moe_mark *ready, *done;
@@ -43,6 +44,8 @@ struct moe_exchange {
     moe_ticket started, finished, ended;
     double idle_seconds, watched; /* since a transfer last ended, as in moe_count_idle_time */
     char failure[MOE_MESSAGE_BYTES];
+
+    float *stage, *summands; /* host and device memory of MOE_CHECKSUM_STAGE_BYTES, if it verifies */
 };
 
 static inline queued_transfer *moe_exchange_queued(moe_exchange *exchange, moe_ticket ticket)
@@ -55,9 +58,17 @@ static inline moe_status moe_exchange_check_health(const moe_exchange *exchange)
     return exchange->failure[0] ? MOE_FAIL("%s", exchange->failure) : MOE_OK;
 }
 
-/* Makes the latest error the answer to every later call. The second first names a transfer in it. */
+/* Makes the latest error the answer to every later call. The others first name a transfer in it: one of the
+ * step being queued, or any. */
 moe_status moe_exchange_fail(moe_exchange *exchange);
 moe_status moe_exchange_fail_in(moe_exchange *exchange, moe_label label);
+moe_status moe_exchange_fail_at(moe_exchange *exchange, const moe_position *position);
+
+/* The first queues a transfer. The second runs it to its end, and checks what arrived. */
+moe_status moe_exchange_post(moe_exchange *exchange, moe_label label, const transfer_order *order,
+                             moe_ticket *ticket);
+moe_status moe_exchange_run_verified(moe_exchange *exchange, moe_label label, const transfer_order *order,
+                                     moe_ticket *ticket);
 
 /* Hands a transfer to the transport, between its marks. A failure names it. */
 moe_status moe_exchange_run(void *context, moe_ticket ticket);

@@ -6,6 +6,7 @@
 #include "runtime/messages.h"
 
 #include "runtime/device.h"
+#include "runtime/link_check.h"
 #include "runtime/pause.h"
 
 #include <pthread.h>
@@ -253,15 +254,20 @@ static moe_status collect_pieces(message_traffic *traffic, int *ended)
     return MOE_OK;
 }
 
+static moe_status blame(const moe_world *world, uint64_t missing)
+{
+    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s of waiting for %s; if a rank is only slow, raise "
+                    "--timeout",
+                    world->rank, world->timeout_seconds, moe_name_ranks(missing).text);
+}
+
 static moe_status time_out(const moe_world *world, const message_traffic *traffic)
 {
     int request = 0;
     while (request + 1 < traffic->lane_count * WINDOW && traffic->requests[request] == MPI_REQUEST_NULL)
         request++;
-    return MOE_FAIL("rank %d " MOE_TIMED_OUT
-                    " after %g s of waiting for rank %d; if that rank is only slow, raise "
-                    "--timeout",
-                    world->rank, world->timeout_seconds, traffic->lanes[request / WINDOW].rank);
+    const uint64_t missing = moe_roll_call_missing(world);
+    return blame(world, missing ? missing : (uint64_t)1 << traffic->lanes[request / WINDOW].rank);
 }
 
 /* Called with the lock held. */
@@ -280,6 +286,25 @@ void moe_break_world(moe_world *world, const char *why)
     pthread_mutex_unlock(&mpi_lock);
 }
 
+moe_status moe_keep_waiting(moe_world *world, double idle_seconds)
+{
+    const bool is_late = idle_seconds > world->timeout_seconds;
+    pthread_mutex_lock(&mpi_lock);
+    moe_roll_call_attend(world, idle_seconds);
+    const uint64_t missing = is_late ? moe_roll_call_missing(world) : 0;
+    if (missing) {
+        blame(world, missing);
+        note_breakage(world, moe_error_message());
+    }
+    pthread_mutex_unlock(&mpi_lock);
+    if (missing || !is_late)
+        return missing ? MOE_FAILED : MOE_OK;
+    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s%s; if a rank is only slow, raise --timeout, and if "
+                    "NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
+                    world->rank, world->timeout_seconds,
+                    world->is_guest ? "" : ", and every other rank is waiting too");
+}
+
 /* Abandoned requests point into memory that is gone, so MPI is never called again. */
 static moe_status check_whole(const moe_world *world)
 {
@@ -287,13 +312,13 @@ static moe_status check_whole(const moe_world *world)
 }
 
 /* Posts pieces in place of those that ended in the last poll, and counts those that have ended since. */
-static moe_status poll_traffic(const moe_world *world, message_traffic *traffic, double idle_seconds,
-                               int *ended)
+static moe_status poll_traffic(moe_world *world, message_traffic *traffic, double idle_seconds, int *ended)
 {
     MOE_TRY(check_whole(world));
     if (*ended > 0)
         MOE_TRY(fill_windows(traffic));
     MOE_TRY(collect_pieces(traffic, ended));
+    moe_roll_call_attend(world, idle_seconds);
     return *ended == 0 && idle_seconds > world->timeout_seconds ? time_out(world, traffic) : MOE_OK;
 }
 
@@ -353,5 +378,10 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);
-    return traffic.lane_count > 0 ? run_traffic(world, &traffic) : MOE_OK;
+    if (traffic.lane_count == 0)
+        return MOE_OK;
+    MOE_TRY(run_traffic(world, &traffic));
+    const bool is_checked =
+        world->state->checks_messages && topic != MOE_TOPIC_TRANSFER && topic != MOE_TOPIC_CHECKSUM;
+    return is_checked ? moe_check_messages(world, messages, count) : MOE_OK;
 }

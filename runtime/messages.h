@@ -3,7 +3,7 @@
  * wait has a timeout and knows whom it waits for. */
 #pragma once
 
-#include "runtime/world.h"
+#include "runtime/roll_call.h"
 
 #include <mpi.h>
 #include <stdatomic.h>
@@ -16,6 +16,10 @@ struct moe_world_state {
     uint64_t host_peers, fast_peers; /* a bit for each rank on this host; and that gets large pieces */
     atomic_bool is_broken;
     char breakage[MOE_MESSAGE_BYTES]; /* why it is */
+    moe_position position;
+    moe_roll_call roll_call;
+    bool checks_messages;          /* on every topic but the transfers', which their exchange checks */
+    char cards[MOE_MAX_RANKS][48]; /* if so, what follows each rank's number in an error: " (GPU ...)" */
 };
 
 /* Messages pair up only within a topic, so ranks that are out of step time out rather than read nonsense. */
@@ -28,6 +32,8 @@ typedef enum {
     MOE_TOPIC_PAIR,
     MOE_TOPIC_TRANSFER,
     MOE_TOPIC_CLOSE,
+    MOE_TOPIC_ROLL_CALL,
+    MOE_TOPIC_CHECKSUM,
 } moe_topic;
 
 typedef struct {
@@ -47,6 +53,10 @@ void moe_mpi_version(char *text, size_t capacity);
 
 /* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
 void moe_break_world(moe_world *world, const char *why);
+
+/* For each poll of a wait for other ranks that is not moe_move_messages' own. At the timeout it fails, naming
+ * the missing ranks; and if there are any, it breaks the world. */
+moe_status moe_keep_waiting(moe_world *world, double idle_seconds);
 
 /* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
  * A failure, such as nothing moving for the world's timeout, breaks the world. Two threads may call

@@ -7,9 +7,16 @@
 #include <string.h>
 #include <sys/param.h>
 
-static moe_status name_in_error(moe_label label)
+static moe_status name_in_error(const moe_position *position)
 {
-    return MOE_FAIL("%s: %s", moe_name_span(MOE_SPAN_TRANSFER, label).text, moe_error_message());
+    return MOE_FAIL("%s: %s", moe_name_position(position).text, moe_error_message());
+}
+
+static const moe_position *reach(moe_exchange *exchange, moe_label label)
+{
+    moe_world *world = exchange->transport.world;
+    *world->position = moe_position_at(world->step, label.name, label.layer);
+    return world->position;
 }
 
 moe_status moe_exchange_fail(moe_exchange *exchange)
@@ -22,10 +29,15 @@ moe_status moe_exchange_fail(moe_exchange *exchange)
     return MOE_FAIL("%s", exchange->failure);
 }
 
+moe_status moe_exchange_fail_at(moe_exchange *exchange, const moe_position *position)
+{
+    name_in_error(position);
+    return moe_exchange_fail(exchange);
+}
+
 moe_status moe_exchange_fail_in(moe_exchange *exchange, moe_label label)
 {
-    name_in_error(label);
-    return moe_exchange_fail(exchange);
+    return moe_exchange_fail_at(exchange, reach(exchange, label));
 }
 
 static moe_status carry_out(moe_exchange *exchange, const transfer_order *order)
@@ -52,7 +64,7 @@ static moe_status run_between_marks(moe_exchange *exchange, const queued_transfe
 moe_status moe_exchange_run(void *context, moe_ticket ticket)
 {
     const queued_transfer *transfer = moe_exchange_queued(context, ticket);
-    return run_between_marks(context, transfer) == MOE_OK ? MOE_OK : name_in_error(transfer->label);
+    return run_between_marks(context, transfer) == MOE_OK ? MOE_OK : name_in_error(&transfer->position);
 }
 
 moe_status moe_exchange_catch_up(void *context, moe_ticket ticket)
@@ -64,6 +76,7 @@ moe_status moe_exchange_catch_up(void *context, moe_ticket ticket)
         return MOE_OK;
     const double start_seconds = moe_seconds();
     bool has_waited = false;
+    *exchange->transport.world->position = moe_exchange_queued(exchange, ticket)->position;
     if (moe_courier_wait(exchange->courier, ticket, &has_waited) != MOE_OK)
         return moe_exchange_fail(exchange);
     exchange->ended = ticket;
@@ -123,8 +136,8 @@ static void count_bytes(const moe_world *world, const transfer_order *order, int
                 (int64_t)((order->starts[member + 1] - order->starts[member]) * sizeof(float));
 }
 
-static moe_status start(moe_exchange *exchange, moe_label label, const transfer_order *order,
-                        moe_ticket *ticket)
+moe_status moe_exchange_post(moe_exchange *exchange, moe_label label, const transfer_order *order,
+                             moe_ticket *ticket)
 {
     const moe_world *world = exchange->transport.world;
     const moe_ticket next = exchange->started + 1;
@@ -137,6 +150,7 @@ static moe_status start(moe_exchange *exchange, moe_label label, const transfer_
     MOE_TRY(moe_timeline_begin_stall(exchange->timeline, label));
     MOE_TRY(make_room(exchange));
     transfer->label = label;
+    transfer->position = *reach(exchange, label);
     transfer->order = *order;
     if (exchange->courier)
         MOE_TRY(copy_lists(transfer, moe_team_size(world, order->team)));
@@ -147,6 +161,13 @@ static moe_status start(moe_exchange *exchange, moe_label label, const transfer_
         return moe_exchange_fail(exchange);
     *ticket = exchange->started = next;
     return moe_timeline_end_stall(exchange->timeline);
+}
+
+static moe_status start(moe_exchange *exchange, moe_label label, const transfer_order *order,
+                        moe_ticket *ticket)
+{
+    return (exchange->summands ? moe_exchange_run_verified : moe_exchange_post)(exchange, label, order,
+                                                                                ticket);
 }
 
 static moe_status check_places(const moe_world *world, moe_team team, const moe_message *messages, int count)
@@ -291,6 +312,7 @@ moe_status moe_exchange_swap_counts(moe_exchange *exchange, moe_label label, con
     MOE_TRY(moe_stopwatch_start(&stopwatch, device));
     MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_COMPUTE));
     const double start_seconds = moe_seconds();
+    reach(exchange, label);
     if (moe_world_all_gather(world, MOE_TEAM_GROUP, own, bytes, all) != MOE_OK)
         return moe_exchange_fail_in(exchange, label);
     MOE_TRY(moe_timeline_add_wait(exchange->timeline, label, start_seconds));

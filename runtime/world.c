@@ -54,6 +54,8 @@ static moe_status open_world(const void *communicator, double timeout_seconds, m
     }
     *opened = (moe_world){.ranks = 1, .host_ranks = 1, .timeout_seconds = timeout_seconds, .state = state};
     opened->is_guest = communicator != NULL;
+    opened->position = &state->position;
+    moe_world_reach(opened, 0, "start-up");
     moe_status status = communicator || moe_world_was_launched() ? join(opened, communicator) : MOE_OK;
     if (status == MOE_OK)
         status = moe_world_form_groups(opened, opened->ranks);
@@ -72,6 +74,23 @@ moe_status moe_world_open(double timeout_seconds, moe_world **world)
 moe_status moe_world_borrow(const void *communicator, double timeout_seconds, moe_world **world)
 {
     return open_world(communicator, timeout_seconds, world);
+}
+
+void moe_world_reach(moe_world *world, int64_t step, const char *phase)
+{
+    world->step = step;
+    *world->position = moe_position_at(step, phase, -1);
+}
+
+moe_ranks_name moe_name_ranks(uint64_t ranks)
+{
+    moe_ranks_name name;
+    int length = snprintf(name.text, sizeof name.text, "rank%s", ranks & (ranks - 1) ? "s" : "");
+    for (int rank = 0, named = 0; rank < MOE_MAX_RANKS; rank++)
+        if (ranks >> rank & 1)
+            length +=
+                snprintf(name.text + length, sizeof name.text - length, "%s %d", named++ ? "," : "", rank);
+    return name;
 }
 
 bool moe_world_is_broken(const moe_world *world)

@@ -2,6 +2,7 @@
  * Every collective gives up with an error after the world's timeout. */
 #pragma once
 
+#include "runtime/position.h"
 #include "runtime/status.h"
 
 #include <stdbool.h>
@@ -16,7 +17,7 @@ typedef enum {
     MOE_TEAMS
 } moe_team;
 
-typedef struct {
+typedef struct moe_world {
     int rank, ranks;
     int host_rank, host_ranks; /* among the ranks on this host */
     int group, group_ranks;    /* one group of all ranks until moe_world_form_groups */
@@ -24,8 +25,26 @@ typedef struct {
     double timeout_seconds;
     /* It lives in another program, whose MPI, environment and choice of GPU are to be left as they are. */
     bool is_guest;
+
+    int64_t step; /* that the host is queueing; 0 outside training */
+    /* The transfer or phase that this rank last began or waited for. It may be pointed at shared memory. */
+    moe_position *position;
+    /* If not NULL, it is called again and again, in any thread, once a wait has gone half a second in vain.
+     */
+    void (*note_stall)(const struct moe_world *world);
+
     struct moe_world_state *state;
 } moe_world;
+
+typedef struct {
+    char text[8 + 4 * MOE_MAX_RANKS];
+} moe_ranks_name;
+
+/* "rank 2" or "ranks 0, 1, 3", from a bit for each. */
+moe_ranks_name moe_name_ranks(uint64_t ranks);
+
+/* Sets the step and the position. */
+void moe_world_reach(moe_world *world, int64_t step, const char *phase);
 
 /* Whether mpirun or srun started this process. */
 bool moe_world_was_launched(void);

@@ -54,7 +54,6 @@ static moe_status examine_host(moe_session *session, moe_checkup **result)
     try_exchange(session, checkup, MOE_PATH_AUTO);
     if (checkup->exchanges[0].verdict == MOE_PATH_RIGHT)
         return MOE_OK;
-    session->exit_status = MOE_FAILED;
     if (moe_path_check_possible(MOE_PATH_PCIE_HOST, options->ranks, checkup->usable_gpus) == MOE_OK)
         try_exchange(session, checkup, MOE_PATH_PCIE_HOST);
     return MOE_OK;
@@ -188,6 +187,8 @@ static moe_status run(moe_session *session)
         status = moe_checkup_conclude(checkup);
     if (status == MOE_OK)
         status = print(session, checkup);
+    if (status == MOE_OK && moe_checkup_count(checkup, MOE_FAULT) > 0)
+        session->exit_status = MOE_FAILED;
     moe_checkup_destroy(checkup);
     return status;
 }

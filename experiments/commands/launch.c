@@ -1,8 +1,10 @@
 /* The launcher. mpirun only starts the ranks and wires up MPI: it mangles some arguments, hides whether
  * output is a terminal, turns Ctrl-C into status 1, and reports every exit status at length. So each rank
  * calls the launcher back on a socket, is handed the real arguments and output, and is signalled directly.
- * What mpirun has to say is kept, and shown only after an end that no rank explained. */
+ * What mpirun has to say is kept, and shown only after an end that nothing else explains. */
 #include "experiments/commands/launch_link.h"
+#include "experiments/commands/launch_watch.h"
+#include "runtime/device.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,18 +21,25 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { LOOK_EVERY_MILLISECONDS = 50, MPIRUN_PATIENCE_SECONDS = 10 };
+
 typedef struct {
-    int listener, signals;       /* a socket and a signalfd */
-    int arguments, endings, log; /* files in memory: two of the link's, and mpirun's output */
+    const moe_launch_plan *plan;
+    int listener, signals;          /* a socket and a signalfd */
+    int arguments, board_file, log; /* files in memory: two of the link's, and mpirun's output */
+    moe_board *board;
     char address[MOE_LINK_ADDRESS_BYTES];
     sigset_t old_mask;
-    pid_t mpirun;
-    struct {
-        int link;
-        pid_t process;
-    } ranks[MOE_MAX_RANKS];
-    int joined;
     int stop_signal; /* the first one passed on, or 0 */
+
+    /* Of the latest start of the ranks. */
+    pid_t mpirun;
+    int mpirun_ending; /* as waitpid gives it */
+    moe_rank_watch watch;
+
+    /* The latest failure that the ranks reported themselves. */
+    char failure[MOE_MESSAGE_BYTES];
+    int64_t failed_step;
 } launcher;
 
 /* Unless the user has set them. All ranks are on this host, so only shared memory is needed;
@@ -88,15 +97,20 @@ static moe_status prepare(launcher *self, char *const *argv)
     signal(SIGCHLD, SIG_DFL); /* ignored, it would take mpirun's exit status with it */
     sigprocmask(SIG_BLOCK, &handled, &self->old_mask);
 
-    self->signals = signalfd(-1, &handled, SFD_CLOEXEC);
+    self->signals = signalfd(-1, &handled, SFD_CLOEXEC | SFD_NONBLOCK);
     self->arguments = memfd_create("arguments", MFD_CLOEXEC);
-    self->endings = memfd_create("endings", MFD_CLOEXEC);
+    self->board_file = memfd_create("board", MFD_CLOEXEC);
     self->log = memfd_create("mpirun", MFD_CLOEXEC);
-    if (self->signals < 0 || self->arguments < 0 || self->endings < 0 || self->log < 0 ||
-        fcntl(self->endings, F_SETFL, O_APPEND) != 0 || fcntl(self->log, F_SETFL, O_APPEND) != 0)
+    const size_t board_bytes = moe_board_bytes(self->plan->ranks);
+    void *board = MAP_FAILED;
+    if (self->board_file >= 0 && ftruncate(self->board_file, (off_t)board_bytes) == 0)
+        board = mmap(NULL, board_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, self->board_file, 0);
+    if (self->signals < 0 || self->arguments < 0 || board == MAP_FAILED || self->log < 0 ||
+        fcntl(self->log, F_SETFL, O_APPEND) != 0)
         return MOE_FAIL("cannot prepare to start the ranks: %s", strerror(errno));
-    MOE_TRY(store_arguments(self->arguments, argv));
-    return moe_link_listen(&self->listener, self->address);
+    self->board = board;
+    self->board->ranks = self->plan->ranks;
+    return store_arguments(self->arguments, argv);
 }
 
 /* In the child. Its own process group keeps the terminal's signals from mpirun and the ranks. */
@@ -149,64 +163,61 @@ static moe_status start_mpirun(launcher *self, int ranks)
     return self->mpirun > 0 ? MOE_OK : MOE_FAIL("cannot start mpirun: %s", strerror(errno));
 }
 
-/* A rank that has ended has closed its link, and its number may be another process's by now. */
-static void signal_ranks(const launcher *self, int signal_number)
-{
-    for (int i = 0; i < self->joined; i++) {
-        struct pollfd link = {.fd = self->ranks[i].link};
-        if (poll(&link, 1, 0) == 0)
-            kill(self->ranks[i].process, signal_number);
-    }
-}
-
 static void admit_rank(launcher *self)
 {
-    const int files[MOE_LINK_FILES] = {self->arguments, self->endings, STDOUT_FILENO, STDERR_FILENO};
+    const int files[MOE_LINK_FILES] = {self->arguments, self->board_file, STDOUT_FILENO, STDERR_FILENO};
+    moe_rank_watch *watch = &self->watch;
     int link = -1;
     pid_t process = 0;
     if (moe_link_accept(self->listener, files, &link, &process) != MOE_OK)
         return; /* the rank fails on its side, and says so */
-    if (self->joined == MOE_MAX_RANKS) {
+    if (watch->joined == MOE_MAX_RANKS) {
         close(link);
         return;
     }
-    self->ranks[self->joined].link = link;
-    self->ranks[self->joined++].process = process;
+    watch->callers[watch->joined].link = link;
+    watch->callers[watch->joined++].process = process;
     if (self->stop_signal)
         kill(process, self->stop_signal);
 }
 
-static void handle_signal(launcher *self, int signal_number)
+static void handle_signals(launcher *self)
 {
-    if (signal_number == SIGTSTP) {
-        signal_ranks(self, SIGSTOP);
-        raise(SIGSTOP);
-        signal_ranks(self, SIGCONT);
-    } else if (signal_number != SIGCHLD) {
-        if (!self->stop_signal)
-            self->stop_signal = signal_number;
-        signal_ranks(self, signal_number);
+    struct signalfd_siginfo received;
+    while (read(self->signals, &received, sizeof received) == sizeof received) {
+        const int signal_number = (int)received.ssi_signo;
+        if (signal_number == SIGTSTP) {
+            moe_rank_watch_signal(&self->watch, SIGSTOP);
+            raise(SIGSTOP);
+            moe_rank_watch_signal(&self->watch, SIGCONT);
+        } else if (signal_number != SIGCHLD) {
+            if (!self->stop_signal)
+                self->stop_signal = signal_number;
+            moe_rank_watch_signal(&self->watch, signal_number);
+        }
     }
 }
 
-static moe_status supervise(launcher *self, int *exit_status)
+/* Until mpirun ends. The loss of a rank ends the others, and mpirun then has a while to clear up. */
+static moe_status supervise(launcher *self)
 {
-    for (;;) {
-        int outcome = 0;
-        const pid_t ended = waitpid(self->mpirun, &outcome, WNOHANG);
-        if (ended > 0) {
-            *exit_status = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
-            return MOE_OK;
+    for (double lost_seconds = 0;;) {
+        const pid_t ended = waitpid(self->mpirun, &self->mpirun_ending, WNOHANG);
+        if (lost_seconds == 0 && moe_rank_watch_look(&self->watch)) {
+            moe_rank_watch_end_all(&self->watch);
+            lost_seconds = moe_seconds();
         }
+        if (ended > 0)
+            return MOE_OK;
+        if (lost_seconds > 0 && moe_seconds() > lost_seconds + MPIRUN_PATIENCE_SECONDS)
+            kill(self->mpirun, SIGKILL);
         struct pollfd sources[] = {{.fd = self->listener, .events = POLLIN},
                                    {.fd = self->signals, .events = POLLIN}};
-        if (ended < 0 || (poll(sources, 2, -1) < 0 && errno != EINTR))
+        if (ended < 0 || (poll(sources, 2, LOOK_EVERY_MILLISECONDS) < 0 && errno != EINTR))
             return MOE_FAIL("cannot wait for the ranks: %s", strerror(errno));
         if (sources[0].revents)
             admit_rank(self);
-        struct signalfd_siginfo received;
-        if (sources[1].revents && read(self->signals, &received, sizeof received) == sizeof received)
-            handle_signal(self, (int)received.ssi_signo);
+        handle_signals(self);
     }
 }
 
@@ -219,63 +230,133 @@ static bool was_asked_to_stop(int exit_status)
 
 /* Whether there is nothing to add to what the ranks said. Their own word counts for more than mpirun's
  * status, which can be 1 for a failure of its own, and 0 although a rank failed. */
-static bool settle_status(const launcher *self, int ranks, int *exit_status)
+static bool settle_status(const launcher *self, int *exit_status)
 {
-    unsigned char told[MOE_MAX_RANKS];
-    const ssize_t count = pread(self->endings, told, sizeof told, 0);
+    const moe_board *board = self->board;
+    const moe_loss *loss = &self->watch.loss;
+    if (loss->kind != MOE_LOSS_NONE && loss->kind != MOE_LOSS_DEAD) {
+        *exit_status = loss->kind == MOE_LOSS_FAILED ? board->seats[loss->rank].exit_status : MOE_FAILED;
+        return false;
+    }
     if (*exit_status > MOE_BAD_INPUT)
         return was_asked_to_stop(*exit_status);
-    for (ssize_t i = 0; i < count; i++) {
-        if (told[i] != 0) {
-            *exit_status = told[i];
+    int ended = 0;
+    for (const moe_seat *seat = board->seats; seat < board->seats + board->ranks; seat++) {
+        ended += seat->state == MOE_SEAT_ENDED;
+        if (seat->state == MOE_SEAT_ENDED && seat->exit_status != 0) {
+            *exit_status = seat->exit_status;
             return true;
         }
     }
-    if (*exit_status == 0 && count == ranks)
+    if (*exit_status == 0 && ended == board->ranks)
         return true;
     *exit_status = self->stop_signal ? 128 + self->stop_signal : MOE_FAILED;
     return self->stop_signal != 0;
 }
 
-static moe_status explain(const launcher *self, int ranks, int exit_status)
+static moe_status explain(const launcher *self, int exit_status)
 {
-    const bool never_started = self->joined == 0 && !self->stop_signal;
+    const moe_rank_watch *watch = &self->watch;
+    const int ranks = self->plan->ranks;
     char log[MOE_MESSAGE_BYTES - 128];
     ssize_t length = pread(self->log, log, sizeof log, 0);
     while (length > 0 && log[length - 1] == '\n')
         length--;
     length = length < 0 ? 0 : length;
-    if (never_started)
+    if (watch->joined == 0 && !self->stop_signal)
         return MOE_FAIL("cannot start %d ranks: %.*s", ranks, (int)length, log);
 
-    const int signal_number = exit_status - 128;
-    if (length > 0)
-        fprintf(stderr, "%.*s\n", (int)length, log);
-    if (signal_number > 0 && signal_number < NSIG)
-        fprintf(stderr, "moerig: a rank was killed by signal %d (%s)%s\n", signal_number,
-                strsignal(signal_number), signal_number == SIGKILL ? "; the host may be out of memory" : "");
+    const int signal_number = exit_status > 128 && exit_status < 128 + NSIG ? exit_status - 128 : 0;
+    const bool was_mpirun_killed = WIFSIGNALED(self->mpirun_ending) && signal_number > 0;
+    if (watch->loss.kind != MOE_LOSS_NONE && !was_mpirun_killed)
+        moe_rank_watch_describe(watch, signal_number);
+    else if (signal_number > 0)
+        moe_set_error("%s was killed by signal %d (%s)", was_mpirun_killed ? "mpirun" : "a rank",
+                      signal_number, strsignal(signal_number));
     else
-        fprintf(stderr, "moerig: mpirun or a rank failed unexpectedly, after %d of %d ranks had started\n",
-                self->joined, ranks);
+        moe_set_error("mpirun or a rank failed unexpectedly, after %d of %d ranks had started", watch->joined,
+                      ranks);
+    if (self->board->seats[0].position.step > 0 && isatty(STDERR_FILENO))
+        fputc('\n', stderr); /* after the line of progress */
+    const bool is_plain =
+        watch->loss.kind != MOE_LOSS_NONE && (watch->loss.kind != MOE_LOSS_DEAD || signal_number);
+    if (length > 0 && !is_plain)
+        fprintf(stderr, "%.*s\n", (int)length, log);
+    fprintf(stderr, "moerig: %s\n", moe_error_message());
     return MOE_OK;
 }
 
-moe_status moe_launch(int ranks, char *const *argv, int *exit_status)
+/* Each start has a socket of its own, so that no straggler of the last one joins it. */
+static moe_status run_ranks(launcher *self, int *exit_status)
 {
-    if (ranks < 1 || ranks > MOE_MAX_RANKS)
-        return MOE_REFUSE("--ranks is %d, but must be from 1 to %d", ranks, MOE_MAX_RANKS);
-    launcher self = {.listener = -1};
-    moe_status status = prepare(&self, argv);
+    self->watch = (moe_rank_watch){.board = self->board, .timeout_seconds = self->plan->timeout_seconds};
+    memset(self->board->seats, 0, self->plan->ranks * sizeof(moe_seat));
+    if (ftruncate(self->log, 0) != 0)
+        return MOE_FAIL("cannot prepare to start the ranks: %s", strerror(errno));
+    moe_status status = moe_link_listen(&self->listener, self->address);
     if (status == MOE_OK)
-        status = start_mpirun(&self, ranks);
+        status = start_mpirun(self, self->plan->ranks);
     if (status == MOE_OK)
-        status = supervise(&self, exit_status);
-    if (status == MOE_OK && !settle_status(&self, ranks, exit_status))
-        status = explain(&self, ranks, *exit_status);
+        status = supervise(self);
+    if (self->listener >= 0)
+        close(self->listener);
+    moe_rank_watch_end_all(&self->watch);
+    MOE_TRY(status);
+    const int ending = self->mpirun_ending;
+    *exit_status = WIFEXITED(ending) ? WEXITSTATUS(ending) : 128 + WTERMSIG(ending);
+    return settle_status(self, exit_status) ? MOE_OK : explain(self, *exit_status);
+}
 
-    for (int i = 0; i < self.joined; i++)
-        close(self.ranks[i].link);
-    const int files[] = {self.listener, self.signals, self.arguments, self.endings, self.log};
+/* A failure that all ranks report, in the same words and step as the last time, is not bad luck. */
+static bool has_failed_alike(launcher *self)
+{
+    const moe_seat *seat = &self->board->seats[0];
+    if (seat->state != MOE_SEAT_ENDED || seat->exit_status != MOE_FAILED)
+        return false;
+    const bool is_alike =
+        seat->position.step == self->failed_step && strcmp(seat->failure, self->failure) == 0;
+    snprintf(self->failure, sizeof self->failure, "%s", seat->failure);
+    self->failed_step = seat->position.step;
+    return is_alike;
+}
+
+static bool prepare_restart(launcher *self, int exit_status)
+{
+    moe_restart *restart = &self->board->restart;
+    handle_signals(self);
+    if (exit_status == 0 || exit_status == MOE_BAD_INPUT || was_asked_to_stop(exit_status) ||
+        self->stop_signal || self->watch.loss.stop_signal || self->plan->restarts == 0)
+        return false;
+    if (restart->count == self->plan->restarts) {
+        fprintf(stderr, "No restart is left of --restarts %d; add --resume to go on\n", self->plan->restarts);
+        return false;
+    }
+    if (has_failed_alike(self)) {
+        fprintf(stderr, "The run failed in the same way twice, so it is not restarted again\n");
+        return false;
+    }
+    restart->count++;
+    restart->resumes = restart->resumes || self->board->seats[0].position.step > 0;
+    restart->needs_gpus = self->plan->has_gpus;
+    fprintf(stderr, "Restart %d of %d\n", restart->count, self->plan->restarts);
+    return true;
+}
+
+moe_status moe_launch(const moe_launch_plan *plan, char *const *argv, int *exit_status)
+{
+    if (plan->ranks < 1 || plan->ranks > MOE_MAX_RANKS)
+        return MOE_REFUSE("--ranks is %d, but must be from 1 to %d", plan->ranks, MOE_MAX_RANKS);
+    launcher self = {.plan = plan};
+    moe_status status = prepare(&self, argv);
+    if (status == MOE_OK) {
+        do
+            status = run_ranks(&self, exit_status);
+        while (status == MOE_OK && prepare_restart(&self, *exit_status));
+    }
+
+    if (self.board)
+        munmap(self.board, moe_board_bytes(plan->ranks));
+    const int files[] = {self.signals, self.arguments, self.board_file, self.log};
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)
         if (files[i] >= 0)
             close(files[i]);

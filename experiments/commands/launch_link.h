@@ -11,9 +11,9 @@
 
 enum { MOE_LINK_ADDRESS_BYTES = 16 };
 
-/* The files that a rank is handed. The first holds its arguments, each ended by a zero byte. To the second,
- * each rank that ends in good order appends a byte: its exit status. */
-enum { MOE_LINK_ARGUMENTS, MOE_LINK_ENDINGS, MOE_LINK_OUTPUT, MOE_LINK_ERRORS, MOE_LINK_FILES };
+/* The files that a rank is handed. The first holds its arguments, each ended by a zero byte. The second
+ * is a moe_board. */
+enum { MOE_LINK_ARGUMENTS, MOE_LINK_BOARD, MOE_LINK_OUTPUT, MOE_LINK_ERRORS, MOE_LINK_FILES };
 
 /* False under nohup. */
 bool moe_heeds_hang_up(void);

@@ -1,4 +1,6 @@
-/* A rank's side of being launched: its arguments and output, its cores, and the signals that stop it. */
+/* A rank's side of being launched: its arguments and output, its seat, its cores, and the signals that stop
+ * it. */
+#include "experiments/commands/launch_board.h"
 #include "experiments/commands/launch_link.h"
 #include "runtime/host.h"
 
@@ -7,6 +9,7 @@
 #include <omp.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -18,7 +21,8 @@
 enum { REPEAT_MILLISECONDS = 500 };
 
 static volatile sig_atomic_t stop_signal;
-static int endings = -1;
+static moe_board *board;
+static moe_seat *own_seat; /* NULL without a launcher */
 
 /* Like any process's arguments, they last until it ends. */
 static moe_status load_arguments(int file, int *argc, char ***argv)
@@ -42,6 +46,25 @@ static moe_status load_arguments(int file, int *argc, char ***argv)
     return MOE_OK;
 }
 
+static moe_status take_seat(int file)
+{
+    struct stat facts;
+    void *memory = MAP_FAILED;
+    if (fstat(file, &facts) == 0)
+        memory = mmap(NULL, facts.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (memory == MAP_FAILED)
+        return MOE_FAIL("this rank cannot share memory with its launcher: %s", strerror(errno));
+    board = memory;
+    const char *number = getenv("OMPI_COMM_WORLD_RANK");
+    const long rank = number ? strtol(number, NULL, 10) : -1;
+    if (rank < 0 || rank >= board->ranks)
+        return MOE_FAIL("the mpirun on the PATH is not Open MPI's; install that ('make deps' does)");
+    own_seat = &board->seats[rank];
+    own_seat->position = moe_position_at(0, "start-up", -1);
+    own_seat->process = getpid();
+    return MOE_OK;
+}
+
 moe_status moe_join_launcher(int *argc, char ***argv)
 {
     const char *address = getenv(MOE_LINK_VARIABLE);
@@ -52,22 +75,64 @@ moe_status moe_join_launcher(int *argc, char ***argv)
     unsetenv(MOE_LINK_VARIABLE);
     signal(SIGTTOU, SIG_IGN); /* ranks write to the terminal from outside its foreground group */
 
-    moe_status status = load_arguments(files[MOE_LINK_ARGUMENTS], argc, argv);
+    moe_status status = take_seat(files[MOE_LINK_BOARD]);
+    if (status == MOE_OK)
+        status = load_arguments(files[MOE_LINK_ARGUMENTS], argc, argv);
     if (dup2(files[MOE_LINK_OUTPUT], STDOUT_FILENO) < 0 || dup2(files[MOE_LINK_ERRORS], STDERR_FILENO) < 0)
         status = MOE_FAIL("this rank cannot take over the launcher's output: %s", strerror(errno));
-    endings = files[MOE_LINK_ENDINGS];
     for (int i = 0; i < MOE_LINK_FILES; i++)
-        if (i != MOE_LINK_ENDINGS)
-            close(files[i]);
+        close(files[i]);
     return status;
+}
+
+bool moe_has_launcher(void)
+{
+    return own_seat != NULL;
+}
+
+moe_restart moe_this_restart(void)
+{
+    return own_seat ? board->restart : (moe_restart){0};
+}
+
+static void say_where(const moe_world *world)
+{
+    static atomic_flag has_said = ATOMIC_FLAG_INIT;
+    if (stop_signal == SIGTERM && !atomic_flag_test_and_set(&has_said))
+        fprintf(stderr, "Note: %s: rank %d was told to end while it waited for another\n",
+                moe_name_position(world->position).text, world->rank);
+}
+
+void moe_show_position(moe_world *world)
+{
+    if (own_seat)
+        world->position = &own_seat->position;
+    else
+        world->note_stall = say_where;
+}
+
+static void leave_word(moe_seat_state state, int exit_status)
+{
+    own_seat->exit_status = exit_status;
+    snprintf(own_seat->failure, sizeof own_seat->failure, "%s", exit_status ? moe_error_message() : "");
+    own_seat->state = state;
+}
+
+void moe_fail_to_launcher(moe_status status)
+{
+    if (!own_seat)
+        return;
+    fflush(NULL);
+    leave_word(MOE_SEAT_FAILED, (int)status);
+    for (;;) /* the launcher's own end kills this process too */
+        pause();
 }
 
 bool moe_tell_launcher(int exit_status)
 {
-    static bool has_told;
-    const unsigned char byte = (unsigned char)exit_status;
-    has_told = has_told || (endings >= 0 && write(endings, &byte, 1) == 1);
-    return has_told;
+    if (own_seat && own_seat->state == MOE_SEAT_AT_WORK)
+        leave_word(MOE_SEAT_ENDED, exit_status);
+    return moe_has_launcher();
 }
 
 bool moe_heeds_hang_up(void)
@@ -121,6 +186,8 @@ static void note_signal(int signal_number)
     if (!stop_signal) {
         first_milliseconds = milliseconds;
         stop_signal = signal_number;
+        if (own_seat)
+            own_seat->stop_signal = signal_number;
         signal(SIGPIPE, SIG_IGN); /* Ctrl-C has ended the `tee` of a pipeline too */
     } else if (signal_number == SIGINT && milliseconds - first_milliseconds > REPEAT_MILLISECONDS) {
         _exit(128 + SIGINT);

@@ -147,20 +147,31 @@ static int report(moe_status status)
     return (int)status;
 }
 
-/* The other ranks may be waiting for this one, or may have failed alike. Each holds back for longer than
- * those below it, so the lowest speaks, and ends the rest before they do. */
+/* An error of the exchange's has both already. */
+static void name_rank_and_position(const moe_world *world)
+{
+    char speaker[32];
+    snprintf(speaker, sizeof speaker, "rank %d", world->rank);
+    const char *mention = strstr(moe_error_message(), speaker);
+    const bool has_position = strncmp(moe_error_message(), "step ", strlen("step ")) == 0;
+    if (!mention || mention[strlen(speaker)] != ' ')
+        moe_set_error("%s: %s", speaker, moe_error_message());
+    if (!has_position && world->position->step > 0)
+        moe_set_error("%s: %s", moe_name_position(world->position).text, moe_error_message());
+}
+
+/* The other ranks may be waiting for this one, or may have failed alike. Without a launcher to speak for
+ * them, each holds back for longer than those below it, so the lowest speaks, and ends the rest before they
+ * do. */
 static int fail_alone(moe_world *world, moe_status status)
 {
+    name_rank_and_position(world);
+    moe_fail_to_launcher(status);
     const long tenths = world->rank == 0 ? 0 : 20 + 5L * world->rank;
     struct timespec left = {.tv_sec = tenths / 10, .tv_nsec = tenths % 10 * 100000000};
     signal(SIGTERM, SIG_DFL); /* which is how mpirun ends a rank, and which train catches */
     while (nanosleep(&left, &left) != 0)
         ;
-    char speaker[32];
-    snprintf(speaker, sizeof speaker, "rank %d", world->rank);
-    const char *mention = strstr(moe_error_message(), speaker);
-    if (!mention || mention[strlen(speaker)] != ' ')
-        moe_set_error("%s: %s", speaker, moe_error_message());
     moe_world_abort(world, report(status));
     return (int)status;
 }
@@ -172,6 +183,7 @@ static int run_rank(moe_session *session, const request *asked, moe_status statu
     if (opened != MOE_OK)
         return report(opened);
     moe_world *world = session->world;
+    moe_show_position(world);
     status = moe_session_agree(session, status);
     if (status == MOE_OK)
         status = serve(session, asked);
@@ -184,6 +196,23 @@ static int run_rank(moe_session *session, const request *asked, moe_status statu
     const bool launcher_knows = moe_tell_launcher(exit_status) && !moe_world_is_broken(world);
     moe_world_close(world);
     return launcher_knows ? 0 : exit_status;
+}
+
+static bool needs_launcher(const moe_command *command, const moe_options *options)
+{
+    return !stays_one_process(command, options) && !moe_world_was_launched() &&
+           (options->ranks > 1 || options->restarts > 0);
+}
+
+static int launch(const moe_options *options, char **argv)
+{
+    const moe_launch_plan plan = {.ranks = options->ranks,
+                                  .timeout_seconds = options->timeout,
+                                  .restarts = options->restarts,
+                                  .has_gpus = options->restarts > 0 && moe_usable_gpus(options) > 0};
+    int exit_status = 0;
+    const moe_status status = moe_launch(&plan, argv, &exit_status);
+    return status == MOE_OK ? exit_status : report(status);
 }
 
 /* A closed standard stream would give its number to the next file opened, and messages would go into that. */
@@ -209,11 +238,8 @@ int main(int argc, char **argv)
 
     int exit_status = 0;
     const bool computes = status == MOE_OK && asked.command && !asked.wants_help;
-    if (computes && !stays_one_process(asked.command, &session.options) && session.options.ranks > 1 &&
-        !moe_world_was_launched()) {
-        const moe_status launched = moe_launch(session.options.ranks, argv, &exit_status);
-        if (launched != MOE_OK)
-            exit_status = report(launched);
+    if (computes && needs_launcher(asked.command, &session.options)) {
+        exit_status = launch(&session.options, argv);
     } else {
         if (computes && moe_usable_gpus(&session.options) == 0)
             moe_restart_to_spin_less(argv);

@@ -73,6 +73,8 @@ moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
     const moe_status status = moe_rank_open(&session->rank, session->world, choices);
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, status)));
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, check_path(session))));
+    if (options->verify_exchange)
+        MOE_TRY(moe_session_agree(session, moe_exchange_verify(session->rank.exchange)));
     if (!session->has_described_rank)
         describe_rank(session);
     session->has_described_rank = true;

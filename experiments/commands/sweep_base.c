@@ -32,7 +32,7 @@ moe_status moe_sweep_lock(moe_run_folder *folder, double patience_seconds)
 bool moe_sweep_option_counts(const moe_sweep_work *work, const moe_option *option)
 {
     static const char *const harmless[] = {"timeout",       "checkpoint-every",   "keep-every", "trace-every",
-                                           "no-checkpoint", "no-last-checkpoint", "timeline"};
+                                           "no-checkpoint", "no-last-checkpoint", "timeline",   "restarts"};
     for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
         if (strcmp(option->name, harmless[i]) == 0)
             return moe_grid_varies(&work->grid, option->name);

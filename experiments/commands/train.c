@@ -26,6 +26,20 @@ typedef struct {
     moe_training_outcome outcome;
 } job;
 
+static moe_status check_restarts(const moe_options *options)
+{
+    if (options->restarts == 0 || !moe_options_given(options, "restarts"))
+        return MOE_OK;
+    if (options->no_checkpoint)
+        return MOE_REFUSE(
+            "--no-checkpoint writes no checkpoint, but --restarts resumes from one; give only one");
+    if (moe_world_was_launched() && !moe_has_launcher())
+        return MOE_REFUSE(
+            "--restarts needs moerig to start the ranks, but mpirun or srun did; use --ranks, or "
+            "give --restarts 0 and repeat the command with --resume");
+    return MOE_OK;
+}
+
 static moe_status prepare(moe_options *options)
 {
     if (!options->dry_run && moe_options_given(options, "gpu-memory"))
@@ -35,6 +49,12 @@ static moe_status prepare(moe_options *options)
         return options->init ? moe_init_options(options) : MOE_OK;
     if (!options->out)
         return MOE_REFUSE("train needs a folder for its results; give --out DIR");
+    MOE_TRY(check_restarts(options));
+    const moe_restart restart = moe_this_restart();
+    if (restart.resumes) {
+        options->resume = true;
+        options->force = false;
+    }
     if (options->resume && options->force)
         return MOE_REFUSE("--resume keeps the results in %s, and --force removes them; give only one",
                           options->out);
@@ -48,6 +68,8 @@ static moe_status prepare(moe_options *options)
     MOE_TRY(moe_run_folder_name(&folder, options->out));
     if (options->resume)
         MOE_TRY(moe_resume_options(options, &folder));
+    if (restart.needs_gpus) /* "auto" would go on with the CPU, had the cards been lost */
+        options->device = MOE_DEVICE_CUDA;
     const bool has_weights = options->resume && moe_file_exists(folder.checkpoint);
     return options->init && !has_weights ? moe_init_options(options) : MOE_OK;
 }
@@ -131,6 +153,8 @@ static void announce(const job *work)
             moe_device_kind_name(session->rank.device->kind), options->ranks == 1 ? "" : "s",
             moe_count_words((double)work->plan.dataset.training.tokens).text,
             moe_count_words((double)options->batch * options->context).text);
+    if (options->restarts > 0 && !moe_has_launcher())
+        moe_say(session, "Note: the run's --restarts has no effect, as mpirun or srun started the ranks");
     if (!options->resume)
         return;
     if (work->resumed.step == 0)

@@ -60,6 +60,8 @@ typedef struct {
     int64_t seed;
     double timeout; /* seconds */
     bool resume, force, json, help;
+    int restarts;
+    bool verify_exchange;
 
     moe_strings data, val_data;
     char *tokenizer, *field, *end_of_text;
@@ -159,9 +161,9 @@ moe_status moe_options_write_text(const moe_options *options, char **text);
 
 /* Takes from a run's stored config all that the user did not give, and refuses, by name, a change to an
  * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport, path,
- * kernels, timeout, expert-ranks, wire, overlap, micro-batch), its length and learning rate (steps,
- * train-tokens, lr, min-lr, schedule), how often it records (*-every), and the paths of its data, which are
- * judged by their fingerprint instead. */
+ * kernels, timeout, restarts, verify-exchange, expert-ranks, wire, overlap, micro-batch), its length and
+ * learning rate (steps, train-tokens, lr, min-lr, schedule), how often it records (*-every), and the paths of
+ * its data, which are judged by their fingerprint instead. */
 moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name);
 
 /* Sets `steps` from --steps or --train-tokens, whichever has the stronger source, and clears the latter. */

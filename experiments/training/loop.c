@@ -4,6 +4,7 @@
 #include "experiments/training/evaluation.h"
 #include "experiments/training/recorder.h"
 #include "experiments/training/schedule.h"
+#include "experiments/training/soundness.h"
 #include "experiments/training/timeline_log.h"
 #include "experts/trace_costs.h"
 
@@ -21,10 +22,10 @@ typedef struct {
     moe_timeline_log timeline;
 } loop;
 
-/* For a status that every rank holds. */
+/* For a status that every rank holds, unless one has been lost. */
 static moe_status shared(loop *run, moe_status status)
 {
-    run->outcome->failure_is_shared = status != MOE_OK;
+    run->outcome->failure_is_shared = status != MOE_OK && !moe_world_is_broken(run->world);
     return status;
 }
 
@@ -75,6 +76,7 @@ static moe_status report_divergence(loop *run, const char *what)
 
 static moe_status queue_step(loop *run, int64_t step)
 {
+    moe_world_reach(run->world, step, "beginning");
     const bool keeps_spans = moe_timeline_log_wants(&run->timeline, step);
     moe_timeline_keep_spans(moe_model_rank(run->training->model)->timeline,
                             keeps_spans ? moe_part_names : NULL);
@@ -101,7 +103,9 @@ static moe_status run_steps(loop *run)
         if (!wants_evaluation(run, queued) && !wants_checkpoint(run, queued))
             MOE_TRY(queue_step(run, ++queued));
         moe_step_result result;
+        moe_world_reach(run->world, tally->state.step + 1, "results");
         MOE_TRY(moe_trainer_read_step(run->trainer, &result));
+        moe_world_reach(run->world, result.step, "results"); /* the wait may have moved the position */
         MOE_TRY(moe_recorder_add_step(&run->recorder, &result));
         MOE_TRY(moe_timeline_log_add(&run->timeline, result.step, &result.times));
         if (result.step == run->timeline.last_step || !result.is_finite)
@@ -122,6 +126,7 @@ static moe_status evaluate(loop *run)
                                        .sample_tokens = run->recorder.shape.sample_tokens};
     const double start_seconds = moe_seconds();
     moe_evaluation_result result;
+    moe_world_reach(run->world, run->tally->state.step, "evaluation");
     moe_recorder_flush(&run->recorder); /* or rows would wait as long as this takes */
     MOE_TRY(moe_evaluate(run->training->model, &evaluation, &result));
     moe_recorder_add_evaluation(&run->recorder, result.loss);
@@ -136,7 +141,10 @@ static moe_status evaluate(loop *run)
 static moe_status save_to(loop *run, const char *path)
 {
     const moe_tally *tally = run->tally;
-    const moe_status status = moe_checkpoint_save(path, run->training->model, &tally->state);
+    moe_status status =
+        tally->saved_step < tally->state.step ? moe_check_copies_agree(run->training->model) : MOE_OK;
+    if (status == MOE_OK)
+        status = moe_checkpoint_save(path, run->training->model, &tally->state);
     if (status != MOE_OK)
         moe_set_error("no checkpoint of step %lld: %s", (long long)tally->state.step, moe_error_message());
     if (status != MOE_OK && tally->saved_step > 0)
@@ -150,8 +158,13 @@ static moe_status save(loop *run)
 {
     moe_tally *tally = run->tally;
     const double start_seconds = moe_seconds();
+    bool is_finite = false;
+    moe_world_reach(run->world, tally->state.step, "checkpoint");
     moe_recorder_sync(&run->recorder);
     MOE_TRY(confer(run));
+    MOE_TRY(moe_state_is_finite(run->training->model, &is_finite));
+    if (!is_finite)
+        return report_divergence(run, "update");
     tally->state.data_position = tally->state.step * run->options->batch;
     MOE_TRY(save_to(run, run->training->folder->checkpoint));
     tally->saved_step = tally->state.step;
@@ -222,6 +235,8 @@ static moe_status begin_folder(const loop *run)
     moe_status status = MOE_OK;
     if (run->world->rank == 0)
         status = moe_run_folder_begin(training->folder, training->folder_use, training->config_text);
+    if (run->world->rank == 0 && status == MOE_OK) /* from here on, a restart resumes */
+        moe_world_reach(run->world, run->tally->state.step + 1, "beginning");
     if (run->world->rank == 0 && status == MOE_OK && training->dataset->tokenizer)
         status = moe_tokenizer_save(training->dataset->tokenizer, training->folder->path);
     if (run->world->rank == 0 && status == MOE_OK && training->add_files)

@@ -82,7 +82,7 @@ int main(int argc, char **argv)
     int exit_status = 0;
     const int ranks = (int)strtol(argv[1], NULL, 10);
     if (ranks > 1 && !moe_world_was_launched()) {
-        status = moe_launch(ranks, argv, &exit_status);
+        status = moe_launch(&(moe_launch_plan){.ranks = ranks, .timeout_seconds = 60}, argv, &exit_status);
         return status == MOE_OK ? exit_status : report(status);
     }
     moe_world *world = NULL;

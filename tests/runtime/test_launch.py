@@ -82,14 +82,14 @@ def test_exit_status_comes_through_without_noise(driver: str, action: str, statu
 def test_a_crash_is_reported(driver: str, number: signal.Signals) -> None:
     result = run([driver, "2", "crash", str(number.value)])
     assert result.returncode == 128 + number
-    assert f"killed by signal {number.value} (".encode() in result.stderr
+    assert f"rank 1 was killed by signal {number.value} (".encode() in result.stderr
 
 
 @pytest.mark.parametrize("status", [0, 1, 2])
 def test_a_rank_that_ends_without_a_word_is_reported(driver: str, status: int) -> None:
     result = run([driver, "2", "vanish", str(status)])
     assert result.returncode == 1
-    assert b"failed unexpectedly, after 2 of 2 ranks" in result.stderr
+    assert b"rank 1 ended without a word" in result.stderr
 
 
 def wrap_mpirun(folder: Path, script: str) -> str:

@@ -1,0 +1,191 @@
+#include "experiments/commands/launch_watch.h"
+
+#include "runtime/device.h"
+
+#include <math.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A stopped rank is given up after this part of the timeout, which leaves the rest for ending the others. */
+static const double STOPPED_SHARE = 0.75, MOST_ENDING_SECONDS = 10;
+
+/* A longer gap between two looks means that the launcher was suspended, as by Ctrl-Z, with its ranks. */
+static const double LONGEST_GAP_SECONDS = 0.5;
+
+static const double LEAST_JOINING_SECONDS = 60, REAPING_SECONDS = 2;
+
+typedef enum { UNKNOWN, RUNNING, STOPPED, DYING } process_state;
+
+/* A process on a GPU may take a while to die, and its peers' NCCL can fail meanwhile. So the kernel's flag
+ * for that counts as death. */
+static process_state read_state(pid_t process)
+{
+    enum { FIELDS_BEFORE_FLAGS = 5, IS_EXITING = 4 };
+    char path[32], line[256] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)process);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return UNKNOWN;
+    char *field = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    if (!field || strlen(field) < strlen(") S "))
+        return UNKNOWN;
+    const char letter = field[2];
+    long flags = 0;
+    field += strlen(") S");
+    for (int index = 0; index <= FIELDS_BEFORE_FLAGS; index++)
+        flags = strtol(field, &field, 10);
+    return letter == 'Z' || flags & IS_EXITING ? DYING : letter == 'T' ? STOPPED : RUNNING;
+}
+
+/* A rank that has ended has closed its link, and its number may be another process's by now. Gives the number
+ * of those that have not. */
+static int drop_ended(moe_rank_watch *watch)
+{
+    int living = 0;
+    for (int i = 0; i < watch->joined; i++) {
+        struct pollfd link = {.fd = watch->callers[i].link};
+        if (poll(&link, 1, 0) > 0) {
+            close(link.fd);
+            watch->callers[i].link = -1;
+        }
+        living += watch->callers[i].link >= 0;
+    }
+    return living;
+}
+
+static process_state state_of(const moe_rank_watch *watch, pid_t process)
+{
+    for (int i = 0; i < watch->joined; i++)
+        if (watch->callers[i].process == process)
+            return watch->callers[i].link < 0 ? DYING : read_state(process);
+    return UNKNOWN;
+}
+
+static bool lose(moe_rank_watch *watch, moe_loss_kind kind, int rank, double seconds)
+{
+    const moe_seat *seat = &watch->board->seats[rank];
+    watch->loss = (moe_loss){kind, rank, seat->process, seat->stop_signal, seat->position, seconds};
+    return true;
+}
+
+/* Once a rank has ended with a failure, mpirun kills the rest. */
+static bool find_dead(moe_rank_watch *watch, const process_state *states)
+{
+    const moe_board *board = watch->board;
+    for (int rank = 0; rank < board->ranks; rank++)
+        if (board->seats[rank].state == MOE_SEAT_ENDED && board->seats[rank].exit_status != 0)
+            return false;
+    for (int rank = 0; rank < board->ranks; rank++)
+        if (states[rank] == DYING && board->seats[rank].state == MOE_SEAT_AT_WORK)
+            return lose(watch, MOE_LOSS_DEAD, rank, 0);
+    return false;
+}
+
+static bool find_failed(moe_rank_watch *watch)
+{
+    for (int rank = 0; rank < watch->board->ranks; rank++)
+        if (watch->board->seats[rank].state == MOE_SEAT_FAILED)
+            return lose(watch, MOE_LOSS_FAILED, rank, 0);
+    return false;
+}
+
+/* If all of several ranks are stopped, someone has paused the run. */
+static bool find_stopped(moe_rank_watch *watch, const process_state *states, double gap_seconds)
+{
+    const int ranks = watch->board->ranks;
+    const double timeout = watch->timeout_seconds;
+    int stopped = 0;
+    for (int rank = 0; rank < ranks; rank++)
+        stopped += states[rank] == STOPPED;
+    for (int rank = 0; rank < ranks; rank++) {
+        double *seconds = &watch->stopped_seconds[rank];
+        *seconds = states[rank] == STOPPED && (stopped < ranks || ranks == 1) ? *seconds + gap_seconds : 0;
+        if (*seconds > fmax(STOPPED_SHARE * timeout, timeout - MOST_ENDING_SECONDS))
+            return lose(watch, MOE_LOSS_STOPPED, rank, *seconds);
+    }
+    return false;
+}
+
+/* The others would wait for it in MPI_Init, which has no timeout. */
+static bool find_absent(moe_rank_watch *watch, double gap_seconds)
+{
+    watch->joining_seconds += watch->joined > 0 ? gap_seconds : 0;
+    for (int rank = 0; rank < watch->board->ranks; rank++)
+        if (watch->board->seats[rank].process == 0 &&
+            watch->joining_seconds > fmax(watch->timeout_seconds, LEAST_JOINING_SECONDS))
+            return lose(watch, MOE_LOSS_ABSENT, rank, watch->joining_seconds);
+    return false;
+}
+
+bool moe_rank_watch_look(moe_rank_watch *watch)
+{
+    const double now = moe_seconds(), gap_seconds = fmin(now - watch->looked_seconds, LONGEST_GAP_SECONDS);
+    watch->looked_seconds = now;
+    drop_ended(watch);
+    process_state states[MOE_MAX_RANKS] = {UNKNOWN};
+    for (int rank = 0; rank < watch->board->ranks; rank++)
+        states[rank] = state_of(watch, watch->board->seats[rank].process);
+    return find_dead(watch, states) || find_stopped(watch, states, gap_seconds) || find_failed(watch) ||
+           find_absent(watch, gap_seconds);
+}
+
+void moe_rank_watch_signal(moe_rank_watch *watch, int signal_number)
+{
+    drop_ended(watch);
+    for (int i = 0; i < watch->joined; i++)
+        if (watch->callers[i].link >= 0)
+            kill(watch->callers[i].process, signal_number);
+}
+
+static void nap(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+}
+
+void moe_rank_watch_end_all(moe_rank_watch *watch)
+{
+    /* mpirun exits with the status of the first rank that it reaps, which tells what killed that one. */
+    double deadline = moe_seconds() + REAPING_SECONDS;
+    while (watch->loss.kind == MOE_LOSS_DEAD && kill(watch->loss.process, 0) == 0 && moe_seconds() < deadline)
+        nap();
+    moe_rank_watch_signal(watch, SIGKILL);
+    deadline = moe_seconds() + MOST_ENDING_SECONDS;
+    while (drop_ended(watch) > 0 && moe_seconds() < deadline)
+        nap();
+    for (int i = 0; i < watch->joined; i++) {
+        if (watch->callers[i].link < 0)
+            continue;
+        fprintf(stderr,
+                "Warning: process %d, a rank, outlives SIGKILL; it may be stuck in the GPU's driver\n",
+                (int)watch->callers[i].process);
+        close(watch->callers[i].link);
+        watch->callers[i].link = -1;
+    }
+}
+
+void moe_rank_watch_describe(const moe_rank_watch *watch, int signal_number)
+{
+    const moe_loss *loss = &watch->loss;
+    const moe_position_name place = moe_name_position(&loss->position);
+    if (loss->kind == MOE_LOSS_FAILED)
+        moe_set_error("%s", watch->board->seats[loss->rank].failure);
+    else if (loss->kind == MOE_LOSS_ABSENT)
+        moe_set_error("rank %d had not started %.0f s after the first", loss->rank, loss->seconds);
+    else if (loss->kind == MOE_LOSS_STOPPED)
+        moe_set_error("%s: rank %d was stopped, as by SIGSTOP, and " MOE_TIMED_OUT
+                      " after %.1f s; to pause a "
+                      "run, press Ctrl-Z, or raise --timeout",
+                      place.text, loss->rank, loss->seconds);
+    else if (signal_number > 0)
+        moe_set_error("%s: rank %d was killed by signal %d (%s)%s", place.text, loss->rank, signal_number,
+                      strsignal(signal_number),
+                      signal_number == SIGKILL ? "; the host may be out of memory" : "");
+    else
+        moe_set_error("%s: rank %d ended without a word", place.text, loss->rank);
+}

@@ -1,0 +1,108 @@
+#include "experiments/training/soundness.h"
+
+#include "runtime/checksum.h"
+
+#include <math.h>
+
+/* A NaN or an infinity anywhere shows in the sum. `total` is device memory. */
+static moe_status sum_state(moe_model *model, float *total, float *sum)
+{
+    const moe_rank *rank = moe_model_rank(model);
+    const moe_parameters *parameters = moe_model_parameters(model);
+    const float *const buffers[] = {parameters->weights, parameters->first_moments,
+                                    parameters->second_moments};
+    MOE_TRY(moe_device_fill(rank->device, total, 0, sizeof *total));
+    for (size_t index = 0; index < sizeof buffers / sizeof *buffers; index++)
+        MOE_TRY(MOE_RUN(rank->backend, sum, .values = buffers[index], .total = total,
+                        .count = index == 0 ? parameters->weight_count : parameters->share_count));
+    MOE_TRY(moe_device_finish(rank->device));
+    MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, sum, total, sizeof *sum));
+    return moe_device_finish(rank->device);
+}
+
+moe_status moe_state_is_finite(moe_model *model, bool *is_finite)
+{
+    const moe_rank *rank = moe_model_rank(model);
+    float *total = NULL, sum = 0;
+    MOE_TRY(moe_device_allocate(rank->device, sizeof *total, (void **)&total));
+    MOE_TRY(sum_state(model, total, &sum)); /* after a failure, freeing could wait for ever */
+    moe_device_free(rank->device, total);
+    double is_spoilt = !isfinite(sum);
+    MOE_TRY(moe_world_max(rank->world, MOE_TEAM_ALL, &is_spoilt, 1));
+    *is_finite = is_spoilt == 0;
+    return MOE_OK;
+}
+
+/* Of the form in which kernels read the tensor. */
+static moe_status take_checksum(moe_model *model, const moe_tensor *tensor, void *stage, uint32_t *checksum)
+{
+    const moe_rank *rank = moe_model_rank(model);
+    const moe_parameters *parameters = moe_model_parameters(model);
+    const size_t count = moe_tensor_count(tensor), real_bytes = rank->backend->real_bytes;
+    if (tensor == &parameters->bias_tensor)
+        return moe_checksum_add_device(checksum, rank->device, stage, parameters->router_bias,
+                                       count * sizeof(float));
+    if (tensor->offset < parameters->master_count)
+        return moe_checksum_add_device(checksum, rank->device, stage, parameters->weights + tensor->offset,
+                                       count * sizeof(float));
+    return moe_checksum_add_device(checksum, rank->device, stage,
+                                   (char *)parameters->operands + tensor->offset * real_bytes,
+                                   count * real_bytes);
+}
+
+/* The ranks of the members whose checksum is that of `member`. */
+static uint64_t ranks_like(const moe_world *world, moe_team team, const uint32_t *checksums, int member)
+{
+    uint64_t ranks = 0;
+    for (int other = 0; other < moe_team_size(world, team); other++)
+        if (checksums[other] == checksums[member])
+            ranks |= (uint64_t)1 << moe_team_rank(world, team, other);
+    return ranks;
+}
+
+static moe_status compare(const moe_world *world, moe_team team, const moe_tensor *tensor,
+                          const uint32_t *checksums)
+{
+    uint64_t all = 0, most = 0;
+    for (int member = 0; member < moe_team_size(world, team); member++) {
+        const uint64_t alike = ranks_like(world, team, checksums, member);
+        all |= alike;
+        most = __builtin_popcountll(alike) > __builtin_popcountll(most) ? alike : most;
+    }
+    if (most == all)
+        return MOE_OK;
+    return MOE_FAIL(
+        "the ranks' weights disagree: %s on %s differs from that on %s; a link or a card's memory "
+        "is faulty, so run 'moerig doctor', and resume with --verify-exchange",
+        tensor->name, moe_name_ranks(all & ~most).text, moe_name_ranks(most).text);
+}
+
+static moe_status check_tensor(moe_model *model, const moe_tensor *tensor, void *stage)
+{
+    moe_world *world = moe_model_rank(model)->world;
+    const bool is_dense = tensor->experts == 0;
+    const moe_team team = is_dense ? MOE_TEAM_ALL : MOE_TEAM_PLACE;
+    if (moe_team_size(world, team) == 1)
+        return MOE_OK;
+    uint32_t own = 0, checksums[MOE_MAX_RANKS];
+    MOE_TRY(moe_world_agree(world, take_checksum(model, tensor, stage, &own)));
+    MOE_TRY(moe_world_all_gather(world, team, &own, sizeof own, checksums));
+    return moe_world_agree(world, compare(world, team, tensor, checksums));
+}
+
+moe_status moe_check_copies_agree(moe_model *model)
+{
+    const moe_rank *rank = moe_model_rank(model);
+    const moe_parameters *parameters = moe_model_parameters(model);
+    if (rank->world->ranks == 1)
+        return MOE_OK;
+    void *stage = NULL;
+    moe_status status = moe_world_agree(
+        rank->world, moe_device_allocate_host(rank->device, MOE_CHECKSUM_STAGE_BYTES, &stage));
+    for (int index = 0; index < parameters->tensor_count && status == MOE_OK; index++)
+        status = check_tensor(model, &parameters->tensors[index], stage);
+    if (status == MOE_OK && parameters->router_bias)
+        status = check_tensor(model, &parameters->bias_tensor, stage);
+    moe_device_free_host(rank->device, stage);
+    return status;
+}

@@ -1,0 +1,55 @@
+#include "runtime/device.h"
+#include "runtime/messages.h"
+
+/* Parts of the timeout. A word left over from an earlier wait is read as the call begins, and so has been
+ * forgotten by its end. */
+static const double BEGIN_AFTER = 0.25, SPEAK_EVERY = 0.0625, FORGET_AFTER = 0.5;
+
+static const double STALL_SECONDS = 0.5;
+
+/* Errors are ignored, as a rank that cannot be reached is what is being looked for. */
+static void speak(const moe_world *world)
+{
+    for (int rank = 0; rank < world->ranks; rank++) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        if (rank != world->rank && MPI_Isend(NULL, 0, MPI_BYTE, rank, MOE_TOPIC_ROLL_CALL,
+                                             world->state->communicator, &request) == MPI_SUCCESS)
+            MPI_Request_free(&request);
+    }
+}
+
+static void listen_to_all(moe_world *world, double now)
+{
+    MPI_Comm all = world->state->communicator;
+    MPI_Status word;
+    int has_word = 0;
+    while (MPI_Iprobe(MPI_ANY_SOURCE, MOE_TOPIC_ROLL_CALL, all, &has_word, &word) == MPI_SUCCESS &&
+           has_word &&
+           MPI_Recv(NULL, 0, MPI_BYTE, word.MPI_SOURCE, MOE_TOPIC_ROLL_CALL, all, &word) == MPI_SUCCESS)
+        world->state->roll_call.heard_seconds[word.MPI_SOURCE] = now;
+}
+
+void moe_roll_call_attend(moe_world *world, double idle_seconds)
+{
+    if (idle_seconds > STALL_SECONDS && world->note_stall)
+        world->note_stall(world);
+    if (idle_seconds < BEGIN_AFTER * world->timeout_seconds || world->is_guest || moe_world_is_broken(world))
+        return;
+    moe_roll_call *call = &world->state->roll_call;
+    const double now = moe_seconds();
+    if (now - call->spoke_seconds > SPEAK_EVERY * world->timeout_seconds) {
+        call->spoke_seconds = now;
+        speak(world);
+    }
+    listen_to_all(world, now);
+}
+
+uint64_t moe_roll_call_missing(const moe_world *world)
+{
+    const double forgotten = moe_seconds() - FORGET_AFTER * world->timeout_seconds;
+    uint64_t missing = 0;
+    for (int rank = 0; rank < world->ranks && !world->is_guest; rank++)
+        if (rank != world->rank && world->state->roll_call.heard_seconds[rank] < forgotten)
+            missing |= (uint64_t)1 << rank;
+    return missing;
+}

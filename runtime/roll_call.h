@@ -1,0 +1,16 @@
+/* Who is missing? A rank's own wait does not tell: NCCL names no peer, and under MPI the peer may only be
+ * waiting for a third. So ranks that have waited long keep telling all the others so, and at the timeout the
+ * silent ones are to blame. Private to runtime/. Both functions need MPI to themselves. */
+#pragma once
+
+#include "runtime/world.h"
+
+typedef struct {
+    double spoke_seconds, heard_seconds[MOE_MAX_RANKS]; /* on the clock of moe_seconds() */
+} moe_roll_call;
+
+/* For each poll of a wait for other ranks. It does nothing until the wait is long. */
+void moe_roll_call_attend(moe_world *world, double idle_seconds);
+
+/* At the timeout: a bit for each silent rank. A guest world holds no roll call, and so finds none. */
+uint64_t moe_roll_call_missing(const moe_world *world);

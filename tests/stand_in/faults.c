@@ -1,0 +1,132 @@
+/* Linked round the real command (ld --wrap), these make one rank fail at a chosen moment, on the real device
+ * and transport. FAULT is "KIND RANK PLACE", where PLACE begins a position's name: "kill 1 step 3, combine".
+ *
+ *   kill, crash, stop, hang   before the rank starts a transfer of tokens
+ *   flip                      one bit of what the rank receives in a transfer, from its highest peer
+ *   flip-host                 one bit of a message that the rank sends through the host's memory
+ *   nan, infinite-loss        in the rank's gradients or loss, after a pass; PLACE is only "step N,"
+ *
+ * It strikes once in a process; or, if FAULT_ONCE names a file, once among all that can create it. */
+#include "experiments/model/model.h"
+#include "runtime/backends.h"
+#include "runtime/messages.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#pragma GCC diagnostic ignored "-Wmissing-prototypes"
+
+const moe_transport_ops *__real_moe_find_transport(moe_transport_kind kind, moe_device_kind device);
+moe_status __real_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
+                                     moe_ticket *ticket);
+moe_status __real_moe_model_train_pass(moe_model *model, const moe_training_pass *training);
+int __real_MPI_Isend(const void *data, int count, MPI_Datatype type, int rank, int tag, MPI_Comm communicator,
+                     MPI_Request *request);
+
+static const moe_transport_ops *real_transport;
+static const moe_world *world; /* once an exchange is open */
+
+static bool strikes(const char *kind, moe_position position)
+{
+    static bool has_struck;
+    const char *fault = getenv("FAULT"), *once = getenv("FAULT_ONCE");
+    char here[256];
+    snprintf(here, sizeof here, "%s %d %s", kind, world->rank, moe_name_position(&position).text);
+    if (has_struck || !fault || strncmp(here, fault, strlen(fault)) != 0)
+        return false;
+    has_struck = true;
+    return !once || close(open(once, O_CREAT | O_EXCL | O_WRONLY, 0666)) == 0;
+}
+
+static moe_position position_of(moe_label label)
+{
+    return moe_position_at(world->step, label.name, label.layer);
+}
+
+/* A copy between a GPU and ordinary host memory returns only when it is done with that memory. */
+static moe_status flip_bit(moe_device *device, void *data)
+{
+    char byte = 0;
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, &byte, data, 1));
+    byte ^= 1;
+    return moe_device_copy(device, MOE_STREAM_EXCHANGE, data, &byte, 1);
+}
+
+static moe_status faulty_all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
+{
+    MOE_TRY(real_transport->all_to_all(transport, team, transfer));
+    const moe_message *last = NULL;
+    for (int i = 0; i < transfer->receive_count; i++)
+        if (transfer->receives[i].bytes > 0 && (!last || transfer->receives[i].place >= last->place))
+            last = &transfer->receives[i];
+    if (!last || !strikes("flip", position_of(transfer->label)))
+        return MOE_OK;
+    return flip_bit(transport->device, (char *)last->data + last->bytes / 2);
+}
+
+static moe_status faulty_open(moe_transport *transport)
+{
+    world = transport->world;
+    return real_transport->open(transport);
+}
+
+const moe_transport_ops *__wrap_moe_find_transport(moe_transport_kind kind, moe_device_kind device)
+{
+    static moe_transport_ops faulty;
+    real_transport = __real_moe_find_transport(kind, device);
+    if (!real_transport)
+        return NULL;
+    faulty = *real_transport;
+    faulty.open = faulty_open;
+    faulty.all_to_all = faulty_all_to_all;
+    return &faulty;
+}
+
+moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
+                                     moe_ticket *ticket)
+{
+    const moe_position position = position_of(transfer->label);
+    if (strikes("kill", position))
+        raise(SIGKILL);
+    if (strikes("crash", position) && setrlimit(RLIMIT_CORE, &(struct rlimit){0}) == 0)
+        raise(SIGSEGV);
+    if (strikes("stop", position))
+        raise(SIGSTOP);
+    for (const bool hangs = strikes("hang", position); hangs;)
+        pause();
+    return __real_moe_exchange_start(exchange, transfer, ticket);
+}
+
+moe_status __wrap_moe_model_train_pass(moe_model *model, const moe_training_pass *training)
+{
+    static const float not_a_number = NAN, infinity = INFINITY;
+    moe_device *device = moe_model_rank(model)->device;
+    const moe_parameters *parameters = moe_model_parameters(model);
+    world = moe_model_rank(model)->world;
+    MOE_TRY(__real_moe_model_train_pass(model, training));
+    float *last_gradient =
+        parameters->gradients + parameters->buckets[parameters->bucket_count - 1].own.begin;
+    if (strikes("nan", *world->position))
+        return moe_device_copy(device, MOE_STREAM_COMPUTE, last_gradient, &not_a_number, sizeof(float));
+    if (strikes("infinite-loss", *world->position))
+        return moe_device_copy(device, MOE_STREAM_COMPUTE, training->loss_sum, &infinity, sizeof(float));
+    return MOE_OK;
+}
+
+int __wrap_MPI_Isend(const void *data, int count, MPI_Datatype type, int rank, int tag, MPI_Comm communicator,
+                     MPI_Request *request)
+{
+    static char damaged[4096];
+    const bool is_open = world && (tag == MOE_TOPIC_GATHER || tag == MOE_TOPIC_PAIR);
+    if (is_open && count > 0 && count <= (int)sizeof damaged && strikes("flip-host", *world->position)) {
+        data = memcpy(damaged, data, count);
+        damaged[count / 2] ^= 1;
+    }
+    return __real_MPI_Isend(data, count, type, rank, tag, communicator, request);
+}
