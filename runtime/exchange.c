@@ -9,50 +9,52 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Shorter waits for the device are not worth a look at the transport. */
-static const double WATCH_AFTER_SECONDS = 0.01;
-
-/* A transfer that is not over is held up by other ranks, or by this rank's own compute before it. A rank of
- * the second kind keeps out of the roll call, so that the others name it. */
-static moe_status check_stalled(moe_exchange *exchange, const queued_transfer *transfer)
+/* The host may be a step ahead of the device, so what is stuck is the oldest transfer that is not over, if
+ * there is one. It waits for other ranks, or else `*is_late`: this rank's compute has yet to reach it. */
+static moe_status find_stuck(moe_exchange *exchange, const queued_transfer **stuck, bool *is_late)
 {
-    moe_world *world = exchange->transport.world;
-    bool is_ready = false;
-    MOE_TRY(exchange->ops->check(&exchange->transport));
-    MOE_TRY(moe_mark_test(exchange->transport.device, transfer->ready, &is_ready));
-    if (is_ready)
-        return moe_keep_waiting(world, exchange->idle_seconds);
-    if (exchange->idle_seconds <= world->timeout_seconds)
-        return MOE_OK;
-    return MOE_FAIL(
-        "rank %d " MOE_TIMED_OUT " after %g s of waiting for its own GPU, which has not finished "
-        "the work before this transfer; look for Xid errors in dmesg, or if it is only slow, raise "
-        "--timeout",
-        world->rank, world->timeout_seconds);
+    moe_device *device = exchange->transport.device;
+    for (; exchange->ended < exchange->started; exchange->ended++) {
+        const queued_transfer *oldest = moe_exchange_queued(exchange, exchange->ended + 1);
+        bool is_over = false, is_ready = false;
+        MOE_TRY(moe_mark_test(device, oldest->done, &is_over));
+        if (is_over) {
+            exchange->idle_seconds = 0;
+            continue;
+        }
+        MOE_TRY(moe_mark_test(device, oldest->ready, &is_ready));
+        *exchange->transport.world->position = oldest->position;
+        *stuck = oldest;
+        *is_late = !is_ready;
+        break;
+    }
+    return MOE_OK;
 }
 
-/* The host may be a step ahead of the device, so what is stuck is the oldest transfer that is not over. */
+/* While the host waits for another host. An error of the device's shows again at its next use. */
+static bool is_device_late(void *exchange)
+{
+    const queued_transfer *stuck = NULL;
+    bool is_late = false;
+    return find_stuck(exchange, &stuck, &is_late) == MOE_OK && is_late;
+}
+
+/* While the host waits for the device. */
 static moe_status watch(void *watcher, double waited_seconds)
 {
     moe_exchange *exchange = watcher;
     MOE_TRY(moe_exchange_check_health(exchange));
     moe_count_idle_time(&exchange->idle_seconds, &exchange->watched);
-    if (waited_seconds < WATCH_AFTER_SECONDS) {
+    if (waited_seconds < MOE_WATCH_AFTER_SECONDS) {
         exchange->idle_seconds = 0;
         return MOE_OK;
     }
-    for (; exchange->ended < exchange->started; exchange->ended++) {
-        const queued_transfer *oldest = moe_exchange_queued(exchange, exchange->ended + 1);
-        bool is_over = false;
-        MOE_TRY(moe_mark_test(exchange->transport.device, oldest->done, &is_over));
-        if (is_over) {
-            exchange->idle_seconds = 0;
-            continue;
-        }
-        *exchange->transport.world->position = oldest->position;
-        return check_stalled(exchange, oldest) == MOE_OK ? MOE_OK
-                                                         : moe_exchange_fail_at(exchange, &oldest->position);
-    }
+    const queued_transfer *stuck = NULL;
+    bool is_late = false;
+    MOE_TRY(find_stuck(exchange, &stuck, &is_late));
+    if (stuck && (exchange->ops->check(&exchange->transport) != MOE_OK ||
+                  moe_keep_waiting(exchange->transport.world, exchange->idle_seconds, is_late) != MOE_OK))
+        return moe_exchange_fail_at(exchange, &stuck->position);
     return MOE_OK;
 }
 
@@ -107,6 +109,10 @@ static moe_status connect_ranks(moe_exchange *exchange)
     transport->device->watch = exchange->courier ? NULL : watch;
     transport->device->catch_up = exchange->courier ? moe_exchange_catch_up : NULL;
     transport->device->watcher = exchange;
+    if (!exchange->courier) {
+        transport->world->state->is_device_late = is_device_late;
+        transport->world->state->exchange = exchange;
+    }
     MOE_TRY(moe_exchange_warm_up(exchange, transport->world, transport->device));
     return gather_routes(exchange);
 }
@@ -161,6 +167,8 @@ void moe_exchange_close(moe_exchange *exchange)
         moe_break_world(exchange->transport.world, message); /* which ends a running transfer */
     moe_courier_destroy(exchange->courier);
     exchange->ops->close(&exchange->transport);
+    if (exchange->transport.world->state->exchange == exchange)
+        exchange->transport.world->state->exchange = NULL;
     if (device->watcher == exchange) {
         device->watch = NULL;
         device->catch_up = NULL;

@@ -254,20 +254,14 @@ static moe_status collect_pieces(message_traffic *traffic, int *ended)
     return MOE_OK;
 }
 
-static moe_status blame(const moe_world *world, uint64_t missing)
-{
-    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s of waiting for %s; if a rank is only slow, raise "
-                    "--timeout",
-                    world->rank, world->timeout_seconds, moe_name_ranks(missing).text);
-}
-
-static moe_status time_out(const moe_world *world, const message_traffic *traffic)
+static moe_status time_out(const moe_world *world, const message_traffic *traffic, bool is_device_late)
 {
     int request = 0;
     while (request + 1 < traffic->lane_count * WINDOW && traffic->requests[request] == MPI_REQUEST_NULL)
         request++;
     const uint64_t missing = moe_roll_call_missing(world);
-    return blame(world, missing ? missing : (uint64_t)1 << traffic->lanes[request / WINDOW].rank);
+    const uint64_t awaited = (uint64_t)1 << traffic->lanes[request / WINDOW].rank;
+    return moe_roll_call_blame(world, missing ? missing : awaited, is_device_late);
 }
 
 /* Called with the lock held. */
@@ -286,23 +280,18 @@ void moe_break_world(moe_world *world, const char *why)
     pthread_mutex_unlock(&mpi_lock);
 }
 
-moe_status moe_keep_waiting(moe_world *world, double idle_seconds)
+moe_status moe_keep_waiting(moe_world *world, double idle_seconds, bool is_device_late)
 {
-    const bool is_late = idle_seconds > world->timeout_seconds;
     pthread_mutex_lock(&mpi_lock);
-    moe_roll_call_attend(world, idle_seconds);
-    const uint64_t missing = is_late ? moe_roll_call_missing(world) : 0;
-    if (missing) {
-        blame(world, missing);
-        note_breakage(world, moe_error_message());
-    }
+    moe_roll_call_attend(world, idle_seconds, is_device_late);
     pthread_mutex_unlock(&mpi_lock);
-    if (missing || !is_late)
-        return missing ? MOE_FAILED : MOE_OK;
-    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s%s; if a rank is only slow, raise --timeout, and if "
-                    "NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
-                    world->rank, world->timeout_seconds,
-                    world->is_guest ? "" : ", and every other rank is waiting too");
+    if (idle_seconds <= world->timeout_seconds)
+        return MOE_OK;
+    const uint64_t missing = moe_roll_call_missing(world);
+    const moe_status status = moe_roll_call_blame(world, missing, is_device_late);
+    if (missing)
+        moe_break_world(world, moe_error_message());
+    return status;
 }
 
 /* Abandoned requests point into memory that is gone, so MPI is never called again. */
@@ -318,8 +307,12 @@ static moe_status poll_traffic(moe_world *world, message_traffic *traffic, doubl
     if (*ended > 0)
         MOE_TRY(fill_windows(traffic));
     MOE_TRY(collect_pieces(traffic, ended));
-    moe_roll_call_attend(world, idle_seconds);
-    return *ended == 0 && idle_seconds > world->timeout_seconds ? time_out(world, traffic) : MOE_OK;
+    if (*ended != 0 || idle_seconds < MOE_WATCH_AFTER_SECONDS)
+        return MOE_OK;
+    const struct moe_world_state *state = world->state;
+    const bool is_device_late = state->exchange && state->is_device_late(state->exchange);
+    moe_roll_call_attend(world, idle_seconds, is_device_late);
+    return idle_seconds > world->timeout_seconds ? time_out(world, traffic, is_device_late) : MOE_OK;
 }
 
 /* A guest's host goes on calling MPI, which must not deliver a late message into memory that is gone. */

@@ -18,9 +18,16 @@ struct moe_world_state {
     char breakage[MOE_MESSAGE_BYTES]; /* why it is */
     moe_position position;
     moe_roll_call roll_call;
+    /* Set by an exchange whose transfers run on by themselves, and called during a long wait on the host. It
+     * moves the position to the transfer that is stuck, and tells if this rank's own device holds that up. */
+    bool (*is_device_late)(void *exchange);
+    void *exchange;
     bool checks_messages;          /* on every topic but the transfers', which their exchange checks */
     char cards[MOE_MAX_RANKS][48]; /* if so, what follows each rank's number in an error: " (GPU ...)" */
 };
+
+/* Shorter waits are not worth a look at the device or the transport. */
+static const double MOE_WATCH_AFTER_SECONDS = 0.01;
 
 /* Messages pair up only within a topic, so ranks that are out of step time out rather than read nonsense. */
 typedef enum {
@@ -54,9 +61,9 @@ void moe_mpi_version(char *text, size_t capacity);
 /* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
 void moe_break_world(moe_world *world, const char *why);
 
-/* For each poll of a wait for other ranks that is not moe_move_messages' own. At the timeout it fails, naming
- * the missing ranks; and if there are any, it breaks the world. */
-moe_status moe_keep_waiting(moe_world *world, double idle_seconds);
+/* For each poll of a wait for a transfer that runs by itself. At the timeout it fails, naming what is
+ * missing; and if that is another rank, it breaks the world. */
+moe_status moe_keep_waiting(moe_world *world, double idle_seconds, bool is_device_late);
 
 /* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
  * A failure, such as nothing moving for the world's timeout, breaks the world. Two threads may call

@@ -29,7 +29,7 @@ static void listen_to_all(moe_world *world, double now)
         world->state->roll_call.heard_seconds[word.MPI_SOURCE] = now;
 }
 
-void moe_roll_call_attend(moe_world *world, double idle_seconds)
+void moe_roll_call_attend(moe_world *world, double idle_seconds, bool is_device_late)
 {
     if (idle_seconds > STALL_SECONDS && world->note_stall)
         world->note_stall(world);
@@ -37,7 +37,7 @@ void moe_roll_call_attend(moe_world *world, double idle_seconds)
         return;
     moe_roll_call *call = &world->state->roll_call;
     const double now = moe_seconds();
-    if (now - call->spoke_seconds > SPEAK_EVERY * world->timeout_seconds) {
+    if (!is_device_late && now - call->spoke_seconds > SPEAK_EVERY * world->timeout_seconds) {
         call->spoke_seconds = now;
         speak(world);
     }
@@ -52,4 +52,20 @@ uint64_t moe_roll_call_missing(const moe_world *world)
         if (rank != world->rank && world->state->roll_call.heard_seconds[rank] < forgotten)
             missing |= (uint64_t)1 << rank;
     return missing;
+}
+
+moe_status moe_roll_call_blame(const moe_world *world, uint64_t missing, bool is_device_late)
+{
+    moe_set_error("rank %d " MOE_TIMED_OUT " after %g s", world->rank, world->timeout_seconds);
+    if (is_device_late)
+        return MOE_FAIL("%s of waiting for its own GPU; look for Xid errors in dmesg, or if the GPU is only "
+                        "slow, raise --timeout",
+                        moe_error_message());
+    if (missing)
+        return MOE_FAIL("%s of waiting for %s; if a rank is only slow, raise --timeout", moe_error_message(),
+                        moe_name_ranks(missing).text);
+    return MOE_FAIL(
+        "%s%s; if a rank is only slow, raise --timeout, and if NCCL hangs, set NCCL_P2P_DISABLE=1 or "
+        "use --transport mpi",
+        moe_error_message(), world->is_guest ? "" : ", and every other rank is waiting too");
 }

@@ -94,7 +94,8 @@ static moe_status prepare(launcher *self, char *const *argv)
         sigaddset(&handled, signals[i]);
     if (moe_heeds_hang_up())
         sigaddset(&handled, SIGHUP);
-    signal(SIGCHLD, SIG_DFL); /* ignored, it would take mpirun's exit status with it */
+    signal(SIGCHLD, SIG_DFL);         /* ignored, it would take mpirun's exit status with it */
+    prctl(PR_SET_CHILD_SUBREAPER, 1); /* mpirun may end without waiting for the ranks */
     sigprocmask(SIG_BLOCK, &handled, &self->old_mask);
 
     self->signals = signalfd(-1, &handled, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -204,7 +205,7 @@ static moe_status supervise(launcher *self)
     for (double lost_seconds = 0;;) {
         const pid_t ended = waitpid(self->mpirun, &self->mpirun_ending, WNOHANG);
         if (lost_seconds == 0 && moe_rank_watch_look(&self->watch)) {
-            moe_rank_watch_end_all(&self->watch);
+            moe_rank_watch_kill_all(&self->watch);
             lost_seconds = moe_seconds();
         }
         if (ended > 0)
@@ -300,7 +301,8 @@ static moe_status run_ranks(launcher *self, int *exit_status)
         status = supervise(self);
     if (self->listener >= 0)
         close(self->listener);
-    moe_rank_watch_end_all(&self->watch);
+    moe_rank_watch_signal(&self->watch, SIGKILL);
+    moe_rank_watch_reap(&self->watch);
     MOE_TRY(status);
     const int ending = self->mpirun_ending;
     *exit_status = WIFEXITED(ending) ? WEXITSTATUS(ending) : 128 + WTERMSIG(ending);

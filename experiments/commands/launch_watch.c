@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -43,20 +44,16 @@ static process_state read_state(pid_t process)
     return letter == 'Z' || flags & IS_EXITING ? DYING : letter == 'T' ? STOPPED : RUNNING;
 }
 
-/* A rank that has ended has closed its link, and its number may be another process's by now. Gives the number
- * of those that have not. */
-static int drop_ended(moe_rank_watch *watch)
+/* A rank that has ended has closed its link, and its number may be another process's by now. */
+static void drop_ended(moe_rank_watch *watch)
 {
-    int living = 0;
     for (int i = 0; i < watch->joined; i++) {
         struct pollfd link = {.fd = watch->callers[i].link};
         if (poll(&link, 1, 0) > 0) {
             close(link.fd);
             watch->callers[i].link = -1;
         }
-        living += watch->callers[i].link >= 0;
     }
-    return living;
 }
 
 static process_state state_of(const moe_rank_watch *watch, pid_t process)
@@ -148,23 +145,28 @@ static void nap(void)
     nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
 }
 
-void moe_rank_watch_end_all(moe_rank_watch *watch)
+void moe_rank_watch_kill_all(moe_rank_watch *watch)
 {
     /* mpirun exits with the status of the first rank that it reaps, which tells what killed that one. */
-    double deadline = moe_seconds() + REAPING_SECONDS;
+    const double deadline = moe_seconds() + REAPING_SECONDS;
     while (watch->loss.kind == MOE_LOSS_DEAD && kill(watch->loss.process, 0) == 0 && moe_seconds() < deadline)
         nap();
     moe_rank_watch_signal(watch, SIGKILL);
-    deadline = moe_seconds() + MOST_ENDING_SECONDS;
-    while (drop_ended(watch) > 0 && moe_seconds() < deadline)
-        nap();
+}
+
+void moe_rank_watch_reap(moe_rank_watch *watch)
+{
+    const double deadline = moe_seconds() + MOST_ENDING_SECONDS;
     for (int i = 0; i < watch->joined; i++) {
-        if (watch->callers[i].link < 0)
-            continue;
-        fprintf(stderr,
-                "Warning: process %d, a rank, outlives SIGKILL; it may be stuck in the GPU's driver\n",
-                (int)watch->callers[i].process);
-        close(watch->callers[i].link);
+        const pid_t process = watch->callers[i].process;
+        while (waitpid(process, NULL, WNOHANG) == 0 && moe_seconds() < deadline)
+            nap();
+        if (waitpid(process, NULL, WNOHANG) == 0)
+            fprintf(stderr,
+                    "Warning: process %d, a rank, outlives SIGKILL; it may be stuck in the GPU's driver\n",
+                    (int)process);
+        if (watch->callers[i].link >= 0)
+            close(watch->callers[i].link);
         watch->callers[i].link = -1;
     }
 }
@@ -185,7 +187,8 @@ void moe_rank_watch_describe(const moe_rank_watch *watch, int signal_number)
     else if (signal_number > 0)
         moe_set_error("%s: rank %d was killed by signal %d (%s)%s", place.text, loss->rank, signal_number,
                       strsignal(signal_number),
-                      signal_number == SIGKILL ? "; the host may be out of memory" : "");
+                      signal_number == SIGKILL && !loss->stop_signal ? "; the host may be out of memory"
+                                                                     : "");
     else
         moe_set_error("%s: rank %d ended without a word", place.text, loss->rank);
 }

@@ -40,8 +40,11 @@ bool moe_rank_watch_look(moe_rank_watch *watch);
 
 void moe_rank_watch_signal(moe_rank_watch *watch, int signal_number);
 
-/* Kills the ranks that are left, and waits until they have let go of their files and GPUs. */
-void moe_rank_watch_end_all(moe_rank_watch *watch);
+void moe_rank_watch_kill_all(moe_rank_watch *watch);
+
+/* After mpirun's end, which makes the ranks that are left this process's children: waits for them to die, and
+ * so to let go of their folder and GPUs. It closes the links. */
+void moe_rank_watch_reap(moe_rank_watch *watch);
 
 /* Puts the loss into words, as this thread's error. `signal_number` killed a dead rank, or is 0. */
 void moe_rank_watch_describe(const moe_rank_watch *watch, int signal_number);

@@ -1,10 +1,10 @@
 #include "experiments/training/loop.h"
 
+#include "experiments/training/agreement.h"
 #include "experiments/training/checkpoint.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/recorder.h"
 #include "experiments/training/schedule.h"
-#include "experiments/training/soundness.h"
 #include "experiments/training/timeline_log.h"
 #include "experts/trace_costs.h"
 
@@ -158,13 +158,9 @@ static moe_status save(loop *run)
 {
     moe_tally *tally = run->tally;
     const double start_seconds = moe_seconds();
-    bool is_finite = false;
     moe_world_reach(run->world, tally->state.step, "checkpoint");
     moe_recorder_sync(&run->recorder);
     MOE_TRY(confer(run));
-    MOE_TRY(moe_state_is_finite(run->training->model, &is_finite));
-    if (!is_finite)
-        return report_divergence(run, "update");
     tally->state.data_position = tally->state.step * run->options->batch;
     MOE_TRY(save_to(run, run->training->folder->checkpoint));
     tally->saved_step = tally->state.step;

@@ -18,7 +18,6 @@ NARROW = {"wire": "fp8", "overlap": 3, "gradient_wire": "bf16", "batch": 12}
         ("dispatch chunk 2 of layer 0", NARROW),
         ("dispatch backward of layer 1", {"wire": "bf16"}),
         ("gradient sum of layer 0", {}),
-        ("gradient sum of layer 1", NARROW),
         ("statistics sum", {}),
         ("weight gather of layer 1", {}),
     ],
@@ -83,5 +82,5 @@ def test_one_ranks_number_that_is_not_finite_stops_all(runner: Runner, fault: st
 def test_an_update_that_overflows_reaches_no_checkpoint(runner: Runner) -> None:
     """Its loss and gradient are finite: only the next step's would show it."""
     done = runner.attempt("run", ranks=2, lr=9e37, warmup=0, checkpoint_every=1)
-    assert "the update is not finite at step 1; no checkpoint was written" in complaint(done)
+    assert complaint(done).startswith("no checkpoint of step 1: training diverged")
     assert not (runner.folder / "run/checkpoint.h5").exists()

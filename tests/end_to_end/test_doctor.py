@@ -28,13 +28,21 @@ def problems(report: dict[str, Any]) -> set[tuple[str, int | None]]:
     return {(each["code"], each["gpu"]) for each in found if each["code"] not in OF_THIS_HOST}
 
 
+def examine(moerig: Moerig, command: str) -> dict[str, Any]:
+    """The report of a rig that may have faults, which the exit status must show."""
+    done = moerig.attempt(command, "--json")
+    report: dict[str, Any] = json.loads(done.stdout)
+    assert done.returncode == any(each["severity"] == "fault" for each in report["findings"])
+    return report
+
+
 def messages(report: dict[str, Any], code: str) -> str:
     return " ".join(each["message"] for each in report["findings"] if each["code"] == code)
 
 
 @pytest.mark.gpu
 def test_this_machine_passes_a_checked_exchange(moerig: Moerig, device: str) -> None:
-    report = moerig.json("doctor")
+    report = examine(moerig, "doctor")
     (exchange,) = report["exchanges"]
     assert (exchange["verdict"], exchange["device"]) == ("right", device), report
     assert report["host"]["shm_bytes"] in (shutil.disk_usage("/dev/shm").total, None)
@@ -66,9 +74,8 @@ def test_healthy_cards_without_a_bridge_only_look_slow_while_idle(rig: Rig) -> N
 
 
 def test_each_trouble_is_laid_on_its_own_card_though_cuda_counts_differently(rig: Rig) -> None:
-    report = rig("width=1;rise=3;generation=2 throttle=0x48;throttle=0x88 limit=250", "3,4,2,1").json(
-        "doctor"
-    )
+    cards = "width=1;rise=3;generation=2 throttle=0x48;throttle=0x88 limit=250"
+    report = examine(rig(cards, "3,4,2,1"), "doctor")
     assert [gpu["cuda_index"] for gpu in report["gpus"]] == [3, 2, 0, 1]
     assert problems(report) == {
         ("pcie-narrow", 0),
@@ -100,7 +107,7 @@ def test_each_trouble_is_laid_on_its_own_card_though_cuda_counts_differently(rig
 def test_a_rig_that_cannot_be_loaded_is_judged_on_what_idle_readings_show(
     rig: Rig, cards: str, expected: set[tuple[str, int]], pairs: list[list[int]]
 ) -> None:
-    report = rig(cards, "").json("doctor --ranks 1")
+    report = examine(rig(cards, ""), "doctor --ranks 1")
     assert problems(report) == {*expected, ("no-cuda", None)}
     assert report["nvlink_pairs"] == pairs
     assert "was read while idle" in messages(report, "pcie-idle")
@@ -108,7 +115,7 @@ def test_a_rig_that_cannot_be_loaded_is_judged_on_what_idle_readings_show(
 
 
 def test_the_text_names_the_dead_link_and_fits_a_terminal(rig: Rig) -> None:
-    text = rig("bridge=1 dead=4;bridge=0 dead=4 width=1").output("doctor").decode()
+    text = rig("bridge=1 dead=4;bridge=0 dead=4 width=1").attempt("doctor").stdout.decode()
     assert "GPU 1 has 3 of its 4 NVLinks up; dead: link 2." in text
     assert re.search(r"GPU0 +X +NV3\n", text)
     assert "4.0 x1 under load, 1.0 x1 idle, 4.0 x16 at best" in text
@@ -137,7 +144,7 @@ def test_a_driver_that_will_not_start_is_named(rig: Rig) -> None:
 
 def test_wrong_host_copies_are_a_fault(rig: Rig, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("STAND_IN_FAULT", "copies")
-    assert problems(rig("").json("doctor --ranks 1")) == {("host-copies", 0)}
+    assert problems(examine(rig(""), "doctor --ranks 1")) == {("host-copies", 0)}
 
 
 @pytest.mark.parametrize(("fault", "verdict", "timeout"), [("corrupt", "wrong", 60), ("hang", "hung", 3)])

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.end_to_end.training_runs import (
     PATIENCE_SECONDS,
     Runner,
     assert_same_bits,
+    descendants,
     rank_process,
 )
 
@@ -67,6 +69,12 @@ def test_a_hung_rank_is_named_also_by_ranks_that_wait_for_others(
     assert f"rank 0 timed out after {timeout} s of waiting for rank 3;" in message
 
 
+def test_a_hung_rank_is_named_once_through_the_launcher(runner: Runner, timeout: int) -> None:
+    message = complaint(attempt(runner, f"hang 0 {PLACE}", ranks=3, timeout=timeout))
+    assert message.startswith(PLACE)
+    assert f"timed out after {timeout} s of waiting for rank 0;" in message
+
+
 def test_a_run_whose_ranks_are_all_stopped_is_only_paused(runner: Runner, timeout: int) -> None:
     with runner.live("run", ranks=2, timeout=timeout, **ENDLESS) as process:
         ranks = [rank_process(process.pid, rank) for rank in range(2)]
@@ -119,10 +127,11 @@ def test_bad_input_is_not_restarted_and_no_other_run_is_resumed(runner: Runner, 
 
 def test_ctrl_c_is_not_restarted_even_if_a_rank_dies_of_it(runner: Runner) -> None:
     with runner.live("run", ranks=2, restarts=5, **ENDLESS) as process:
-        rank = rank_process(process.pid, 1)
+        family, rank = descendants(process.pid), rank_process(process.pid, 1)
         os.kill(rank, signal.SIGSTOP)
         process.send_signal(signal.SIGINT)
         os.kill(rank, signal.SIGKILL)
         errors = process.communicate(timeout=PATIENCE_SECONDS)[1]
     assert process.returncode == 128 + signal.SIGKILL, errors
     assert "Restart" not in errors
+    assert [pid for pid in family if Path(f"/proc/{pid}").exists()] == []  # not even a zombie

@@ -160,16 +160,6 @@ def test_a_run_under_nohup_outlives_a_hang_up(runner: Runner, ranks: int) -> Non
             runner.wait_for_rows(process, "run", runner.rows("run") + 1)
 
 
-def test_a_frozen_rank_ends_the_run_with_one_message(runner: Runner) -> None:
-    with runner.live("run", ranks=2, timeout=3, **ENDLESS) as process:
-        os.kill(rank_process(process.pid, 1), signal.SIGSTOP)
-        message = process.communicate(timeout=PATIENCE_SECONDS)[1]
-    assert process.returncode == 1, message
-    (line,) = [line for line in message.splitlines() if line.startswith("moerig")]
-    assert "rank 0 timed out after 3 s of waiting for rank 1" in line
-    assert line.count("rank 0") == 1
-
-
 def test_ctrl_c_saves_a_checkpoint_though_it_ends_the_reader_of_a_pipe(runner: Runner) -> None:
     with runner.live("run", checkpoint_every=0, eval_every=1, **ENDLESS) as process:
         assert process.stderr

@@ -1,7 +1,7 @@
 /* `ranks_driver TRANSPORT TASK...`, under mpirun, for test_ranks.py. A task is a group size, on which to run
  * the cases of the world, the exchange and the timeline; or "huge" or "overlap"; or a fault: "stuck",
- * "stuck-behind" (compute), "abandoned" (and closed while it runs) or "mismatch". Rank 0 prints a line for
- * each case.
+ * "stuck-behind" (compute), "stuck-ahead" (the host goes on to wait for a message), "stuck-device",
+ * "abandoned" (and closed while it runs) or "mismatch". Rank 0 prints a line for each case.
  *
  * Beside nccl and mpi, some transports take the CPU down the paths that otherwise only GPUs take: "staged"
  * goes through the stage in host memory, "queued" claims to run on by itself, and "corrupt" delivers nothing.
@@ -48,8 +48,9 @@ static moe_status deliver_nothing(moe_transport *transport, moe_team team, const
 /* As with NCCL, a transfer whose peer never comes starts well, and the stream then stands still. */
 static moe_status queue_transfer(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
+    if (!is_stalled)
+        stalled_seconds = moe_seconds();
     is_stalled = transfer->label.layer == 3;
-    stalled_seconds = moe_seconds();
     return is_stalled ? MOE_OK : moe_mpi_transport.all_to_all(transport, team, transfer);
 }
 
@@ -102,7 +103,13 @@ static moe_status provoke(test_rig *rig, const char *fault)
     const moe_all_to_all transfer = {{"dispatch", 0, 3}, &message, &message, !receives, receives};
     moe_ticket ticket = 0;
     if (receives || !is_stuck) {
+        is_stalled = strcmp(fault, "stuck-device") == 0;
+        stalled_seconds = moe_seconds();
+        moe_world_reach(rig->world, 7, "beginning");
         MOE_TRY(moe_exchange_start(rig->exchange, &transfer, &ticket));
+        moe_world_reach(rig->world, 8, "beginning");
+        if (strcmp(fault, "stuck-ahead") == 0 && moe_world_receive(rig->world, 1, &ticket, 1) != MOE_OK)
+            return MOE_FAIL("%s: %s", moe_name_position(rig->world->position).text, moe_error_message());
         if (is_abandoned || strcmp(fault, "stuck-behind") == 0)
             usleep(200000);
         if (is_abandoned) /* an error of this rank's own */

@@ -88,20 +88,27 @@ def test_a_message_may_exceed_two_gibibytes(mpirun: Mpirun, driver: str) -> None
 
 @pytest.mark.parametrize(
     ("transport", "fault"),
-    [on_gpu_too("nccl", "stuck"), ("mpi", "stuck"), ("mpi", "stuck-behind")],
+    [on_gpu_too("nccl", "stuck"), ("nccl", "stuck-ahead"), ("mpi", "stuck"), ("mpi", "stuck-behind")],
     indirect=["transport"],
 )
-def test_a_stuck_peer_gives_a_timeout_that_names_the_transfer(
+def test_a_stuck_peer_gives_a_timeout_that_names_it_and_the_transfer(
     mpirun: Mpirun, driver: str, transport: str, fault: str
 ) -> None:
+    """The host has gone on to step 8 by then."""
     result = run([*mpirun(2), driver, transport, fault])
     assert result.returncode == 1, result.stdout + result.stderr
-    assert "closed after: dispatch of layer 3: rank 0 timed out after 1 s" in result.stdout, result.stderr
+    expected = "closed after: step 7, dispatch of layer 3: rank 0 timed out after 1 s of waiting for rank 1;"
+    assert expected in result.stdout, result.stderr
+
+
+def test_a_rank_whose_own_device_hangs_blames_no_other(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(2), driver, "queued", "stuck-device"])
+    assert "dispatch of layer 3: rank 0 timed out after 1 s of waiting for its own GPU" in result.stdout
 
 
 def test_closing_after_an_error_does_not_wait_for_a_running_transfer(mpirun: Mpirun, driver: str) -> None:
     result = run([*mpirun(2), driver, "mpi", "abandoned"])
-    assert "closed after: combine of layer 3: place 0 in a group of 2 has no peer" in result.stdout
+    assert "closed after: step 8, combine of layer 3: place 0 in a group of 2 has no peer" in result.stdout
 
 
 def test_a_message_of_the_wrong_size_is_an_error(mpirun: Mpirun, driver: str) -> None:

@@ -1,37 +1,6 @@
-#include "experiments/training/soundness.h"
+#include "experiments/training/agreement.h"
 
 #include "runtime/checksum.h"
-
-#include <math.h>
-
-/* A NaN or an infinity anywhere shows in the sum. `total` is device memory. */
-static moe_status sum_state(moe_model *model, float *total, float *sum)
-{
-    const moe_rank *rank = moe_model_rank(model);
-    const moe_parameters *parameters = moe_model_parameters(model);
-    const float *const buffers[] = {parameters->weights, parameters->first_moments,
-                                    parameters->second_moments};
-    MOE_TRY(moe_device_fill(rank->device, total, 0, sizeof *total));
-    for (size_t index = 0; index < sizeof buffers / sizeof *buffers; index++)
-        MOE_TRY(MOE_RUN(rank->backend, sum, .values = buffers[index], .total = total,
-                        .count = index == 0 ? parameters->weight_count : parameters->share_count));
-    MOE_TRY(moe_device_finish(rank->device));
-    MOE_TRY(moe_device_copy(rank->device, MOE_STREAM_COMPUTE, sum, total, sizeof *sum));
-    return moe_device_finish(rank->device);
-}
-
-moe_status moe_state_is_finite(moe_model *model, bool *is_finite)
-{
-    const moe_rank *rank = moe_model_rank(model);
-    float *total = NULL, sum = 0;
-    MOE_TRY(moe_device_allocate(rank->device, sizeof *total, (void **)&total));
-    MOE_TRY(sum_state(model, total, &sum)); /* after a failure, freeing could wait for ever */
-    moe_device_free(rank->device, total);
-    double is_spoilt = !isfinite(sum);
-    MOE_TRY(moe_world_max(rank->world, MOE_TEAM_ALL, &is_spoilt, 1));
-    *is_finite = is_spoilt == 0;
-    return MOE_OK;
-}
 
 /* Of the form in which kernels read the tensor. */
 static moe_status take_checksum(moe_model *model, const moe_tensor *tensor, void *stage, uint32_t *checksum)
