@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -39,7 +40,9 @@ def test_a_dead_rank_is_named_without_waiting_for_the_timeout(
     runner: Runner, fault: str, rank: int, number: int
 ) -> None:
     done = attempt(runner, f"{fault} {rank} {PLACE}", ranks=3, timeout=10 * PATIENCE_SECONDS)
-    assert complaint(done, 128 + number).startswith(f"{LAST_BEGUN}: rank {rank} was killed by signal {number} ")
+    assert complaint(done, 128 + number).startswith(
+        f"{LAST_BEGUN}: rank {rank} was killed by signal {number} "
+    )
 
 
 @pytest.mark.gpu
@@ -96,7 +99,7 @@ def test_a_run_whose_ranks_are_all_stopped_is_only_paused(runner: Runner, timeou
 def test_a_restarted_run_ends_with_the_bits_of_an_unbroken_one(
     runner: Runner, ranks: int, fault: str, resumed: str
 ) -> None:
-    options = {"ranks": ranks, "checkpoint_every": 2, "dropout": 0.1}
+    options: dict[str, Any] = {"ranks": ranks, "checkpoint_every": 2, "dropout": 0.1}
     verify = True if "flip" in fault else None
     done = attempt(runner, fault, once=True, restarts=2, force=True, verify_exchange=verify, **options)
     complaint(done, 0)

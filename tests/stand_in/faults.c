@@ -98,8 +98,9 @@ moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_al
         raise(SIGSEGV);
     if (strikes("stop", position))
         raise(SIGSTOP);
-    for (const bool hangs = strikes("hang", position); hangs;)
-        pause();
+    if (strikes("hang", position))
+        for (;;)
+            pause();
     return __real_moe_exchange_start(exchange, transfer, ticket);
 }
 
