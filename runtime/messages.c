@@ -6,6 +6,7 @@
 #include "runtime/messages.h"
 
 #include "runtime/device.h"
+#include "runtime/link_check.h"
 #include "runtime/pause.h"
 
 #include <pthread.h>
@@ -253,15 +254,14 @@ static moe_status collect_pieces(message_traffic *traffic, int *ended)
     return MOE_OK;
 }
 
-static moe_status time_out(const moe_world *world, const message_traffic *traffic)
+static moe_status time_out(const moe_world *world, const message_traffic *traffic, bool is_device_late)
 {
     int request = 0;
     while (request + 1 < traffic->lane_count * WINDOW && traffic->requests[request] == MPI_REQUEST_NULL)
         request++;
-    return MOE_FAIL("rank %d " MOE_TIMED_OUT
-                    " after %g s of waiting for rank %d; if that rank is only slow, raise "
-                    "--timeout",
-                    world->rank, world->timeout_seconds, traffic->lanes[request / WINDOW].rank);
+    const uint64_t missing = moe_roll_call_missing(world);
+    const uint64_t awaited = (uint64_t)1 << traffic->lanes[request / WINDOW].rank;
+    return moe_roll_call_blame(world, missing ? missing : awaited, is_device_late);
 }
 
 /* Called with the lock held. */
@@ -280,6 +280,20 @@ void moe_break_world(moe_world *world, const char *why)
     pthread_mutex_unlock(&mpi_lock);
 }
 
+moe_status moe_keep_waiting(moe_world *world, double idle_seconds, bool is_device_late)
+{
+    pthread_mutex_lock(&mpi_lock);
+    moe_roll_call_attend(world, idle_seconds, is_device_late);
+    pthread_mutex_unlock(&mpi_lock);
+    if (idle_seconds <= world->timeout_seconds)
+        return MOE_OK;
+    const uint64_t missing = moe_roll_call_missing(world);
+    const moe_status status = moe_roll_call_blame(world, missing, is_device_late);
+    if (missing)
+        moe_break_world(world, moe_error_message());
+    return status;
+}
+
 /* Abandoned requests point into memory that is gone, so MPI is never called again. */
 static moe_status check_whole(const moe_world *world)
 {
@@ -287,14 +301,18 @@ static moe_status check_whole(const moe_world *world)
 }
 
 /* Posts pieces in place of those that ended in the last poll, and counts those that have ended since. */
-static moe_status poll_traffic(const moe_world *world, message_traffic *traffic, double idle_seconds,
-                               int *ended)
+static moe_status poll_traffic(moe_world *world, message_traffic *traffic, double idle_seconds, int *ended)
 {
     MOE_TRY(check_whole(world));
     if (*ended > 0)
         MOE_TRY(fill_windows(traffic));
     MOE_TRY(collect_pieces(traffic, ended));
-    return *ended == 0 && idle_seconds > world->timeout_seconds ? time_out(world, traffic) : MOE_OK;
+    if (*ended != 0 || idle_seconds < MOE_WATCH_AFTER_SECONDS)
+        return MOE_OK;
+    const struct moe_world_state *state = world->state;
+    const bool is_device_late = state->exchange && state->is_device_late(state->exchange);
+    moe_roll_call_attend(world, idle_seconds, is_device_late);
+    return idle_seconds > world->timeout_seconds ? time_out(world, traffic, is_device_late) : MOE_OK;
 }
 
 /* A guest's host goes on calling MPI, which must not deliver a late message into memory that is gone. */
@@ -353,5 +371,10 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     traffic.lane_count = 0;
     add_lanes(&traffic, false);
     add_lanes(&traffic, true);
-    return traffic.lane_count > 0 ? run_traffic(world, &traffic) : MOE_OK;
+    if (traffic.lane_count == 0)
+        return MOE_OK;
+    MOE_TRY(run_traffic(world, &traffic));
+    const bool is_checked =
+        world->state->checks_messages && topic != MOE_TOPIC_TRANSFER && topic != MOE_TOPIC_CHECKSUM;
+    return is_checked ? moe_check_messages(world, messages, count) : MOE_OK;
 }

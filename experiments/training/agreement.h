@@ -1,0 +1,10 @@
+/* Whether the ranks still hold the same weights. A checkpoint takes each from one rank, and so would hide it.
+ */
+#pragma once
+
+#include "experiments/model/model.h"
+
+/* Fails on every rank, naming a tensor and the odd ranks, unless all copies of each weight have the same
+ * bits: those of the dense tensors, of the router's bias, and of experts that several groups hold.
+ * Collective. */
+moe_status moe_check_copies_agree(moe_model *model);
