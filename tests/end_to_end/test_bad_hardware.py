@@ -67,7 +67,7 @@ def test_weights_that_disagree_do_not_replace_the_checkpoint(
     done = attempt(runner, f"flip {rank} step 4, weight gather{layer}", ranks=3, checkpoint_every=2)
     message = complaint(done)
     assert f"on rank {rank} differs from that on {others};" in message
-    assert "that of step 2 is untouched" in message
+    assert "the checkpoint of step 2 is untouched" in message
     assert runner.attributes("run", "checkpoint.h5")["step"] == 2
 
 
