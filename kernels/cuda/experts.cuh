@@ -44,67 +44,64 @@ template <class Kind, int STRIPS> unsigned most_tiles(const product &p)
     return down * divide_up(p.strips, STRIPS);
 }
 
-/* The expert of a gradient's turn number `turn`, or -1. A tile takes as long as its expert has rows, so the
+/* Finds tiles by their numbers, which must not fall from one call to the next. A whole warp calls it.
+ *
+ * Tiles run expert by expert, and within one in bands of 8 tiles down, so that those under way at one time
+ * share their operands in the L2 cache. A gradient's tile takes as long as its expert has rows, so the
  * fullest go first: those with over twice the mean, then those over the mean, then the rest. */
-__device__ __forceinline__ int expert_in_turn(const moe_experts_args &args, int turn)
-{
-    const int mean = args.rows / args.experts;
-    for (int fullness = 2; fullness >= 0; fullness--)
-        for (int first = 0; first < args.experts; first += warp_size) {
-            const int mine = first + lane_index();
-            const int rows = mine < args.experts ? args.starts[mine + 1] - args.starts[mine] : 0;
-            const bool is_due = mine < args.experts && (rows > mean) + (rows / 2 > mean) == fullness;
-            const unsigned due = __ballot_sync(whole_warp, is_due);
-            if (turn < __popc(due))
-                return first +
-                       __reduce_max_sync(whole_warp, is_due && count_below(due) == turn ? lane_index() : 0);
-            turn -= __popc(due);
-        }
-    return -1;
-}
+template <class Kind, int STRIPS> struct tile_finder {
+    /* Lane l holds expert `first` + l, whose tiles end before number `end`. */
+    int first = -warp_size, fullness = Kind::is_gradient ? 2 : 0;
+    int start = 0, rows = 0, end = 0;
 
-/* The expert whose rows hold tile number `index`, or -1. The index becomes that among the expert's tiles. */
-__device__ __forceinline__ int expert_of_rows(const moe_experts_args &args, int across, int &index)
-{
-    for (int first = 0; first < args.experts; first += warp_size) {
-        const int mine = first + lane_index();
-        const int rows = mine < args.experts ? args.starts[mine + 1] - args.starts[mine] : 0;
-        const int end = running_sum(divide_up(rows, tile_rows) * across);
-        const int passed = __popc(__ballot_sync(whole_warp, end <= index));
-        index -= passed > 0 ? __shfl_sync(whole_warp, end, passed - 1) : 0;
-        if (passed < warp_size)
-            return first + passed;
+    static __device__ __forceinline__ int tiles_down(const product &p, int expert_rows)
+    {
+        return divide_up(Kind::is_gradient ? p.a_columns : expert_rows, tile_rows);
     }
-    return -1;
-}
 
-/* Tile number `index`. Tiles run expert by expert, and within one in bands of 8 tiles down, so that those
- * under way at one time share their operands in the L2 cache. A whole warp calls it. */
-template <class Kind, int STRIPS> __device__ __forceinline__ tile find_tile(const product &p, int index)
-{
-    constexpr int band = 8;
-    const int across = divide_up(p.strips, STRIPS);
-    int down = divide_up(p.a_columns, tile_rows);
-    const int expert = Kind::is_gradient ? expert_in_turn(p.args, index / (down * across))
-                                         : expert_of_rows(p.args, across, index);
-    if (expert < 0)
-        return {-1, 0, 0, 0, 0, 0};
+    __device__ __forceinline__ bool take_next_experts(const product &p, int across)
+    {
+        first += warp_size;
+        if (first >= p.args.experts) {
+            first = 0;
+            if (--fullness < 0)
+                return false;
+        }
+        const int mine = first + lane_index();
+        const int mean = p.args.rows / p.args.experts;
+        start = p.args.starts[min(mine, p.args.experts)];
+        rows = p.args.starts[min(mine + 1, p.args.experts)] - start;
+        const bool is_due =
+            mine < p.args.experts && (!Kind::is_gradient || (rows > mean) + (rows / 2 > mean) == fullness);
+        end = __shfl_sync(whole_warp, end, warp_size - 1) +
+              running_sum(is_due ? tiles_down(p, rows) * across : 0);
+        return true;
+    }
 
-    const int start = p.args.starts[expert];
-    const int rows = p.args.starts[expert + 1] - start;
-    if constexpr (Kind::is_gradient)
-        index %= down * across;
-    else
-        down = divide_up(rows, tile_rows);
-    const int band_first = index / (band * across) * band;
-    const int height = min(band, down - band_first);
-    const int within = index - band_first * across;
-    const int row = (band_first + within % height) * tile_rows;
-    const int first_strip = within / height * STRIPS;
-    if constexpr (Kind::is_gradient)
-        return {expert, row, min(tile_rows, p.a_columns - row), first_strip, start, rows};
-    else
-        return {expert, start + row, min(tile_rows, rows - row), first_strip, 0, p.a_columns};
-}
+    __device__ __forceinline__ tile find(const product &p, int number)
+    {
+        constexpr int band = 8;
+        const int across = divide_up(p.strips, STRIPS);
+        while (__all_sync(whole_warp, end <= number))
+            if (!take_next_experts(p, across))
+                return {-1, 0, 0, 0, 0, 0};
+
+        const int lane = __popc(__ballot_sync(whole_warp, end <= number));
+        const int own_start = __shfl_sync(whole_warp, start, lane);
+        const int own_rows = __shfl_sync(whole_warp, rows, lane);
+        const int down = tiles_down(p, own_rows);
+        const int index = number - __shfl_sync(whole_warp, end, lane) + down * across;
+        const int band_first = index / (band * across) * band;
+        const int height = min(band, down - band_first);
+        const int within = index - band_first * across;
+        const int row = (band_first + within % height) * tile_rows;
+        const int first_strip = within / height * STRIPS;
+        if constexpr (Kind::is_gradient)
+            return {first + lane, row, min(tile_rows, p.a_columns - row), first_strip, own_start, own_rows};
+        else
+            return {first + lane, own_start + row, min(tile_rows, own_rows - row), first_strip, 0,
+                    p.a_columns};
+    }
+};
 
 } // namespace moe

@@ -216,14 +216,33 @@ struct down_backward_kind : row_product {
     }
 };
 
-/* Its patches are fp32, as lines of the gradient with their 16-byte chunks permuted. A TRANSPOSED product's
- * rows are the gradient's columns: that lets the gathered operand be A for both matrices. */
+/* Its patches are fp32: two squares of the gradient, 32 x 32, permuted as Hopper's copy engine wants them. A
+ * TRANSPOSED product's rows are the gradient's columns: that lets the gathered operand be A for both
+ * matrices. */
 template <bool TRANSPOSED> struct gradient_kind : product_kind {
     static constexpr bool is_gradient = true, has_deep_b = true;
     static constexpr int patch_bytes = patch_rows * strip_columns * 4;
     static constexpr int units = 16;
-    static constexpr int chunks = (TRANSPOSED ? patch_rows : strip_columns) / 4;
-    static constexpr int unit_lines = warp_size / chunks;
+
+    struct position {
+        int line, column;
+    };
+
+    static __host__ __device__ __forceinline__ float *gradient(const product &p)
+    {
+        return TRANSPOSED ? p.args.up_gradient : p.args.down_gradient;
+    }
+
+    /* The place in an expert's gradient of the product's row and column. */
+    static __host__ __device__ __forceinline__ position in_gradient(int row, int column)
+    {
+        return TRANSPOSED ? position{column, row} : position{row, column};
+    }
+
+    static __device__ __forceinline__ position corner(patch_place place, int square)
+    {
+        return in_gradient(place.first_row, place.strip * strip_columns + square * patch_rows);
+    }
 
     struct held {
         float sums[8][4];
@@ -238,11 +257,11 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
         return rows;
     }
 
-    /* Of line `eight + line`, where `eight` is a multiple of 8. */
+    /* Of line `eight + line`, where `eight` is a multiple of 8. The second square's lines follow the first's.
+     */
     static __device__ __forceinline__ uint32_t address(uint32_t patch, int eight, int line, int column)
     {
-        const int chunk = column / 4 ^ (TRANSPOSED ? line & 6 : 2 * (line & 3));
-        return patch + 16 * (line * chunks + chunk) + 4 * (column % 4) + 16 * chunks * eight;
+        return shared_tile<strip_columns>{patch}.from(eight).address(line, column / 4) + 4 * (column % 4);
     }
 
     static __device__ __forceinline__ void stage(uint32_t patch, int row, const held &rows)
@@ -255,39 +274,21 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
             if constexpr (TRANSPOSED) {
                 const uint32_t to = address(patch, across, 2 * quad_lane(), down + quad_index());
                 store_shared(to, __float_as_uint(pair[0]));
-                store_shared(to + 16 * chunks, __float_as_uint(pair[1]));
+                store_shared(address(patch, across, 2 * quad_lane() + 1, down + quad_index()),
+                             __float_as_uint(pair[1]));
             } else {
-                store_shared(address(patch, down, quad_index(), across + 2 * quad_lane()), pair[0], pair[1]);
+                store_shared(address(patch, across / patch_rows * patch_rows + down, quad_index(),
+                                     across % patch_rows + 2 * quad_lane()),
+                             pair[0], pair[1]);
             }
         }
     }
 
+    /* A unit is 4 lines of a square. */
     static __device__ __forceinline__ floats<4> read(uint32_t patch, int unit)
     {
-        const int line = unit * unit_lines;
         return load_shared<floats<4>>(
-            address(patch, line / 8 * 8, line % 8 + lane_index() / chunks, lane_index() % chunks * 4));
-    }
-
-    /* This lane's place in the gradient, and whether there is one. */
-    static __device__ __forceinline__ bool locate(const product &p, patch_place place, int unit, float *&to)
-    {
-        const int line = lane_index() / chunks;
-        const int column = lane_index() % chunks * 4;
-        const int across = place.strip * strip_columns;
-        const int skip = unit * unit_lines;
-        if constexpr (TRANSPOSED) {
-            to = row_of(p.args.up_gradient, place.expert * p.columns + across + line, p.a_columns) +
-                 place.first_row;
-            to = row_of(to + column, skip, p.a_columns);
-            return skip < p.columns - across && column < place.rows;
-        } else {
-            to =
-                row_of(p.args.down_gradient, place.expert * p.a_columns + place.first_row + line, p.columns) +
-                across;
-            to = row_of(to + column, skip, p.columns);
-            return skip < place.rows && across + column < p.columns;
-        }
+            address(patch, unit / 2 * 8, unit % 2 * 4 + lane_index() / 8, lane_index() % 8 * 4));
     }
 
     /* Adding in the L2 cache spares the wait for a load. Only one lane ever touches an element, so the order
@@ -295,8 +296,12 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
     static __device__ __forceinline__ void finish(const product &p, patch_place place, int unit,
                                                   floats<4> sums, int)
     {
-        float *to = nullptr;
-        if (!locate(p, place, unit, to))
+        const position size = in_gradient(p.a_columns, p.columns);
+        const position first = corner(place, unit / 8);
+        const int line = first.line + lane_index() / 8, column = first.column + lane_index() % 8 * 4;
+        float *to = global_row(row_of(gradient(p), place.expert * size.line + line, size.column) + column,
+                               unit % 8 * 4, size.column);
+        if (unit % 8 * 4 >= (column < size.column ? size.line - line : 0))
             return;
         if (!p.args.accumulate) {
             store(to, sums);

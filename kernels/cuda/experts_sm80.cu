@@ -11,7 +11,8 @@ template <int STRIPS, int DEPTH, int STAGES> struct sm80_shape {
     static constexpr int columns = STRIPS * strip_columns;
     static constexpr int threads = 2 * STRIPS * warp_size;
     static constexpr int a_bytes = tile_rows * DEPTH * 2;
-    static constexpr int stage_bytes = a_bytes + columns * DEPTH * 2;
+    static constexpr int operand_bytes = a_bytes + columns * DEPTH * 2;
+    static constexpr int stage_bytes = operand_bytes + DEPTH * 4; /* and a gradient's tokens */
 };
 
 /* A thread's share of copying a tile of LINES x COLUMNS: the same chunk of several lines. */
@@ -77,16 +78,11 @@ template <class Shape, int COLUMNS> struct deep_lines {
     }
 };
 
-/* The same, gathered by token. Each step looks up the next one's tokens. */
+/* The same, gathered by token. Each stage brings the tokens of the one that starts when it has arrived. */
 template <class Shape> struct deep_tokens {
     using share = copy_share<Shape::depth, tile_rows, Shape::threads>;
     const product &p;
     int tokens[share::count];
-
-    __device__ __forceinline__ deep_tokens(const product &product, const tile &at) : p(product)
-    {
-        look_up(at, 0);
-    }
 
     __device__ __forceinline__ void look_up(const tile &at, int depth)
     {
@@ -94,7 +90,14 @@ template <class Shape> struct deep_tokens {
         for (int i = 0; i < share::count; i++)
             tokens[i] = depth + share::line(i) < at.depth
                             ? p.args.row_token[at.first_depth + depth + share::line(i)]
-                            : -1;
+                            : 0;
+    }
+
+    __device__ __forceinline__ void take_from(uint32_t stage)
+    {
+#pragma unroll
+        for (int i = 0; i < share::count; i++)
+            tokens[i] = load_shared_int(stage + Shape::operand_bytes + 4 * share::line(i));
     }
 
     __device__ __forceinline__ void start(uint32_t to, const tile &at, int depth)
@@ -102,8 +105,12 @@ template <class Shape> struct deep_tokens {
         const int column = min(at.first_row + share::column(), p.a_columns - 8);
 #pragma unroll
         for (int i = 0; i < share::count; i++)
-            share::start(to, i, token_of<bf16>(p.a, tokens[i], p.a_columns) + column, tokens[i] >= 0);
-        look_up(at, depth + Shape::depth);
+            share::start(to, i, token_of<bf16>(p.a, tokens[i], p.a_columns) + column,
+                         depth + share::line(i) < at.depth);
+        const int later = depth + (Shape::stages - 1) * Shape::depth + static_cast<int>(threadIdx.x);
+        if (threadIdx.x < Shape::depth)
+            start_word_copy(to + Shape::operand_bytes + 4 * threadIdx.x,
+                            p.args.row_token + at.first_depth + later, later < at.depth);
     }
 };
 
@@ -111,7 +118,7 @@ template <class Kind, class Shape>
 static __device__ __forceinline__ auto a_operand(const product &p, const tile &at)
 {
     if constexpr (Kind::is_gradient)
-        return deep_tokens<Shape>(p, at);
+        return deep_tokens<Shape>{p, {}};
     else
         return long_lines<Shape, tile_rows>([&](int line) {
             const int row = at.first_row + min(line, at.rows - 1);
@@ -170,7 +177,7 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
 {
     follow_earlier_kernels();
     extern __shared__ uint4 shared[];
-    const tile at = find_tile<Kind, Shape::strips>(p, static_cast<int>(blockIdx.x));
+    const tile at = tile_finder<Kind, Shape::strips>{}.find(p, static_cast<int>(blockIdx.x));
     if (at.expert < 0)
         return;
     const int warp = static_cast<int>(threadIdx.x) / warp_size;
@@ -180,39 +187,53 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
     auto b = b_operand<Kind, Shape>(p, at);
     const uint32_t first_stage = shared_address(shared);
     const uint32_t last_stage = first_stage + (Shape::stages - 1) * Shape::stage_bytes;
-    const auto start_stage = [&](uint32_t stage, int depth) {
-        a.start(stage, at, depth);
+    const auto start_stage = [&](auto &a_lines, uint32_t stage, int depth) {
+        a_lines.start(stage, at, depth);
         b.start(stage + Shape::a_bytes, at, depth);
         commit_copies();
     };
+    if constexpr (Kind::is_gradient) {
+        /* Every look-up goes out before the first copy, which it would have to wait for. */
+        decltype(a) early[] = {a, a, a};
+        static_assert(Shape::stages == 4);
 #pragma unroll
-    for (int stage = 0; stage < Shape::stages - 1; stage++)
-        start_stage(first_stage + stage * Shape::stage_bytes, stage * Shape::depth);
+        for (int stage = 0; stage < Shape::stages - 1; stage++)
+            early[stage].look_up(at, stage * Shape::depth);
+#pragma unroll
+        for (int stage = 0; stage < Shape::stages - 1; stage++)
+            start_stage(early[stage], first_stage + stage * Shape::stage_bytes, stage * Shape::depth);
+    } else {
+#pragma unroll
+        for (int stage = 0; stage < Shape::stages - 1; stage++)
+            start_stage(a, first_stage + stage * Shape::stage_bytes, stage * Shape::depth);
+    }
 
+    /* A step multiplies the second half of the stage before while it loads its own first half. Its barrier
+     * comes first in the loop, where the compiler cannot move those products ahead of it. */
+    static_assert(Shape::depth == 32);
     float sums[4][8][4] = {};
-    fragments<Kind, Shape> operands[2];
+    fragments<Kind, Shape> first_half, second_half;
     uint32_t reading = first_stage;
     uint32_t writing = last_stage;
-    wait_for_copies<Shape::stages - 2>();
-    __syncthreads();
-    operands[0].load(reading, row, strip, 0);
+    const auto step = [&](int depth, bool is_first) {
+        wait_for_copies<Shape::stages - 2>();
+        __syncthreads();
+        first_half.load(reading, row, strip, 0);
+        if constexpr (Kind::is_gradient)
+            a.take_from(reading);
+        if (!is_first)
+            second_half.multiply_into(sums);
+        second_half.load(reading, row, strip, 16);
+        start_stage(a, writing, depth + (Shape::stages - 1) * Shape::depth);
+        first_half.multiply_into(sums);
+        writing = reading;
+        reading = reading == last_stage ? first_stage : reading + Shape::stage_bytes;
+    };
+    step(0, true);
 #pragma unroll 1
-    for (int depth = 0; depth < at.depth; depth += Shape::depth) {
-        constexpr int slices = Shape::depth / 16;
-#pragma unroll
-        for (int slice = 0; slice < slices; slice++) {
-            if (slice == slices - 1) {
-                wait_for_copies<Shape::stages - 2>();
-                __syncthreads();
-                writing = reading;
-                reading = reading == last_stage ? first_stage : reading + Shape::stage_bytes;
-            }
-            operands[(slice + 1) % 2].load(reading, row, strip, (slice + 1) % slices * 16);
-            if (slice == 0)
-                start_stage(writing, depth + (Shape::stages - 1) * Shape::depth);
-            operands[slice % 2].multiply_into(sums);
-        }
-    }
+    for (int depth = Shape::depth; depth < at.depth; depth += Shape::depth)
+        step(depth, false);
+    second_half.multiply_into(sums);
     wait_for_copies<0>();
     __syncthreads();
 

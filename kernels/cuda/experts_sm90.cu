@@ -1,10 +1,10 @@
 /* The grouped products' main loop for Hopper, bound by wgmma. One block stays on each processor and takes
  * tiles of 128 x 256 (or 192) as they come. Its warps have three jobs.
  *
- * - Two load. They gather A's lines by cp.async, which the copy engine cannot do. The first also starts the
- *   copy engine on the rest, and claims each tile just in time, since the experts' tiles differ in cost.
+ * - Two or four load. They gather A's lines by cp.async, which the copy engine cannot do, start the copy
+ * engine on the rest, and claim each tile just in time, since the experts' tiles differ in cost.
  * - Eight multiply, 16 rows each, and hand their sums over in patches.
- * - Two or four finish the patches, while the next tile is multiplied. */
+ * - As many finish the patches, while the next tile is multiplied. */
 #include "kernels/cuda/experts_kinds.cuh"
 #include "kernels/cuda/hopper.cuh"
 
@@ -21,7 +21,7 @@ constexpr int desk_bytes = 8 << 10;           /* all the room that the stages le
 template <int STRIPS> constexpr int stage_bytes = (a_boxes + STRIPS) * box_bytes;
 
 struct tensor_maps {
-    CUtensorMap a, b;
+    CUtensorMap a, b, c; /* c only for a gradient */
 };
 
 /* HELD of a tile's strips wait in the multiplying warps' registers until their desk has room. A finishing
@@ -30,6 +30,7 @@ struct tensor_maps {
 template <int STRIPS, int HELD, int BATCH, int FINISH_WARPS, int MULTIPLY_REGISTERS> struct sm90_shape {
     static constexpr int strips = STRIPS, held = HELD, batch = BATCH, finish_warps = FINISH_WARPS;
     static constexpr bool has_finish_group = FINISH_WARPS == 4;
+    static constexpr int load_warps = FINISH_WARPS;
     static constexpr int threads = (has_finish_group ? 4 : 3) * warpgroup_threads;
     static constexpr int product_strips = has_finish_group && STRIPS == 4 ? 2 : STRIPS;
     static constexpr int multiply_registers = MULTIPLY_REGISTERS;
@@ -40,19 +41,21 @@ template <int STRIPS, int HELD, int BATCH, int FINISH_WARPS, int MULTIPLY_REGIST
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int multiply_warps = 8;
-constexpr int load_warps = 2;
 constexpr int queue_length = 8; /* claims run at most stages + 2 tiles ahead of the one being finished */
+constexpr int token_lead = 3;   /* the steps by which tokens are copied ahead of their lines */
+constexpr int token_slots = 8;
 
 struct pipeline {
     barrier full[stages], empty[stages];
     barrier queued[queue_length];
     barrier staged[desks][2], vacant[desks][2];
     tile queue[queue_length];
+    alignas(16) int32_t tokens[token_slots * box_size];
 
-    __device__ __forceinline__ void initialise(bool gathers)
+    __device__ __forceinline__ void initialise(int gathering_warps)
     {
         for (int stage = 0; stage < stages; stage++) {
-            full[stage].initialise(1 + (gathers ? load_warps * warp_size : 0));
+            full[stage].initialise(1 + gathering_warps * warp_size);
             empty[stage].initialise(multiply_warps);
         }
         for (barrier &next : queued)
@@ -82,24 +85,15 @@ static __device__ __forceinline__ int steps_of(const tile &at)
     return max(1, divide_up(at.depth, box_size));
 }
 
-/* The number of a tile that no block has yet, for the first lane. */
-static __device__ __forceinline__ unsigned claim_tile(unsigned *counters)
+static __device__ __forceinline__ void queue_tile(pipeline &pipe, unsigned number, const tile &at,
+                                                  unsigned *counters)
 {
-    return lane_index() == 0 ? gridDim.x + atomicAdd(&counters[0], 1) : 0;
-}
-
-template <class Kind, int STRIPS>
-static __device__ __forceinline__ void queue_tile(const product &p, pipeline &pipe, unsigned number,
-                                                  unsigned claimed, unsigned *counters)
-{
-    const tile at = find_tile<Kind, STRIPS>(p, static_cast<int>(__shfl_sync(whole_warp, claimed, 0)));
     if (lane_index() > 0)
         return;
     pipe.queue[number % queue_length] = at;
     pipe.queued[number % queue_length].arrive();
-    /* The last block to be done leaves both counters at zero. */
-    if (at.expert < 0 && atomicInc(&counters[1], gridDim.x - 1) == gridDim.x - 1)
-        counters[0] = 0;
+    if (at.expert < 0)
+        end_claims(counters);
 }
 
 template <class Kind, int STRIPS>
@@ -123,91 +117,150 @@ static __device__ __forceinline__ void start_boxes(const tensor_maps &maps, cons
     }
 }
 
-/* Copies 32 lines into each of BOXES boxes. A lane knows one line's token, or -1 for zeros. */
-template <int BOXES>
-static __device__ __forceinline__ void gather_lines(const product &p, uint32_t to, int token,
-                                                    int first_column)
-{
-    constexpr int chunks = box_size / 8;
-    const int chunk = lane_index() % chunks;
-    const auto mine = reinterpret_cast<uintptr_t>(token_of<bf16>(p.a, token, p.a_columns) + first_column);
-    const unsigned existing = __ballot_sync(whole_warp, token >= 0) >> lane_index() / chunks;
-#pragma unroll
-    for (int first = 0; first < warp_size; first += warp_size / chunks) {
-        const int line = first + lane_index() / chunks;
-        const bf16 *from = reinterpret_cast<const bf16 *>(__shfl_sync(whole_warp, mine, line)) + 8 * chunk;
-        const uint32_t at =
-            shared_tile<box_size>{to}.from(first / 8 * 8).address(first % 8 + lane_index() / chunks, chunk);
-#pragma unroll
-        for (int box = 0; box < BOXES; box++)
-            start_copy(at + box * box_bytes, from + box * box_size,
-                       (existing >> first & 1) && first_column + box * box_size + 8 * chunk < p.a_columns);
-    }
-}
+/* One of WARPS loading warps' share of the gathering: of every step's rows or, for a gradient, of its depths.
+ * Its tokens wait in shared memory: a tile's in one slot or, for a gradient, each step's in one. */
+template <class Kind, int WARPS> struct gatherer {
+    static constexpr int lines = (Kind::is_gradient ? box_size : tile_rows) / WARPS;
+    static constexpr int chunks = box_size / 8, together = warp_size / chunks, lane_lines = lines / together;
 
-/* A loading warp's half of a tile's gathering: of every step's rows or, for a gradient, of its depths. */
-template <class Kind> struct gatherer {
     const product &p;
-    const tile &at;
-    int warp, token, next_token;
+    int first_line;
+    uint32_t first_slot;
+    const bf16 *from[lane_lines];
 
-    __device__ __forceinline__ gatherer(const product &product, const tile &own, int index)
-        : p(product), at(own), warp(index), token(look_up(0)), next_token(look_up(1))
+    __device__ __forceinline__ gatherer(const product &product, pipeline &pipe, int warp)
+        : p(product), first_line(warp * lines), first_slot(shared_address(pipe.tokens + first_line))
     {
     }
 
-    __device__ __forceinline__ int look_up(int box) const
+    __device__ __forceinline__ uint32_t slot(unsigned step) const
     {
-        const int line = box * box_size + warp * warp_size + lane_index();
-        if constexpr (Kind::is_gradient)
-            return line < at.depth ? p.args.row_token[at.first_depth + line] : -1;
-        return Kind::gathers && line < at.rows ? p.args.row_token[at.first_row + line] : -1;
+        return first_slot + (Kind::is_gradient ? step % token_slots * box_size * sizeof(int32_t) : 0);
     }
 
-    __device__ __forceinline__ void start(int step, uint32_t stage, barrier &full)
+    /* Starts copying the tokens of a tile's step number `own`, which is the block's number `step`. */
+    __device__ __forceinline__ void look_up(const tile &at, int own, unsigned step) const
     {
-        const uint32_t to = stage + warp * (box_bytes / load_warps);
+        const int32_t *tokens = p.args.row_token + (Kind::is_gradient ? at.first_depth : at.first_row);
+#pragma unroll
+        for (int first = 0; first < lines; first += warp_size) {
+            const int mine = first + lane_index();
+            const int line = own * box_size + first_line + mine;
+            start_word_copy(slot(step) + sizeof(int32_t) * (mine % together * lane_lines + mine / together),
+                            tokens + line, line < (Kind::is_gradient ? at.depth : at.rows));
+        }
+    }
+
+    __device__ __forceinline__ void expect(const tile &next, unsigned first_step) const
+    {
+#pragma unroll
+        for (int own = 0; own < (Kind::is_gradient ? token_lead : 1); own++)
+            if (own < steps_of(next))
+                look_up(next, own, first_step + own);
+    }
+
+    /* Points at a column of this lane's lines. */
+    __device__ __forceinline__ void aim(unsigned step, int column)
+    {
+        struct four_tokens {
+            int32_t at[4];
+        };
+        wait_for_copies<token_lead - 1>();
+        __syncwarp();
+        const uint32_t mine = slot(step) + sizeof(int32_t) * lane_lines * (lane_index() / chunks);
+        const bf16 *own = reals(p.a.own) + column + lane_index() % chunks * 8;
+        const bf16 *guests =
+            row_of(reals(p.a.guests), -p.a.own_count, p.a_columns) + column + lane_index() % chunks * 8;
+#pragma unroll
+        for (int first = 0; first < lane_lines; first += 4) {
+            const auto tokens = load_shared<four_tokens>(mine + sizeof(int32_t) * first);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                from[first + i] =
+                    global_row(tokens.at[i] < p.a.own_count ? own : guests, tokens.at[i], p.a_columns);
+        }
+    }
+
+    /* All that a step can do before its stage is empty. */
+    __device__ __forceinline__ void prepare(const tile &at, int own, unsigned step)
+    {
         if constexpr (Kind::is_gradient) {
-            const int now = token;
-            token = next_token;
-            next_token = look_up(step + 2);
-            gather_lines<a_boxes>(p, to, now, at.first_row);
+            aim(step, at.first_row);
+            if (own + token_lead < steps_of(at))
+                look_up(at, own + token_lead, step + token_lead);
         } else {
-            gather_lines<1>(p, to, token, step * box_size);
-            gather_lines<1>(p, to + box_bytes, next_token, step * box_size);
+            if (own == 0)
+                aim(step, -box_size);
+#pragma unroll
+            for (const bf16 *&line : from)
+                line += box_size;
+        }
+    }
+
+    __device__ __forceinline__ void start(const tile &at, int step, uint32_t stage, barrier &full) const
+    {
+        const int chunk = lane_index() % chunks;
+        const int line = lane_index() / chunks;
+        const int lines_left = (Kind::is_gradient ? at.depth - step * box_size : at.rows) - first_line - line;
+        const auto own_lines = shared_tile<box_size>{stage}.from(first_line);
+#pragma unroll
+        for (int box = 0; box < (Kind::is_gradient ? a_boxes : 1); box++) {
+            const int column = Kind::is_gradient ? at.first_row + box * box_size : step * box_size;
+            const int existing = column + 8 * chunk < p.a_columns ? lines_left : 0;
+#pragma unroll
+            for (int skip = 0; skip < lines; skip += together)
+                start_copy(own_lines.from(box * box_size + skip / 8 * 8).address(skip % 8 + line, chunk),
+                           from[skip / together] + box * box_size, skip < existing);
         }
         full.arrive_after_copies();
     }
 };
 
-template <class Kind, int STRIPS>
+template <class Kind, class Shape>
 static __device__ __forceinline__ void load_tiles(const product &p, const tensor_maps &maps, pipeline &pipe,
                                                   uint32_t memory, int warp, unsigned *counters)
 {
-    constexpr int steps_of_notice = 4;
-    unsigned claimed = blockIdx.x;
-    if (warp == 0)
-        queue_tile<Kind, STRIPS>(p, pipe, 0, claimed, counters);
+    tile_finder<Kind, Shape::strips> finder;
+    gatherer<Kind, Shape::load_warps> gather(p, pipe, warp);
+    const bool claims = warp == (Kind::gathers ? 1 : 0);
+    unsigned claimed = blockIdx.x - gridDim.x;
+    const auto find_claimed = [&] {
+        return finder.find(p, static_cast<int>(gridDim.x + __shfl_sync(whole_warp, claimed, 0)));
+    };
+    if (claims)
+        queue_tile(pipe, 0, find_claimed(), counters);
+    if constexpr (Kind::gathers)
+        gather.expect(pipe.wait_for_tile(0), 0);
+    int steps = 0;
     for (unsigned number = 0, step = 0;; number++) {
+        if (steps < token_lead) { /* too short a tile to have given the next one's tokens their lead */
+            commit_copies();
+            wait_for_copies<0>();
+        }
         const tile at = pipe.wait_for_tile(number);
-        const int steps = steps_of(at);
+        steps = steps_of(at);
         if (at.expert < 0)
             break;
-        const int claim_step = max(0, steps - steps_of_notice);
-        gatherer<Kind> gather(p, at, warp);
 #pragma unroll 1
         for (int own = 0; own < steps; own++, step++) {
-            const uint32_t stage = memory + step % stages * stage_bytes<STRIPS>;
-            if (warp == 0 && own == claim_step)
-                claimed = claim_tile(counters);
+            const uint32_t stage = memory + step % stages * stage_bytes<Shape::strips>;
+            if constexpr (Kind::gathers)
+                gather.prepare(at, own, step);
             pipe.wait_until_empty(step);
             if (warp == 0 && is_elected())
-                start_boxes<Kind, STRIPS>(maps, at, at.first_depth + own * box_size, stage,
-                                          pipe.full[step % stages]);
+                start_boxes<Kind, Shape::strips>(maps, at, at.first_depth + own * box_size, stage,
+                                                 pipe.full[step % stages]);
             if constexpr (Kind::gathers)
-                gather.start(own, stage, pipe.full[step % stages]);
-            if (warp == 0 && own == min(claim_step + 1, steps - 1))
-                queue_tile<Kind, STRIPS>(p, pipe, number + 1, claimed, counters);
+                gather.start(at, own, stage, pipe.full[step % stages]);
+            /* The next tile is claimed, found and looked up some steps apart, so that nothing is waited for.
+             */
+            if (claims && own == max(0, steps - token_lead - 4))
+                claimed = claim(counters);
+            if (claims && own == max(0, steps - token_lead - 2))
+                queue_tile(pipe, number + 1, find_claimed(), counters);
+            if (Kind::gathers && own == max(0, steps - token_lead))
+                gather.expect(pipe.wait_for_tile(number + 1), step - own + steps);
+            commit_copies();
         }
     }
     commit_copies();
@@ -241,6 +294,8 @@ template <class Kind> struct desk {
     {
         vacant[count % slots].wait(count / slots - 1);
         Kind::stage(patch(), row, rows);
+        if constexpr (Kind::is_gradient)
+            fence_async_units();
         staged[count++ % slots].arrive_as_warp();
     }
 
@@ -277,6 +332,40 @@ static __device__ __forceinline__ void finish_tiles(const product &p, pipeline &
             epilogue.finish(in.patch(), place_of(patch + 1), [&] { in.vacate(); });
         }
     }
+}
+
+/* A gradient's patches need no arithmetic, so the copy engine stores them. */
+template <class Kind, class Shape>
+static __device__ __forceinline__ void store_tiles(const product &p, const tensor_maps &maps, pipeline &pipe,
+                                                   uint32_t memory, int warp)
+{
+    static_assert(desks == 2 * Shape::finish_warps && patch_rows == float_box_size);
+    desk<Kind> in[] = {{pipe, memory, 2 * warp, 0}, {pipe, memory, 2 * warp + 1, 0}};
+    for (unsigned number = 0;; number++) {
+        const tile at = pipe.wait_for_tile(number);
+        if (at.expert < 0)
+            break;
+#pragma unroll 1
+        for (int strip = 0; strip < Shape::strips; strip++) {
+#pragma unroll
+            for (int own = 0; own < 2; own++) {
+                in[own].wait_for_patch();
+#pragma unroll
+                for (int square = 0; square < 2; square++) {
+                    const auto to = Kind::corner(place_in(at, (2 * warp + own) * patch_rows, strip), square);
+                    if (is_elected())
+                        start_box_store(in[own].patch() + square * Kind::patch_bytes / 2, maps.c, at.expert,
+                                        to.line, to.column, p.args.accumulate);
+                }
+                commit_box_stores();
+            }
+            wait_until_boxes_are_read<1>();
+            in[0].vacate();
+            wait_until_boxes_are_read<0>();
+            in[1].vacate();
+        }
+    }
+    wait_for_box_stores();
 }
 
 template <class Kind, class Shape>
@@ -362,14 +451,14 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
                 unsigned *counters)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    extern __shared__ uint4 shared[];
+    extern __shared__ __align__(box_alignment) uint4 shared[];
     __shared__ pipeline pipe;
-    const uint32_t memory = align_for_boxes(shared_address(shared));
+    const uint32_t memory = __shfl_sync(whole_warp, shared_address(shared), 0);
     const uint32_t first_desk = memory + stages * stage_bytes<Shape::strips>;
     const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
     const int helper = warp - multiply_warps;
     if (threadIdx.x == 0)
-        pipe.initialise(Kind::gathers);
+        pipe.initialise(Kind::gathers ? Shape::load_warps : 0);
     __syncthreads();
     follow_earlier_kernels();
     if (warp < multiply_warps) {
@@ -377,10 +466,12 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
         multiply_tiles<Kind, Shape>(pipe, memory, warp);
     } else if (helper < 4 || !Shape::has_finish_group) {
         set_registers<Shape::load_registers, Shape::threads>();
-        if (helper < (Kind::gathers ? load_warps : 1))
-            load_tiles<Kind, Shape::strips>(p, maps, pipe, memory, helper, counters);
-        else if (helper >= load_warps && !Shape::has_finish_group)
-            finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - load_warps);
+        if (helper < (Kind::gathers ? Shape::load_warps : 1))
+            load_tiles<Kind, Shape>(p, maps, pipe, memory, helper, counters);
+        else if constexpr (Kind::is_gradient)
+            store_tiles<Kind, Shape>(p, maps, pipe, first_desk, helper - Shape::load_warps);
+        else if (helper >= Shape::load_warps && !Shape::has_finish_group)
+            finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - Shape::load_warps);
     } else if constexpr (Shape::has_finish_group) {
         set_registers<Shape::finish_registers, Shape::threads>();
         finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - 4);
@@ -400,12 +491,16 @@ template <class Kind> static tensor_shape b_shape(const product &p)
 
 template <class Kind, class Shape> static moe_status run(moe_backend *backend, const product &p)
 {
-    constexpr size_t shared_bytes = box_alignment + stages * stage_bytes<Shape::strips> + desks * desk_bytes;
+    constexpr size_t shared_bytes = stages * stage_bytes<Shape::strips> + desks * desk_bytes;
     const cuda_state &state = state_of(backend);
     tensor_maps maps = {};
     if (!Kind::gathers)
         MOE_TRY(describe_tensor(p.a.own, {1, p.args.rows, p.a_columns}, &maps.a));
     MOE_TRY(describe_tensor(p.b, b_shape<Kind>(p), &maps.b));
+    if constexpr (Kind::is_gradient) {
+        const auto size = Kind::in_gradient(p.a_columns, p.columns);
+        MOE_TRY(describe_float_tensor(Kind::gradient(p), {p.args.experts, size.line, size.column}, &maps.c));
+    }
     const unsigned blocks = std::min<unsigned>(state.processors, most_tiles<Kind, Shape::strips>(p));
     return launch(backend, "experts", sm90_kernel<Kind, Shape>, {blocks, Shape::threads, shared_bytes}, p,
                   maps, state.tile_counters);

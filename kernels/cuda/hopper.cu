@@ -9,7 +9,11 @@ namespace moe
 static __global__ void probe_kernel(int *has_sm90)
 {
     follow_earlier_kernels();
-    *has_sm90 = is_sm90a;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    *has_sm90 = 1;
+#else
+    *has_sm90 = 0;
+#endif
 }
 
 /* A build for other cards reaches a Hopper only as PTX, without these units. */
@@ -36,25 +40,37 @@ static PFN_cuTensorMapEncodeTiled_v12000 find_encoder()
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-moe_status describe_tensor(const void *memory, tensor_shape shape, CUtensorMap *map)
+/* A box is square, and its lines have 128 bytes. */
+static moe_status describe(const void *memory, CUtensorMapDataType type, cuuint32_t side, tensor_shape shape,
+                           CUtensorMap *map)
 {
     static const auto encode = find_encoder();
     if (!encode)
         return MOE_FAIL("the driver has no cuTensorMapEncodeTiled; update it, or use --kernels sm80");
     const cuuint64_t sizes[] = {static_cast<cuuint64_t>(shape.columns), static_cast<cuuint64_t>(shape.lines),
                                 static_cast<cuuint64_t>(shape.planes)};
-    const cuuint64_t strides[] = {sizes[0] * sizeof(bf16), sizes[0] * sizes[1] * sizeof(bf16)};
+    const cuuint64_t line_bytes = sizes[0] * (128 / side);
+    const cuuint64_t strides[] = {line_bytes, line_bytes * sizes[1]};
     const auto box_planes = static_cast<cuuint32_t>(shape.box_planes);
-    const cuuint32_t box[] = {box_size, box_size / box_planes, box_planes};
+    const cuuint32_t box[] = {side, side / box_planes, box_planes};
     const cuuint32_t steps[] = {1, 1, 1};
-    const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void *>(memory), sizes, strides, box,
-               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = encode(map, type, 3, const_cast<void *>(memory), sizes, strides, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS)
         return MOE_FAIL("the driver refused a tensor of %d x %d x %d (error %d)", shape.planes, shape.lines,
                         shape.columns, static_cast<int>(result));
     return MOE_OK;
+}
+
+moe_status describe_tensor(const void *memory, tensor_shape shape, CUtensorMap *map)
+{
+    return describe(memory, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, box_size, shape, map);
+}
+
+moe_status describe_float_tensor(float *memory, tensor_shape shape, CUtensorMap *map)
+{
+    return describe(memory, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, float_box_size, shape, map);
 }
 
 } // namespace moe

@@ -15,11 +15,6 @@ constexpr int box_size = 64;
 constexpr int box_bytes = box_size * box_size * 2;
 constexpr int box_alignment = 1024;
 
-__device__ __forceinline__ uint32_t align_for_boxes(uint32_t address)
-{
-    return divide_up<uint32_t>(address, box_alignment) * box_alignment;
-}
-
 /* Whether this card runs code that was built for sm_90a. */
 moe_status find_sm90_kernels(moe_backend *backend, bool *found);
 
@@ -31,12 +26,25 @@ struct tensor_shape {
 };
 moe_status describe_tensor(const void *memory, tensor_shape shape, CUtensorMap *map);
 
-/* Whether the code being compiled may use what follows. */
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool is_sm90a = true;
-#else
-constexpr bool is_sm90a = false;
-#endif
+/* The same for floats, in boxes of 32 x 32. What lies outside the tensor is not written. */
+constexpr int float_box_size = 32;
+moe_status describe_float_tensor(float *memory, tensor_shape shape, CUtensorMap *map);
+
+/* Blocks that stay on their processors share out numbered work through cuda_state's tile_counters. This gives
+ * a warp's first lane a number that no block has yet, less the number of blocks. An atomicAdd would be waited
+ * for at once, as the compiler shares one among lanes. */
+__device__ __forceinline__ unsigned claim(unsigned *counters)
+{
+    return lane_index() == 0 ? atomicInc(&counters[0], INT32_MAX - 1) : 0;
+}
+
+/* One thread of each block calls this once it has had its last claim. The last leaves both counters at zero.
+ */
+__device__ __forceinline__ void end_claims(unsigned *counters)
+{
+    if (atomicInc(&counters[1], gridDim.x - 1) == gridDim.x - 1)
+        counters[0] = 0;
+}
 
 struct barrier {
     uint64_t word;
@@ -123,6 +131,39 @@ __device__ __forceinline__ void start_box(uint32_t to, const CUtensorMap &map, i
                  : "memory");
 }
 
+/* Starts writing a box from shared memory to its tensor, or adding it there. */
+__device__ __forceinline__ void start_box_store(uint32_t from, const CUtensorMap &map, int plane, int line,
+                                                int column, bool adds)
+{
+    if (adds)
+        asm volatile(
+            "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
+                "l"(&map),
+            "r"(column), "r"(line), "r"(plane), "r"(from)
+            : "memory");
+    else
+        asm volatile(
+            "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+            "r"(column), "r"(line), "r"(plane), "r"(from)
+            : "memory");
+}
+
+__device__ __forceinline__ void commit_box_stores()
+{
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/* Waits until this thread's groups of stores, but for the PENDING latest, have left shared memory. */
+template <int PENDING> __device__ __forceinline__ void wait_until_boxes_are_read()
+{
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_box_stores()
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 /* Changes a warpgroup's registers a thread, from its share of a processor that one block of THREADS fills. */
 template <int REGISTERS, int THREADS> __device__ __forceinline__ void set_registers()
 {
@@ -204,24 +245,27 @@ __device__ __forceinline__ void start_product(float (*sums)[4], uint64_t a, uint
 #undef MOE_INPUTS
 }
 
-/* The same for 32 or 64 columns, with a in registers as mma.sync has it. Unless it ADDS, the sums are only
- * written. */
-template <bool DEEP_B, bool ADDS, int TILES>
-__device__ __forceinline__ void start_product(float (&sums)[TILES][4], const uint32_t (&a)[4], uint64_t b)
+#define MOE_SQUARE(adds) MOE_WGMMA(64, adds) "{" MOE_FIRST_30 "%30,%31}, "
+
+/* The same for 64 columns, where the lines of a and b run along the depth. Unless it ADDS, the sums are only
+ * written, so that their registers are free until then. */
+template <bool ADDS> __device__ __forceinline__ void start_square(float (&sums)[8][4], uint64_t a, uint64_t b)
 {
-#define MOE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{ADDS}), "n"(int{DEEP_B})
-#define MOE_TEXT_64 MOE_WGMMA(64, 37) "{" MOE_FIRST_30 "%30,%31}, {%32,%33,%34,%35}, %36, adds, 1, 1, %38;\n}"
-#define MOE_TEXT_32 \
-    MOE_WGMMA(32, 21) "{" MOE_TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, adds, 1, 1, %22;\n}"
-    if constexpr (TILES == 8 && ADDS)
-        asm volatile(MOE_TEXT_64 : MOE_SUMS_64(0) : MOE_INPUTS);
-    else if constexpr (TILES == 8)
-        asm volatile(MOE_TEXT_64 : MOE_USE_32("=f", 0), MOE_USE_32("=f", 4) : MOE_INPUTS);
-    else if constexpr (ADDS)
-        asm volatile(MOE_TEXT_32 : MOE_USE_32("+f", 0) : MOE_INPUTS);
+#define MOE_TEXT MOE_SQUARE(34) "%32, %33, adds, 1, 1, 0, 0;\n}"
+    if constexpr (ADDS)
+        asm volatile(MOE_TEXT : MOE_SUMS_64(0) : "l"(a), "l"(b), "n"(1));
     else
-        asm volatile(MOE_TEXT_32 : MOE_USE_32("=f", 0) : MOE_INPUTS);
-#undef MOE_INPUTS
+        asm volatile(MOE_TEXT : MOE_USE_32("=f", 0), MOE_USE_32("=f", 4) : "l"(a), "l"(b), "n"(0));
+#undef MOE_TEXT
+}
+
+/* The same with a in registers, as mma.sync has it, and b's lines as depths. The ptxas of CUDA 13.0 may reuse
+ * those registers while a loop still needs them, so a must be made anew for each product. */
+__device__ __forceinline__ void start_square(float (&sums)[8][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile(MOE_SQUARE(37) "{%32,%33,%34,%35}, %36, adds, 1, 1, 1;\n}"
+                 : MOE_SUMS_64(0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));
 }
 
 } // namespace moe

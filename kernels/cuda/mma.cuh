@@ -28,8 +28,17 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer)
 /* Starts copying 16 bytes to shared memory. Unless it `exists`, `from` is not read and zeros are written. */
 __device__ __forceinline__ void start_copy(uint32_t to, const void *from, bool exists)
 {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(exists ? 16 : 0)
+    asm volatile("{\n.reg .pred absent;\nsetp.eq.b32 absent, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;\n}" ::"r"(to),
+                 "l"(from), "r"(int{exists})
+                 : "memory");
+}
+
+/* The same for 4 bytes. Loads return in order, so waiting for an ordinary one would wait for every copy
+ * started before it. */
+__device__ __forceinline__ void start_word_copy(uint32_t to, const void *from, bool exists)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0)
                  : "memory");
 }
 
@@ -54,6 +63,13 @@ template <class T> __device__ __forceinline__ T load_shared(uint32_t address)
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(address)
                  : "memory");
+    return value;
+}
+
+__device__ __forceinline__ int load_shared_int(uint32_t address)
+{
+    int value = 0;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
     return value;
 }
 

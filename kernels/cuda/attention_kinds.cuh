@@ -1,0 +1,236 @@
+/* What a warp does with a block of scores, between its products, in each of attention's three kernels.
+ *
+ * Forward keeps a running softmax. Backward, one kernel owns queries and another owns keys. Both recompute
+ * the probabilities, which costs seven products instead of five, but needs no atomics and so gives the same
+ * bits every time. With p a probability, m its dropout scale and pull = out_gradient . value, the score's
+ * gradient is p (m pull - row_dot), where row_dot = out_gradient . out. */
+#pragma once
+
+#include "kernels/cuda/attention.cuh"
+
+namespace moe
+{
+
+__device__ __forceinline__ float score_scale(int head_size)
+{
+    return 1 / sqrtf(static_cast<float>(head_size));
+}
+
+/* Where a warp's block of scores begins. */
+struct score_corner {
+    int sequence, head, query, key;
+
+    __device__ __forceinline__ float dropout(const moe_attention_args &args, int queries, int keys) const
+    {
+        return moe_dropout_scale(args.dropout, sequence * args.length + query + queries,
+                                 (key + keys) * args.heads + head);
+    }
+};
+
+/* Hides from each query the keys that follow it. A row is a query or, if TRANSPOSED, a key. */
+template <bool TRANSPOSED, int M, int RUN>
+__device__ __forceinline__ void hide_later_keys(row_sums<M, RUN> &scores, score_corner at)
+{
+    if (at.key + (TRANSPOSED ? 16 * M : RUN) <= at.query)
+        return;
+    scores.for_each([&](float &score, int own, int column, int) {
+        const int ahead = TRANSPOSED ? scores.row(own) - column : column - scores.row(own);
+        score = ahead > at.query - at.key ? -INFINITY : score;
+    });
+}
+
+/* A head's values in log_sums or row_dots. */
+__device__ __forceinline__ float *by_position(const moe_attention_args &args, float *values, int sequence,
+                                              int head)
+{
+    return row_of(values, sequence * args.heads + head, args.length);
+}
+
+/* Scales the gradients of rotated queries or keys, and turns them back. */
+template <int M, int HEAD>
+__device__ __forceinline__ void turn_back(const moe_attention_args &args, row_sums<M, HEAD> &gradients,
+                                          int first)
+{
+#pragma unroll
+    for (int own = 0; own < 2 * M; own++) {
+        const float *turns = row_of(args.turns, min(first + gradients.row(own), args.length - 1), HEAD);
+#pragma unroll
+        for (int i = 0; i < HEAD / 8; i += 2) {
+            const floats<4> turn = load<4>(turns + 8 * i + 4 * quad_lane());
+#pragma unroll
+            for (int next = 0; next < 2; next++) {
+                const float cos = score_scale(HEAD) * turn.at[2 * next];
+                const float sin = score_scale(HEAD) * turn.at[2 * next + 1];
+                float &a = gradients.get(own, i + next);
+                float &b = gradients.get(own, i + next + HEAD / 8);
+                const float turned = a * cos + b * sin;
+                b = b * cos - a * sin;
+                a = turned;
+            }
+        }
+    }
+}
+
+/* Forward, for 16 * M queries. */
+template <int M, int HEAD, bool DROPS> struct output_rows {
+    row_sums<M, HEAD> out;
+    /* For each of a lane's rows: the highest score so far, and this lane's part of the sum of
+     * 2^(scale (score - highest)). */
+    float highest[2 * M], sums[2 * M] = {};
+
+    __device__ __forceinline__ output_rows()
+    {
+#pragma unroll
+        for (float &value : highest)
+            value = -INFINITY;
+    }
+
+    /* Turns scores into unnormalised probabilities, and rescales what `out` holds of earlier ones. */
+    __device__ __forceinline__ void weigh(const moe_attention_args &args, row_sums<M, stream_lines> &scores,
+                                          score_corner at)
+    {
+        const float scale = score_scale(HEAD) * log2_e;
+        float next[2 * M];
+        float kept[2 * M];
+        hide_later_keys<false>(scores, at);
+#pragma unroll
+        for (int own = 0; own < 2 * M; own++)
+            next[own] = highest[own];
+        scores.for_each([&](float score, int own, int, int) { next[own] = fmaxf(next[own], score); });
+#pragma unroll
+        for (int own = 0; own < 2 * M; own++) {
+            next[own] = lanes_max<4>(next[own]);
+            kept[own] = quick_exp2(scale * (highest[own] - next[own]));
+            highest[own] = next[own];
+            next[own] *= scale;
+            sums[own] *= kept[own];
+        }
+        out.for_each([&](float &value, int own, int, int) { value *= kept[own]; });
+        scores.for_each([&](float &score, int own, int column, int) {
+            score = quick_exp2(scale * score - next[own]);
+            sums[own] += score;
+            if constexpr (DROPS)
+                score *= at.dropout(args, scores.row(own), column);
+        });
+    }
+
+    __device__ __forceinline__ void store(const moe_attention_args &args, const attention_job &job, int first)
+    {
+#pragma unroll
+        for (int own = 0; own < 2 * M; own++) {
+            const float sum = lanes_sum<4>(sums[own]);
+            const int position = first + out.row(own);
+            if (args.log_sums && quad_lane() == 0 && position >= args.cached && position < args.length)
+                by_position(args, args.log_sums, job.sequence, job.head)[position] =
+                    highest[own] * score_scale(HEAD) + logf(sum);
+            sums[own] = quick_inverse(sum);
+        }
+        out.for_each([&](float &value, int own, int, int) { value *= sums[own]; });
+        out.store_to(out_head(args, reals(args.out), job.sequence, job.head), first, args.cached,
+                     args.length);
+    }
+};
+
+/* Backward, for 16 * M queries. */
+template <int M, int HEAD, bool DROPS> struct query_rows {
+    row_sums<M, HEAD> gradients;
+    float log2_sums[2 * M], dots[2 * M] = {};
+
+    __device__ __forceinline__ query_rows(const moe_attention_args &args, const attention_job &job, int first)
+    {
+        const float *log_sums = by_position(args, args.log_sums, job.sequence, job.head);
+#pragma unroll
+        for (int own = 0; own < 2 * M; own++)
+            log2_sums[own] = log2_e * log_sums[min(first + gradients.row(own), args.length - 1)];
+    }
+
+    /* It also leaves them for the keys' kernel. */
+    __device__ __forceinline__ void find_dots(const moe_attention_args &args, const attention_job &job,
+                                              int first, const left_rows<M, HEAD> &outs,
+                                              const left_rows<M, HEAD> &out_gradients)
+    {
+#pragma unroll
+        for (int own = 0; own < 2 * M; own++) {
+#pragma unroll
+            for (int i = 0; i < HEAD / 8; i++) {
+                const float2 x = unpack_pair(outs.at[own / 2][i / 2][2 * (i % 2) + own % 2]);
+                const float2 y = unpack_pair(out_gradients.at[own / 2][i / 2][2 * (i % 2) + own % 2]);
+                dots[own] += x.x * y.x + x.y * y.y;
+            }
+            dots[own] = lanes_sum<4>(dots[own]);
+            const int position = first + gradients.row(own);
+            if (quad_lane() == 0 && position < args.length)
+                by_position(args, args.row_dots, job.sequence, job.head)[position] = dots[own];
+        }
+    }
+
+    /* Turns scores into probabilities. */
+    template <int RUN> __device__ __forceinline__ void weigh(row_sums<M, RUN> &scores, score_corner at) const
+    {
+        hide_later_keys<false>(scores, at);
+        scores.for_each([&](float &score, int own, int, int) {
+            score = quick_exp2(score_scale(HEAD) * log2_e * score - log2_sums[own]);
+        });
+    }
+
+    /* Turns pulls into the scores' gradients. */
+    template <int RUN>
+    __device__ __forceinline__ void differentiate(const moe_attention_args &args,
+                                                  row_sums<M, RUN> &probabilities, row_sums<M, RUN> &pulls,
+                                                  score_corner at) const
+    {
+        pulls.for_each([&](float &pull, int own, int column, int index) {
+            const float kept = DROPS ? at.dropout(args, pulls.row(own), column) : 1;
+            pull = probabilities.get(own, index) * (kept * pull - dots[own]);
+        });
+    }
+
+    __device__ __forceinline__ void store(const moe_attention_args &args, const attention_job &job, int first)
+    {
+        turn_back(args, gradients, first);
+        gradients.store_to(qkv_head(args, reals(args.qkv_gradient), job.sequence, job.head), first, 0,
+                           args.length);
+    }
+};
+
+/* Backward, for 16 keys. Their scores are transposed: a row is a key. Queries past the length must be zeros,
+ * which add nothing. */
+template <int HEAD, bool DROPS> struct key_rows {
+    row_sums<1, HEAD> key_gradients, value_gradients;
+
+    /* Turns scores into probabilities. The queries' log_sums times `to_log2` are to base 2. */
+    template <int RUN>
+    static __device__ __forceinline__ void weigh(row_sums<1, RUN> &scores, score_corner at,
+                                                 const float *log_sums, float to_log2)
+    {
+        hide_later_keys<true>(scores, at);
+        scores.for_each([&](float &score, int, int column, int) {
+            score = quick_exp2(fmaf(score_scale(HEAD) * log2_e, score, -to_log2 * log_sums[column]));
+        });
+    }
+
+    /* Turns pulls into the scores' gradients, and gives the probabilities their dropout. */
+    template <int RUN>
+    static __device__ __forceinline__ void
+    differentiate(const moe_attention_args &args, row_sums<1, RUN> &probabilities, row_sums<1, RUN> &pulls,
+                  score_corner at, const float *row_dots)
+    {
+        pulls.for_each([&](float &pull, int own, int column, int index) {
+            const float kept = DROPS ? at.dropout(args, column, pulls.row(own)) : 1;
+            pull = probabilities.get(own, index) * (kept * pull - row_dots[column]);
+            probabilities.get(own, index) *= kept;
+        });
+    }
+
+    __device__ __forceinline__ void store(const moe_attention_args &args, const attention_job &job, int first)
+    {
+        bf16 *gradient = reals(args.qkv_gradient);
+        const int slot = args.heads + job.head;
+        value_gradients.store_to(qkv_head(args, gradient, job.sequence, slot + args.kv_heads), first, 0,
+                                 args.length);
+        turn_back(args, key_gradients, first);
+        key_gradients.store_to(qkv_head(args, gradient, job.sequence, slot), first, 0, args.length);
+    }
+};
+
+} // namespace moe
