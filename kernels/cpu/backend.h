@@ -25,17 +25,6 @@ static inline void *moe_cpu_piece(moe_cpu_scratch scratch, int index)
     return scratch.base + (size_t)index * scratch.piece_bytes;
 }
 
-/* out[i] = the sum of entry i of each thread's piece, which holds doubles. */
-static inline void moe_cpu_add_pieces(moe_cpu_scratch partial_sums, int threads, size_t count, float *out)
-{
-    for (size_t i = 0; i < count; i++) {
-        double total = 0;
-        for (int part = 0; part < threads; part++)
-            total += ((const double *)moe_cpu_piece(partial_sums, part))[i];
-        out[i] = (float)total;
-    }
-}
-
 typedef struct {
     int first, end;
 } moe_span;

@@ -1,5 +1,5 @@
 /* Any gate of gates/table.h, from its logits. The arithmetic is in gates/. */
-#include "kernels/cpu/backend.h"
+#include "kernels/cpu/token_sums.h"
 #include "kernels/gates/token.h"
 
 static void balance_sequence(const moe_gate_args *args, int sequence)
@@ -29,8 +29,9 @@ static void let_experts_choose(const moe_gate_args *args, int sequence)
     }
 }
 
-static void gate_token(const moe_gate_args *args, int token, double *statistics)
+static void gate_token(const void *any, int token, double *statistics)
 {
+    const moe_gate_args *args = any;
     const int experts = args->experts;
     const int count = moe_choices_each(args->selection, experts, args->top_k);
     const moe_choice *choices = args->choices + (size_t)token * count;
@@ -47,25 +48,13 @@ static void gate_token(const moe_gate_args *args, int token, double *statistics)
 
 moe_status moe_cpu_gate(moe_backend *backend, const moe_gate_args *args)
 {
-    const int threads = moe_cpu_threads(backend);
     if (!args->forced && (args->selection == MOE_BY_SINKHORN || args->selection == MOE_BY_EXPERTS)) {
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(moe_cpu_threads(backend))
         for (int sequence = 0; sequence < args->tokens / args->length; sequence++)
             (args->selection == MOE_BY_SINKHORN ? balance_sequence : let_experts_choose)(args, sequence);
     }
-    const size_t count = (size_t)2 * args->experts + 1;
-    moe_cpu_scratch partial_sums;
-    MOE_TRY(moe_cpu_take_scratch(backend, count * sizeof(double), &partial_sums));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
-        const moe_span span = moe_share(args->tokens, 1, threads, part);
-        double *statistics = moe_cpu_piece(partial_sums, part);
-        memset(statistics, 0, count * sizeof *statistics);
-        for (int token = span.first; token < span.end; token++)
-            gate_token(args, token, statistics);
-    }
-    moe_cpu_add_pieces(partial_sums, threads, count, args->statistics);
-    return MOE_OK;
+    return moe_cpu_sum_statistics(backend, args, args->tokens, gate_token, (size_t)2 * args->experts + 1,
+                                  args->statistics);
 }
 
 moe_status moe_cpu_gate_backward(moe_backend *backend, const moe_gate_backward_args *args)
@@ -81,22 +70,15 @@ moe_status moe_cpu_gate_backward(moe_backend *backend, const moe_gate_backward_a
     return MOE_OK;
 }
 
+static void add_entropies(const void *any, int token, double *sums)
+{
+    const moe_gate_entropy_args *args = any;
+    for (int layer = 0; layer < args->layers; layer++)
+        sums[layer] +=
+            moe_token_entropy(args->gate, args->logits + layer * args->layer_stride, token, args->experts);
+}
+
 moe_status moe_cpu_gate_entropy(moe_backend *backend, const moe_gate_entropy_args *args)
 {
-    const int threads = moe_cpu_threads(backend);
-    moe_cpu_scratch partial_sums;
-    MOE_TRY(moe_cpu_take_scratch(backend, args->layers * sizeof(double), &partial_sums));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
-        const moe_span span = moe_share(args->tokens, 1, threads, part);
-        double *sums = moe_cpu_piece(partial_sums, part);
-        for (int layer = 0; layer < args->layers; layer++) {
-            const float *logits = args->logits + layer * args->layer_stride;
-            sums[layer] = 0;
-            for (int token = span.first; token < span.end; token++)
-                sums[layer] += moe_token_entropy(args->gate, logits, token, args->experts);
-        }
-    }
-    moe_cpu_add_pieces(partial_sums, threads, args->layers, args->entropies);
-    return MOE_OK;
+    return moe_cpu_sum_statistics(backend, args, args->tokens, add_entropies, args->layers, args->entropies);
 }

@@ -1,5 +1,5 @@
 /* RMSNorm, fused with the residual's addition. A token's row stays in cache between its passes. */
-#include "kernels/cpu/backend.h"
+#include "kernels/cpu/token_sums.h"
 #include "kernels/cpu/vectors.h"
 
 static void normalise_token(const moe_norm_args *args, int token)
@@ -32,8 +32,9 @@ moe_status moe_cpu_norm(moe_backend *backend, const moe_norm_args *args)
     return MOE_OK;
 }
 
-static void token_backward(const moe_norm_backward_args *args, int token, float *gain_gradient)
+static void token_backward(const void *any, int token, float *gain_gradient)
 {
+    const moe_norm_backward_args *args = any;
     const int width = args->width;
     const size_t start = (size_t)token * width;
     const float *gain = args->gain;
@@ -65,20 +66,8 @@ static void token_backward(const moe_norm_backward_args *args, int token, float 
 
 moe_status moe_cpu_norm_backward(moe_backend *backend, const moe_norm_backward_args *args)
 {
-    const int threads = moe_cpu_threads(backend);
-    moe_cpu_scratch partial_sums;
-    MOE_TRY(moe_cpu_take_scratch(backend, (size_t)args->width * sizeof(float), &partial_sums));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
-        const moe_span span = moe_share(args->tokens, 1, threads, part);
-        float *gain_gradient = moe_cpu_piece(partial_sums, part);
-        moe_clear(gain_gradient, args->width);
-        for (int token = span.first; token < span.end; token++)
-            token_backward(args, token, gain_gradient);
-    }
     if (!args->accumulate)
         moe_clear(args->gain_gradient, args->width);
-    for (int part = 0; part < threads; part++)
-        moe_add(args->gain_gradient, moe_cpu_piece(partial_sums, part), args->width);
-    return MOE_OK;
+    return moe_cpu_add_gradient(backend, args, args->tokens, token_backward, args->width,
+                                args->gain_gradient);
 }

@@ -1,5 +1,5 @@
 /* RMSNorm of queries or keys, in place. A run stays in cache between its two passes. */
-#include "kernels/cpu/backend.h"
+#include "kernels/cpu/token_sums.h"
 #include "kernels/cpu/vectors.h"
 
 static void normalise_run(const moe_qk_norm_args *args, size_t run)
@@ -41,22 +41,16 @@ static void run_backward(const moe_qk_norm_args *args, size_t run, float *gain_g
         gradient[i] = moe_qk_norm_gradient(args, run, gradient[i] * args->gain[i], normalised[i], along);
 }
 
+static void token_backward(const void *any, int token, float *gain_gradient)
+{
+    const moe_qk_norm_args *args = any;
+    for (int run = 0; run < args->runs; run++)
+        run_backward(args, (size_t)token * args->runs + run, gain_gradient);
+}
+
 moe_status moe_cpu_qk_norm_backward(moe_backend *backend, const moe_qk_norm_args *args)
 {
-    const int threads = moe_cpu_threads(backend);
-    moe_cpu_scratch partial_sums;
-    MOE_TRY(moe_cpu_take_scratch(backend, (size_t)args->size * sizeof(float), &partial_sums));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
-        const moe_span span = moe_share(args->tokens, 1, threads, part);
-        float *gain_gradient = moe_cpu_piece(partial_sums, part);
-        moe_clear(gain_gradient, args->size);
-        for (size_t run = (size_t)span.first * args->runs; run < (size_t)span.end * args->runs; run++)
-            run_backward(args, run, gain_gradient);
-    }
     if (!args->accumulate)
         moe_clear(args->gain_gradient, args->size);
-    for (int part = 0; part < threads; part++)
-        moe_add(args->gain_gradient, moe_cpu_piece(partial_sums, part), args->size);
-    return MOE_OK;
+    return moe_cpu_add_gradient(backend, args, args->tokens, token_backward, args->size, args->gain_gradient);
 }

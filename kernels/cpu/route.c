@@ -1,6 +1,6 @@
 /* The softmax top-k router and its gradient. Logits are plain dot products rather than BLAS's, whose
  * rounding differs from column to column: equal gates must give a true tie. */
-#include "kernels/cpu/backend.h"
+#include "kernels/cpu/token_sums.h"
 #include "kernels/cpu/vectors.h"
 
 static bool is_better(float logit, float than)
@@ -21,8 +21,9 @@ static void choose(const float *logits, int experts, int top_k, moe_choice *choi
     }
 }
 
-static void route_token(const moe_route_args *args, int token, double *statistics)
+static void route_token(const void *any, int token, double *statistics)
 {
+    const moe_route_args *args = any;
     const int experts = args->experts;
     const float *x = (const float *)args->x + (size_t)token * args->width;
     float *logits = args->logits + (size_t)token * experts;
@@ -53,20 +54,8 @@ static void route_token(const moe_route_args *args, int token, double *statistic
 
 moe_status moe_cpu_route(moe_backend *backend, const moe_route_args *args)
 {
-    const int threads = moe_cpu_threads(backend);
-    const size_t count = (size_t)2 * args->experts + 1;
-    moe_cpu_scratch partial_sums;
-    MOE_TRY(moe_cpu_take_scratch(backend, count * sizeof(double), &partial_sums));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
-        const moe_span span = moe_share(args->tokens, 1, threads, part);
-        double *statistics = moe_cpu_piece(partial_sums, part);
-        memset(statistics, 0, count * sizeof *statistics);
-        for (int token = span.first; token < span.end; token++)
-            route_token(args, token, statistics);
-    }
-    moe_cpu_add_pieces(partial_sums, threads, count, args->statistics);
-    return MOE_OK;
+    return moe_cpu_sum_statistics(backend, args, args->tokens, route_token, (size_t)2 * args->experts + 1,
+                                  args->statistics);
 }
 
 static void token_backward(const moe_route_backward_args *args, int token)
