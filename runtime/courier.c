@@ -5,10 +5,9 @@
 #include "runtime/courier.h"
 
 #include "runtime/pause.h"
+#include "runtime/thread.h"
 
 #include <errno.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,16 +91,6 @@ static void *run_errands(void *argument)
     return NULL;
 }
 
-static int start_thread(moe_courier *courier)
-{
-    sigset_t all, before; /* signals stay with the caller's thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int error = pthread_create(&courier->thread, NULL, run_errands, courier);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
-}
-
 static void release(moe_courier *courier)
 {
     if (courier->alarm >= 0)
@@ -122,7 +111,9 @@ moe_status moe_courier_create(moe_device *device, bool has_thread,
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->progress, NULL);
     made->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    const int error = made->alarm < 0 ? errno : has_thread ? start_thread(made) : 0;
+    const int error = made->alarm < 0 ? errno
+                      : has_thread    ? moe_thread_start(&made->thread, run_errands, made)
+                                      : 0;
     if (error) {
         release(made);
         return MOE_FAIL("cannot start the thread that runs transfers: %s", strerror(error));

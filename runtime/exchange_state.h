@@ -60,7 +60,6 @@ static inline moe_status moe_exchange_check_health(const moe_exchange *exchange)
 
 /* Makes the latest error the answer to every later call. The others first name a transfer in it: one of the
  * step being queued, or any. */
-moe_status moe_exchange_fail(moe_exchange *exchange);
 moe_status moe_exchange_fail_in(moe_exchange *exchange, moe_label label);
 moe_status moe_exchange_fail_at(moe_exchange *exchange, const moe_position *position);
 

@@ -58,6 +58,12 @@ void moe_mpi_stop(moe_world *world);
 void moe_mpi_abort(int exit_status);
 void moe_mpi_version(char *text, size_t capacity);
 
+/* Turns what an MPI call returned into a status. */
+moe_status moe_mpi_check(int error);
+
+/* Whether this thread may call an MPI that another program owns. Any thread may ask, at any time. */
+moe_status moe_mpi_check_borrowed(void);
+
 /* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
 void moe_break_world(moe_world *world, const char *why);
 

@@ -1,8 +1,8 @@
 #include "runtime/monitor.h"
 
+#include "runtime/thread.h"
+
 #include <math.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -70,11 +70,7 @@ moe_status moe_monitor_start(int gpu, double every_seconds, moe_monitor **monito
     pthread_mutex_init(&started->lock, NULL);
     moe_nvml_read(gpu, &started->latest);
 
-    sigset_t all, before; /* signals stay with the caller's thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int error = pthread_create(&started->thread, NULL, keep_reading, started);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    const int error = moe_thread_start(&started->thread, keep_reading, started);
     if (error == 0)
         return MOE_OK;
     release(started);

@@ -19,7 +19,7 @@ static const moe_position *reach(moe_exchange *exchange, moe_label label)
     return world->position;
 }
 
-moe_status moe_exchange_fail(moe_exchange *exchange)
+static moe_status fail(moe_exchange *exchange)
 {
     if (!exchange->failure[0]) {
         snprintf(exchange->failure, sizeof exchange->failure, "%s", moe_error_message());
@@ -32,7 +32,7 @@ moe_status moe_exchange_fail(moe_exchange *exchange)
 moe_status moe_exchange_fail_at(moe_exchange *exchange, const moe_position *position)
 {
     name_in_error(position);
-    return moe_exchange_fail(exchange);
+    return fail(exchange);
 }
 
 moe_status moe_exchange_fail_in(moe_exchange *exchange, moe_label label)
@@ -78,7 +78,7 @@ moe_status moe_exchange_catch_up(void *context, moe_ticket ticket)
     bool has_waited = false;
     *exchange->transport.world->position = moe_exchange_queued(exchange, ticket)->position;
     if (moe_courier_wait(exchange->courier, ticket, &has_waited) != MOE_OK)
-        return moe_exchange_fail(exchange);
+        return fail(exchange);
     exchange->ended = ticket;
     const moe_label label = moe_exchange_queued(exchange, ticket)->label;
     return has_waited ? moe_timeline_add_wait(exchange->timeline, label, start_seconds) : MOE_OK;
@@ -158,7 +158,7 @@ moe_status moe_exchange_post(moe_exchange *exchange, moe_label label, const tran
     MOE_TRY(moe_timeline_add_transfer(exchange->timeline, &facts, &transfer->stopwatch));
     if ((exchange->courier ? moe_courier_post(exchange->courier, next) : moe_exchange_run(exchange, next)) !=
         MOE_OK)
-        return moe_exchange_fail(exchange);
+        return fail(exchange);
     *ticket = exchange->started = next;
     return moe_timeline_end_stall(exchange->timeline);
 }
