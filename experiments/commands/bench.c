@@ -168,7 +168,7 @@ static json_t *make_row(const moe_session *session, const benchmark *chosen, con
     json_object_set_new(row, "tokens_per_s", json_integer(llround(shape->tokens / ms * 1e3)));
     json_object_set_new(row, "peak_gib", rounded(peak_bytes / 0x1p30, 3));
     json_object_set_new(row, "device", json_string(moe_device_kind_name(rank->device->kind)));
-    json_object_set_new(row, "device_name", moe_json_text(rank->device->name, strlen(rank->device->name)));
+    json_object_set_new(row, "device_name", moe_json_string(rank->device->name));
     json_object_set_new(row, "kernels", json_string(rank->backend->name));
     json_object_set_new(row, "ranks", json_integer(session->world->ranks));
     json_object_set_new(row, "expert_ranks", json_integer(session->world->group_ranks));

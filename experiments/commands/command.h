@@ -2,10 +2,10 @@
  * are to be several (each begins again from main), opens the world, calls `run`, and reports its failure. */
 #pragma once
 
+#include "experiments/commands/json_values.h"
 #include "experiments/data/dataset.h"
 #include "experiments/model/model.h"
 
-#include <jansson.h>
 #include <stdio.h>
 
 /* One rank's part in a command. main closes the rank and the world. */
@@ -68,12 +68,6 @@ int moe_usable_gpus(const moe_options *options);
 /* Rank 0 writes `object` to standard output as one line. Every rank gives up its reference; NULL, as from a
  * failed json_pack, is a failure. */
 moe_status moe_print_json(const moe_session *session, json_t *object);
-
-/* A JSON number, or null for one that is not finite. */
-json_t *moe_json_number(double value);
-
-/* A JSON string from any bytes: those that are not UTF-8 become U+FFFD. */
-json_t *moe_json_text(const char *bytes, size_t length);
 
 /* What follows from a training run's options, its data and its number of ranks. */
 typedef struct {

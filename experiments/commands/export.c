@@ -71,13 +71,12 @@ static moe_status print_result(const moe_session *session, const moe_hf_export *
     if (!has_tokenizer)
         moe_say(session, "Note: the model has no tokenizer; give the one that made its ids as --tokenizer");
     if (session->options.json)
-        return moe_print_json(session, json_pack("{so ss ss sI sI si sb}", "out",
-                                                 moe_json_text(request->out, strlen(request->out)),
-                                                 "architecture", request->config.family->architecture,
-                                                 "dtype", moe_float_type_name(request->type), "parameters",
-                                                 (json_int_t)result->parameters, "bytes",
-                                                 (json_int_t)result->weight_bytes, "shards", result->shards,
-                                                 "tokenizer", has_tokenizer));
+        return moe_print_json(
+            session,
+            json_pack("{so ss ss sI sI si sb}", "out", moe_json_string(request->out), "architecture",
+                      request->config.family->architecture, "dtype", moe_float_type_name(request->type),
+                      "parameters", (json_int_t)result->parameters, "bytes", (json_int_t)result->weight_bytes,
+                      "shards", result->shards, "tokenizer", has_tokenizer));
     printf("%s holds a %s of %s parameters: %s of %s in %d file%s\n", request->out,
            request->config.family->architecture, moe_count_words((double)result->parameters).text,
            moe_bytes_words((double)result->weight_bytes).text, moe_float_type_name(request->type),

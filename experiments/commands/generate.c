@@ -215,11 +215,10 @@ static moe_status print_json(const generation *work, double seconds)
         json_array_append_new(ids, json_integer(work->tokens[work->prompt_count + i]));
     json_t *text = has_text(work) ? new_text_as_json(work) : json_null();
     return moe_print_json(work->session,
-                          json_pack("{so so so si so so so}", "prompt",
-                                    moe_json_text(work->prompt, strlen(work->prompt)), "text", text, "ids",
-                                    ids, "tokens", count, "tokens_per_s", moe_json_number(count / seconds),
-                                    "seconds", moe_json_number(seconds), "first_token_seconds",
-                                    moe_json_number(work->first_token_seconds)));
+                          json_pack("{so so so si so so so}", "prompt", moe_json_string(work->prompt), "text",
+                                    text, "ids", ids, "tokens", count, "tokens_per_s",
+                                    moe_json_number(count / seconds), "seconds", moe_json_number(seconds),
+                                    "first_token_seconds", moe_json_number(work->first_token_seconds)));
 }
 
 static moe_status generate(generation *work)

@@ -1,13 +1,6 @@
 #include "experiments/commands/profile.h"
 #include "experts/trace_costs.h"
 
-#include <string.h>
-
-static json_t *text_as_json(const char *text)
-{
-    return moe_json_text(text, strlen(text));
-}
-
 static json_t *timing_as_json(moe_timing timing, double bus_gb_per_s)
 {
     return json_pack("{sI so so so so si}", "bytes", (json_int_t)timing.bytes, "seconds",
@@ -58,7 +51,7 @@ static json_t *path_as_json(const moe_profile *profile, const moe_path_profile *
     json_t *object = json_pack("{ss ss}", "asked", moe_path_name(outcome->asked), "verdict",
                                moe_path_verdict_names[outcome->verdict]);
     if (outcome->verdict != MOE_PATH_RIGHT) {
-        json_object_set_new(object, "reason", text_as_json(outcome->reason));
+        json_object_set_new(object, "reason", moe_json_string(outcome->reason));
         return object;
     }
     json_object_set_new(object, "path", json_string(moe_name_routes(&outcome->routes).text));
@@ -90,7 +83,7 @@ json_t *moe_profile_as_json(const moe_profile *profile)
     const moe_host_copies *copies = &profile->copies;
     for (int device = 0; device < copies->devices; device++)
         json_array_append_new(
-            devices, json_pack("{so so so}", "device_name", text_as_json(copies->names[device]),
+            devices, json_pack("{so so so}", "device_name", moe_json_string(copies->names[device]),
                                "alone_gb_per_s", rates_as_json(copies->alone_gb_per_s[device]),
                                "together_gb_per_s", rates_as_json(copies->together_gb_per_s[device])));
     return json_pack("{ss si si sb so so}", "device", profile->is_on_gpus ? "cuda" : "cpu", "ranks",

@@ -101,27 +101,22 @@ static moe_status prepare(moe_options *options)
     return MOE_OK;
 }
 
-static json_t *text_or_null(const char *text)
-{
-    return text ? moe_json_text(text, strlen(text)) : json_null();
-}
-
 static json_t *as_json(const moe_options *options, const moe_contents *contents)
 {
     json_t *findings = json_array(), *figures = json_array();
     for (const moe_remark *finding = contents->findings; finding; finding = finding->next)
         json_array_append_new(findings,
                               json_pack("{ss sb so so}", "kind", finding->kind, "warning",
-                                        finding->is_warning, "subject", text_or_null(finding->subject),
-                                        "text", text_or_null(finding->text)));
+                                        finding->is_warning, "subject", moe_json_string(finding->subject),
+                                        "text", moe_json_string(finding->text)));
     for (const moe_section *section = contents->sections; section; section = section->next)
         for (const moe_figure *figure = section->figures; figure; figure = figure->next)
             json_array_append_new(figures, json_pack("{ss so so so}", "name", figure->name, "section",
-                                                     text_or_null(section->title), "title",
-                                                     text_or_null(figure->title), "caption",
-                                                     text_or_null(figure->caption)));
+                                                     moe_json_string(section->title), "title",
+                                                     moe_json_string(figure->title), "caption",
+                                                     moe_json_string(figure->caption)));
     return json_pack("{so so so}", "findings", findings, "figures", figures, "out",
-                     text_or_null(options->page));
+                     moe_json_string(options->page));
 }
 
 /* A name must not steer the terminal. */

@@ -108,22 +108,9 @@ moe_status moe_flush_output(void)
     return MOE_OK;
 }
 
-/* With 15 digits where that loses nothing, so that 0.1 is not 0.10000000000000001. */
-static char *dump_json(const json_t *object)
-{
-    char *text = json_dumps(object, JSON_REAL_PRECISION(15));
-    json_t *read_back = text ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
-    const bool is_exact = json_equal(object, read_back);
-    json_decref(read_back);
-    if (is_exact)
-        return text;
-    free(text);
-    return json_dumps(object, 0);
-}
-
 moe_status moe_print_json(const moe_session *session, json_t *object)
 {
-    char *text = dump_json(object);
+    char *text = moe_json_line(object);
     json_decref(object);
     if (!text)
         return MOE_FAIL("cannot put the result into JSON: out of memory");
@@ -131,27 +118,4 @@ moe_status moe_print_json(const moe_session *session, json_t *object)
         puts(text);
     free(text);
     return moe_flush_output();
-}
-
-json_t *moe_json_number(double value)
-{
-    return isfinite(value) ? json_real(value) : json_null();
-}
-
-json_t *moe_json_text(const char *bytes, size_t length)
-{
-    static const char replacement[] = {'\xef', '\xbf', '\xbd'};
-    char *text = malloc(sizeof replacement * length + 1);
-    if (!text)
-        return NULL;
-    size_t used = 0;
-    for (size_t at = 0; at < length;) {
-        const size_t valid = moe_utf8_bytes(bytes + at, length - at);
-        memcpy(text + used, valid ? bytes + at : replacement, valid ? valid : sizeof replacement);
-        used += valid ? valid : sizeof replacement;
-        at += valid ? valid : 1;
-    }
-    json_t *string = json_stringn(text, used);
-    free(text);
-    return string;
 }

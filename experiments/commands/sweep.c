@@ -83,7 +83,7 @@ static moe_status report(const moe_sweep_work *work)
     }
     if (session->options.json) {
         json_t *object = moe_sweep_as_json(&work->table);
-        json_object_set_new(object, "out", moe_json_text(work->folder.path, strlen(work->folder.path)));
+        json_object_set_new(object, "out", moe_json_string(work->folder.path));
         MOE_TRY(moe_print_json(session, object));
     } else {
         moe_sweep_print(stdout, &work->table, work->folder.path);

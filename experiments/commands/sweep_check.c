@@ -60,7 +60,7 @@ static moe_status check_path(moe_sweep_work *work, const moe_options *options, i
                              .max_bytes = options->max_bytes};
         moe_path_outcome outcome;
         MOE_TRY(moe_try_path(&trial, path, &outcome));
-        json_object_set_new(work->path_trials, key, moe_json_text(outcome.reason, strlen(outcome.reason)));
+        json_object_set_new(work->path_trials, key, moe_json_string(outcome.reason));
     }
     const char *reason = json_string_value(json_object_get(work->path_trials, key));
     return reason && *reason ? MOE_REFUSE("%s", reason) : MOE_OK;

@@ -139,7 +139,7 @@ static moe_status report(const job *work, const moe_token_file *out, const moe_s
             session, json_pack("{sI sI sI si si so so}", "tokens", (json_int_t)out->format.tokens,
                                "documents", (json_int_t)tally->documents, "bytes", (json_int_t)tally->bytes,
                                "vocab", moe_tokenizer_vocab(work->tokenizer), "bits", bits, "seconds",
-                               moe_json_number(seconds), "out", moe_json_text(out->name, strlen(out->name))));
+                               moe_json_number(seconds), "out", moe_json_string(out->name)));
     printf("%s: %lld tokens of %d bits, from %s in %lld document%s; took %s\n", out->name,
            (long long)out->format.tokens, bits, moe_bytes_words((double)tally->bytes).text,
            (long long)tally->documents, tally->documents == 1 ? "" : "s", moe_seconds_words(seconds).text);

@@ -194,11 +194,6 @@ static moe_status train(job *work)
     return work->outcome.failure_is_shared ? moe_session_agree(work->session, status) : status;
 }
 
-static json_t *json_string_of(const char *text)
-{
-    return moe_json_text(text, strlen(text));
-}
-
 static json_t *load_as_json(const moe_tally *tally)
 {
     json_t *layers = json_array();
@@ -214,10 +209,7 @@ static json_t *load_as_json(const moe_tally *tally)
 static json_t *summary_as_json(const moe_summary *summary)
 {
     const moe_tally *tally = &summary->outcome->tally;
-    const struct {
-        const char *key;
-        json_t *value;
-    } members[] = {
+    const moe_json_member members[] = {
         {"steps", json_integer(tally->state.step)},
         {"finished", json_boolean(tally->state.step == tally->last_step)},
         {"tokens", json_integer(tally->state.step * tally->step_tokens)},
@@ -230,7 +222,7 @@ static json_t *summary_as_json(const moe_summary *summary)
         {"comm_share", moe_json_number(moe_tally_communication_share(tally))},
         {"peak_bytes", json_integer((json_int_t)summary->outcome->peak_bytes)},
         {"device", json_string(summary->device)},
-        {"device_name", json_string_of(summary->device_name)},
+        {"device_name", moe_json_string(summary->device_name)},
         {"transport", json_string(summary->transport)},
         {"path", json_string(summary->path.text)},
         {"ranks", json_integer(summary->ranks)},
@@ -244,12 +236,9 @@ static json_t *summary_as_json(const moe_summary *summary)
         {"evaluation_seconds", moe_json_number(tally->evaluation_seconds)},
         {"checkpoint_seconds", moe_json_number(tally->checkpoint_seconds)},
         {"load", load_as_json(tally)},
-        {"out", json_string_of(summary->folder->path)},
+        {"out", moe_json_string(summary->folder->path)},
     };
-    json_t *object = json_object();
-    for (size_t index = 0; index < sizeof members / sizeof *members; index++)
-        json_object_set_new(object, members[index].key, members[index].value);
-    return object;
+    return moe_json_object(members, sizeof members / sizeof *members);
 }
 
 static moe_status report(const job *work)
