@@ -1,6 +1,8 @@
 /* moerig bench: the median time of an expert layer or of a training step, as a row of JSON for each shape. */
 #include "experiments/commands/bench.h"
 
+#include "experiments/formats/trace_digest.h"
+#include "experts/trace_costs.h"
 #include "router/placement.h"
 
 #include <limits.h>
@@ -39,16 +41,10 @@ static const benchmark benchmarks[] = {
     {"step", &moe_bench_step, step_shapes},
 };
 
-/* The timeline's parts, then the time that compute stood still for communication. */
-static const char *const part_names[] = {
-    [MOE_PART_ATTENTION] = "attention", [MOE_PART_ROUTER] = "router",       [MOE_PART_EXPERTS] = "experts",
-    [MOE_PART_HEAD] = "head",           [MOE_PART_OPTIMISER] = "optimiser", [MOE_PARTS] = "communication",
-};
-
 /* In seconds, by repeat. */
 typedef struct {
     double traced[REPEATS], untraced[REPEATS];
-    double parts[MOE_PARTS + 1][REPEATS];
+    double parts[MOE_PARTS][REPEATS], exposed[REPEATS];
 } timings;
 
 static moe_status find_benchmark(const char *name, const benchmark **found)
@@ -129,7 +125,7 @@ static moe_status measure(moe_session *session, const moe_bench_work *work, void
             times->traced[index] = page.end - previous_end;
             for (int part = 0; part < MOE_PARTS; part++)
                 times->parts[part][index] = page.part_seconds[part];
-            times->parts[MOE_PARTS][index] = page.exposed_seconds;
+            times->exposed[index] = page.exposed_seconds;
         } else if (index >= 0) {
             times->untraced[index] = page.end - previous_end;
         }
@@ -138,15 +134,9 @@ static moe_status measure(moe_session *session, const moe_bench_work *work, void
     return MOE_OK;
 }
 
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static double median_ms(double seconds[REPEATS])
 {
-    qsort(seconds, REPEATS, sizeof *seconds, compare_doubles);
-    return 1e3 * (seconds[(REPEATS - 1) / 2] + seconds[REPEATS / 2]) / 2;
+    return 1e3 * moe_median(seconds, REPEATS);
 }
 
 static json_t *rounded(double value, int decimals)
@@ -179,10 +169,10 @@ static json_t *make_row(const moe_session *session, const benchmark *chosen, con
     json_object_set_new(row, "loopback", json_boolean(session->options.loopback));
     if (tracing != MOE_TRACING_OFF) {
         json_t *parts = json_object();
-        for (int part = 0; part <= MOE_PARTS; part++)
-            if (chosen->work == &moe_bench_step || part == MOE_PART_ROUTER || part == MOE_PART_EXPERTS ||
-                part == MOE_PARTS)
-                json_object_set_new(parts, part_names[part], rounded(median_ms(times->parts[part]), 3));
+        for (int part = 0; part < MOE_PARTS; part++)
+            if (chosen->work == &moe_bench_step || part == MOE_PART_ROUTER || part == MOE_PART_EXPERTS)
+                json_object_set_new(parts, moe_part_names[part], rounded(median_ms(times->parts[part]), 3));
+        json_object_set_new(parts, "communication", rounded(median_ms(times->exposed), 3));
         json_object_set_new(row, "parts_ms", parts);
     }
     if (tracing == MOE_TRACING_BOTH) {

@@ -56,6 +56,9 @@ moe_status moe_check_transport(const moe_options *options);
 /* Rank 0 writes a line to standard error. */
 void moe_say(const moe_session *session, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Says that the CPU is used, and why. */
+void moe_say_no_gpu(const moe_session *session);
+
 /* Says how many files a corpus left out, if any. */
 void moe_say_skipped(const moe_session *session, const moe_corpus *corpus);
 

@@ -80,7 +80,7 @@ static moe_status print_result(const moe_session *session, const moe_hf_export *
     printf("%s holds a %s of %s parameters: %s of %s in %d file%s\n", request->out,
            request->config.family->architecture, moe_count_words((double)result->parameters).text,
            moe_bytes_words((double)result->weight_bytes).text, moe_float_type_name(request->type),
-           result->shards, result->shards == 1 ? "" : "s");
+           result->shards, moe_plural(result->shards));
     return moe_flush_output();
 }
 

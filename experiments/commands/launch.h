@@ -66,10 +66,6 @@ bool moe_tell_launcher(int exit_status);
  * output. Ranks that moe_launch started have the setting already. */
 void moe_restart_to_spin_less(char *const *argv);
 
-/* Gives OpenMP and OpenBLAS this rank's share of its host's cores, unless OMP_NUM_THREADS is set.
- * Collective. For every world: of one rank, from moe_launch, or from the user's own mpirun or srun. */
-moe_status moe_share_cores(moe_world *world);
-
 /* From now on INT, TERM, HUP and USR1 do not end this process, but are noted. A second Ctrl-C still ends it.
  */
 void moe_catch_stop_signals(void);

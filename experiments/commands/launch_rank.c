@@ -1,13 +1,8 @@
-/* A rank's side of being launched: its arguments and output, its seat, its cores, and the signals that stop
- * it. */
+/* A rank's side of being launched: its arguments and output, its seat, and the signals that stop it. */
 #include "experiments/commands/launch_board.h"
 #include "experiments/commands/launch_link.h"
-#include "runtime/host.h"
 
-#include <cblas.h>
 #include <errno.h>
-#include <omp.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -139,42 +134,6 @@ bool moe_heeds_hang_up(void)
 {
     struct sigaction action;
     return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
-}
-
-typedef struct {
-    char host[256];
-    cpu_set_t cores;
-} rank_seat;
-
-/* The ranks that may run on any of this rank's cores, itself included. */
-static int count_sharers(const rank_seat *seats, int ranks, const rank_seat *mine)
-{
-    int sharers = 1;
-    for (const rank_seat *other = seats; other < seats + ranks; other++) {
-        cpu_set_t common;
-        CPU_AND(&common, &mine->cores, &other->cores);
-        sharers += other != mine && strcmp(mine->host, other->host) == 0 && CPU_COUNT(&common) > 0;
-    }
-    return sharers;
-}
-
-moe_status moe_share_cores(moe_world *world)
-{
-    rank_seat seats[MOE_MAX_RANKS], *mine = &seats[world->rank];
-    memset(mine, 0, sizeof *mine);
-    gethostname(mine->host, sizeof mine->host - 1);
-    if (sched_getaffinity(0, sizeof mine->cores, &mine->cores) != 0)
-        memset(&mine->cores, 0xff, sizeof mine->cores);
-    MOE_TRY(moe_world_all_gather(world, MOE_TEAM_ALL, mine, sizeof *mine, seats));
-    if (getenv("OMP_NUM_THREADS"))
-        return MOE_OK;
-
-    const int by_cores = moe_host_cores() / count_sharers(seats, world->ranks, mine);
-    const int by_quota = moe_host_core_quota() / world->host_ranks;
-    const int share = by_cores < by_quota ? by_cores : by_quota, threads = share > 1 ? share : 1;
-    openblas_set_num_threads(threads);
-    omp_set_num_threads(threads);
-    return MOE_OK;
 }
 
 static void note_signal(int signal_number)

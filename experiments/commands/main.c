@@ -1,8 +1,8 @@
 /* The moerig command: from its arguments to a row of the table, run on every rank. */
 #include "experiments/commands/command.h"
+#include "experiments/commands/cores.h"
 #include "experiments/commands/launch.h"
 #include "experiments/presets/presets.h"
-#include "runtime/host.h"
 #include "runtime/version.h"
 
 #include <fcntl.h>
@@ -18,7 +18,7 @@ static const moe_command *const commands[] = {
     &moe_profile_command, &moe_predict_command,  &moe_doctor_command,   &moe_report_command,
     &moe_export_command,  &moe_tokenize_command, &moe_bench_command};
 
-enum { COMMANDS = sizeof commands / sizeof commands[0], MOST_DEFAULT_CPU_RANKS = 4 };
+enum { COMMANDS = sizeof commands / sizeof commands[0] };
 
 /* What the arguments ask for: a command, its help, the general help, or the version. */
 typedef struct {
@@ -52,8 +52,7 @@ static int default_ranks(const moe_options *options)
         return MIN(gpus, MOE_MAX_RANKS);
     if (options->device == MOE_DEVICE_CUDA || (options->dry_run && options->device != MOE_DEVICE_CPU))
         return 1; /* which will be refused, with the reason, unless it is only planned */
-    const int cores = MIN(moe_host_cores(), moe_host_core_quota());
-    return MIN(cores, MOST_DEFAULT_CPU_RANKS);
+    return moe_default_cpu_ranks(1);
 }
 
 static moe_status prepare(const moe_command *command, moe_options *options)

@@ -114,9 +114,8 @@ static moe_status measure(job *work, int gpus)
 {
     moe_session *session = work->session;
     const moe_path asked = (moe_path)session->options.path;
-    const char *why_none = NULL;
-    if (session->options.device == MOE_DEVICE_AUTO && moe_gpu_count(&why_none) == 0)
-        moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)", why_none);
+    if (session->options.device == MOE_DEVICE_AUTO && moe_gpu_count(NULL) == 0)
+        moe_say_no_gpu(session);
     moe_say(session, "Timing copies to and from the host");
     if (moe_world_was_launched())
         MOE_TRY(moe_profile_copies_here(session, NULL, &work->profile.copies));

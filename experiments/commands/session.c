@@ -1,5 +1,6 @@
 /* What every command does with its rank: agreeing, opening the device, and speaking once. */
 #include "experiments/commands/command.h"
+#include "experiments/report/units.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -16,18 +17,21 @@ moe_status moe_session_agree(moe_session *session, moe_status status)
 
 int moe_usable_gpus(const moe_options *options)
 {
+    return options->device == MOE_DEVICE_CPU ? 0 : moe_gpu_count(NULL);
+}
+
+void moe_say_no_gpu(const moe_session *session)
+{
     const char *why_none = NULL;
-    return options->device == MOE_DEVICE_CPU ? 0 : moe_gpu_count(&why_none);
+    const bool has_gpu = moe_gpu_count(&why_none) > 0;
+    moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)",
+            has_gpu ? "another rank's host has none" : why_none);
 }
 
 static void describe_rank(const moe_session *session)
 {
-    if (session->options.device == MOE_DEVICE_AUTO && session->rank.device->kind == MOE_DEVICE_CPU) {
-        const char *why_none = NULL;
-        const bool has_gpu = moe_gpu_count(&why_none) > 0;
-        moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)",
-                has_gpu ? "another rank's host has none" : why_none);
-    }
+    if (session->options.device == MOE_DEVICE_AUTO && session->rank.device->kind == MOE_DEVICE_CPU)
+        moe_say_no_gpu(session);
     if (moe_exchange_shares_gpu(session->rank.exchange))
         moe_say(session, "Warning: ranks share a GPU and take turns on it; results hold, but timings say "
                          "nothing about a real rig");
@@ -97,7 +101,7 @@ void moe_say_skipped(const moe_session *session, const moe_corpus *corpus)
     const moe_corpus_facts *facts = moe_corpus_facts_of(corpus);
     if (facts->skipped_files > 0)
         moe_say(session, "Note: reading %d %s file%s, and leaving out %d that %s", facts->files,
-                facts->is_text ? "text" : "token", facts->files == 1 ? "" : "s", facts->skipped_files,
+                facts->is_text ? "text" : "token", moe_plural(facts->files), facts->skipped_files,
                 facts->is_text ? "held nothing or no text" : "did not end in .bin");
 }
 

@@ -4,6 +4,7 @@
 #include "experiments/commands/report.h"
 #include "experiments/report/sweep_statistics.h"
 #include "experiments/report/sweep_summary.h"
+#include "experiments/report/units.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -39,16 +40,15 @@ static void announce(const moe_sweep_work *work)
     const int seeds = work->grid.seed_count, points = work->grid.points;
     const int done = moe_sweep_tally(table, MOE_SWEEP_FINISHED) + moe_sweep_tally(table, MOE_SWEEP_DIVERGED);
     moe_say(session, "Sweeping %d point%s with %d seed%s: %d to run, %d done before, %d skipped", points,
-            points == 1 ? "" : "s", seeds, seeds == 1 ? "" : "s", moe_sweep_tally(table, MOE_SWEEP_PENDING),
-            done, moe_sweep_tally(table, MOE_SWEEP_SKIPPED));
+            moe_plural(points), seeds, moe_plural(seeds), moe_sweep_tally(table, MOE_SWEEP_PENDING), done,
+            moe_sweep_tally(table, MOE_SWEEP_SKIPPED));
     for (int point = 0; point < points; point++) {
         const moe_sweep_run *run = &table->runs[(point + 1) * seeds - 1];
         if (run->status == MOE_SWEEP_SKIPPED)
             moe_say(session, "Skipping %s: %s", run->point, run->reason);
     }
-    const char *why_none = NULL;
-    if (!moe_options_given(base, "device") && moe_gpu_count(&why_none) == 0)
-        moe_say(session, "Note: running on the CPU, as there is no GPU to use (%s)", why_none);
+    if (!moe_options_given(base, "device") && moe_gpu_count(NULL) == 0)
+        moe_say_no_gpu(session);
     if (moe_grid_varies(&work->grid, "ranks") && !moe_grid_varies(&work->grid, "experts") &&
         base->experts == 0)
         moe_say(session, "Note: the number of experts follows the ranks; give --experts to keep one model");
@@ -91,7 +91,7 @@ static moe_status report(const moe_sweep_work *work)
     }
     if (failed > 0 && session->exit_status == 0)
         return MOE_FAIL("%d run%s failed; see " MOE_SWEEP_LOG " in %s; the same command tries again", failed,
-                        failed == 1 ? "" : "s", failed == 1 ? "its folder" : "their folders");
+                        moe_plural(failed), failed == 1 ? "its folder" : "their folders");
     return MOE_OK;
 }
 

@@ -1,14 +1,14 @@
 /* The options that all runs start from, and what a sweep that is run again must keep of them. */
+#include "experiments/commands/cores.h"
 #include "experiments/commands/launch.h"
 #include "experiments/commands/sweep.h"
 #include "experiments/data/file_list.h"
-#include "runtime/host.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
-enum { MOST_DEFAULT_CPU_RANKS = 4, LONGEST_INNER_PATH = 512 };
+enum { LONGEST_INNER_PATH = 512 };
 
 static const double sweep_patience_seconds = 2;
 
@@ -32,13 +32,13 @@ bool moe_sweep_option_counts(const moe_sweep_work *work, const moe_option *optio
 static moe_status settle(moe_sweep_work *work, const moe_options *earlier)
 {
     moe_options *base = &work->session->options;
-    const int gpus = moe_usable_gpus(base), cores = MIN(moe_host_cores(), moe_host_core_quota());
+    const int gpus = moe_usable_gpus(base);
     if (base->device == MOE_DEVICE_AUTO)
         base->device = gpus > 0 ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU;
     if (!moe_options_given(base, "ranks") && earlier->ranks > 0)
         base->ranks = earlier->ranks;
     else if (!moe_options_given(base, "ranks"))
-        base->ranks = MAX(1, gpus > 0 ? gpus / base->jobs : MIN(cores / base->jobs, MOST_DEFAULT_CPU_RANKS));
+        base->ranks = gpus > 0 ? MAX(1, gpus / base->jobs) : moe_default_cpu_ranks(base->jobs);
     MOE_TRY(moe_anchor_paths(&base->data));
     MOE_TRY(moe_anchor_paths(&base->val_data));
     MOE_TRY(moe_anchor_paths(&(moe_strings){.items = &base->tokenizer, .count = base->tokenizer != NULL}));
@@ -47,11 +47,7 @@ static moe_status settle(moe_sweep_work *work, const moe_options *earlier)
     char match[MOE_OPTION_TEXT_BYTES];
     moe_option_format(base, moe_option_find("match"), match);
     work->table.match = strdup(match);
-    bool rows[MOE_MAX_OPTIONS] = {0};
-    for (int row = 0; row < moe_option_count; row++)
-        rows[row] = moe_grid_hands_on(&moe_option_table[row]);
-    return work->table.match ? moe_options_write_rows(base, rows, &work->table.base)
-                             : MOE_FAIL("out of memory");
+    return work->table.match ? moe_grid_write_handed_on(base, &work->table.base) : MOE_FAIL("out of memory");
 }
 
 static moe_status refuse_change(const moe_sweep_work *work, const char *name, const char *now,

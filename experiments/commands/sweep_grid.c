@@ -31,6 +31,14 @@ bool moe_grid_hands_on(const moe_option *option)
     return (option->commands & MOE_FOR_TRAIN) && !is_source(option);
 }
 
+moe_status moe_grid_write_handed_on(const moe_options *options, char **text)
+{
+    bool rows[MOE_MAX_OPTIONS] = {0};
+    for (int row = 0; row < moe_option_count; row++)
+        rows[row] = moe_grid_hands_on(&moe_option_table[row]);
+    return moe_options_write_rows(options, rows, text);
+}
+
 bool moe_grid_varies(const moe_grid *grid, const char *name)
 {
     const moe_option *option = moe_option_find(name);

@@ -31,6 +31,9 @@ bool moe_grid_varies(const moe_grid *grid, const char *name);
 /* Whether an option is handed on to the runs, rather than being about the command or a source of others. */
 bool moe_grid_hands_on(const moe_option *option);
 
+/* Those options as INI text, which the caller frees. */
+moe_status moe_grid_write_handed_on(const moe_options *options, char **text);
+
 /* Fills fresh options with the sweep's and the point's. For the point's baseline, it takes of the point's
  * values only those that name a file or a preset. */
 moe_status moe_grid_options(const moe_grid *grid, int point, bool is_baseline, moe_options *options);

@@ -1,8 +1,8 @@
 /* Which runs of a sweep go when, and on which GPUs or cores. */
+#include "experiments/commands/cores.h"
 #include "experiments/commands/launch.h"
 #include "experiments/commands/sweep.h"
 #include "experiments/report/units.h"
-#include "runtime/host.h"
 #include "runtime/rank_links.h"
 
 #include <signal.h>
@@ -75,7 +75,7 @@ static void name_gpus(const scheduler *self, const job *mine, char variable[VARI
 
 static void choose_variable(const scheduler *self, const job *mine, int ranks, char variable[VARIABLE_BYTES])
 {
-    const int cores = MIN(moe_host_cores(), moe_host_core_quota());
+    const int cores = moe_usable_cores();
     variable[0] = '\0';
     if (self->most_jobs > 1 && mine->seat_count > 0)
         name_gpus(self, mine, variable);

@@ -165,10 +165,7 @@ static moe_status find_run(moe_sweep_work *work, int index, const planned_point 
     task->keeps_checkpoint = options->keep_checkpoints || options->keep_every > 0;
     snprintf(task->fingerprint, sizeof task->fingerprint, "%016llx",
              (unsigned long long)self->plan.dataset.fingerprint);
-    bool rows[MOE_MAX_OPTIONS] = {0};
-    for (int row = 0; row < moe_option_count; row++)
-        rows[row] = moe_grid_hands_on(&moe_option_table[row]);
-    MOE_TRY(moe_options_write_rows(options, rows, &task->config));
+    MOE_TRY(moe_grid_write_handed_on(options, &task->config));
 
     char *identity = NULL;
     MOE_TRY(moe_sweep_identify(work, options, &identity));

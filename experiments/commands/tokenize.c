@@ -131,7 +131,7 @@ static moe_status report(const job *work, const moe_token_file *out, const moe_s
     const moe_session *session = work->session;
     if (work->skipped_files > 0)
         moe_say(session, "Note: leaving out %d file%s that held nothing or no text", work->skipped_files,
-                work->skipped_files == 1 ? "" : "s");
+                moe_plural(work->skipped_files));
     moe_say_dropped(session, tally->dropped_bytes);
     const int bits = 8 * out->format.token_bytes;
     if (session->options.json)
@@ -142,7 +142,7 @@ static moe_status report(const job *work, const moe_token_file *out, const moe_s
                                moe_json_number(seconds), "out", moe_json_string(out->name)));
     printf("%s: %lld tokens of %d bits, from %s in %lld document%s; took %s\n", out->name,
            (long long)out->format.tokens, bits, moe_bytes_words((double)tally->bytes).text,
-           (long long)tally->documents, tally->documents == 1 ? "" : "s", moe_seconds_words(seconds).text);
+           (long long)tally->documents, moe_plural(tally->documents), moe_seconds_words(seconds).text);
     return moe_flush_output();
 }
 

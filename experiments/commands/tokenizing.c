@@ -74,7 +74,7 @@ void moe_say_dropped(const moe_session *session, int64_t bytes)
 {
     if (bytes > 0)
         moe_say(session, "Note: leaving out %lld byte%s of the text, for which the tokenizer has no token",
-                (long long)bytes, bytes == 1 ? "" : "s");
+                (long long)bytes, moe_plural(bytes));
 }
 
 /* How another rank of its host finds a rank's file. The descriptor is -1 for a rank that has none. */

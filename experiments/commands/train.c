@@ -155,8 +155,8 @@ static void announce(const job *work)
     moe_say(session,
             "Training %s parameters (%d expert%s, top-%d) on %d %s rank%s: %s tokens of data, %s a step",
             moe_count_words((double)moe_parameters_total(moe_model_parameters(work->model))).text,
-            options->experts, options->experts == 1 ? "" : "s", options->top_k, options->ranks,
-            moe_device_kind_name(session->rank.device->kind), options->ranks == 1 ? "" : "s",
+            options->experts, moe_plural(options->experts), options->top_k, options->ranks,
+            moe_device_kind_name(session->rank.device->kind), moe_plural(options->ranks),
             moe_count_words((double)work->plan.dataset.training.tokens).text,
             moe_count_words((double)options->batch * options->context).text);
     if (options->restarts > 0 && !moe_has_launcher())

@@ -9,11 +9,6 @@
 
 enum { COLUMNS = 80, INDENT = 11 };
 
-static const char *plural(int count)
-{
-    return count == 1 ? "" : "s";
-}
-
 static moe_words measure(double value, const char *unit)
 {
     moe_words words = {"unknown"};
@@ -114,7 +109,7 @@ static void print_peer_access(FILE *stream, const moe_checkup *checkup)
         for (int b = 0; b < a; b++)
             pairs[checkup->peer_access[a][b]]++;
     fprintf(stream, "  peer access  %d pair%s allowed, %d refused", pairs[MOE_PEER_ALLOWED],
-            plural(pairs[MOE_PEER_ALLOWED]), pairs[MOE_PEER_REFUSED]);
+            moe_plural(pairs[MOE_PEER_ALLOWED]), pairs[MOE_PEER_REFUSED]);
     fprintf(stream, pairs[MOE_PEER_UNKNOWN] > 0 ? ", %d unknown\n" : "\n", pairs[MOE_PEER_UNKNOWN]);
 }
 
@@ -169,8 +164,8 @@ static void print_verdict(FILE *stream, const moe_checkup *checkup)
     if (checkup->file)
         fputs("Only the topology was read; the rig's health was not checked.\n", stream);
     else if (faults + warnings > 0)
-        fprintf(stream, "Found %d fault%s and %d warning%s.\n", faults, plural(faults), warnings,
-                plural(warnings));
+        fprintf(stream, "Found %d fault%s and %d warning%s.\n", faults, moe_plural(faults), warnings,
+                moe_plural(warnings));
     else if (checkup->topology.gpus == 0)
         fputs("Found nothing wrong with the host; there is no GPU.\n", stream);
     else
@@ -183,7 +178,7 @@ moe_status moe_checkup_print(FILE *stream, const moe_checkup *checkup)
     static const char *const labels[MOE_SEVERITIES] = {"FAULT", "WARNING", "Note"};
     const int gpus = checkup->topology.gpus;
     if (checkup->file)
-        fprintf(stream, "%d GPU%s in %s\n\n", gpus, plural(gpus), checkup->file);
+        fprintf(stream, "%d GPU%s in %s\n\n", gpus, moe_plural(gpus), checkup->file);
     for (int index = 0; !checkup->file && index < gpus; index++)
         print_gpu(stream, &checkup->gpus[index], index);
     if (gpus > 1)

@@ -193,8 +193,8 @@ static void print_verdicts(FILE *stream, const moe_profile *profile)
 void moe_profile_print(FILE *stream, const moe_profile *profile)
 {
     fprintf(stream, "Profile of %d %s rank%s on %d host%s\n", profile->ranks,
-            profile->is_on_gpus ? "GPU" : "CPU", profile->ranks == 1 ? "" : "s", profile->hosts,
-            profile->hosts == 1 ? "" : "s");
+            profile->is_on_gpus ? "GPU" : "CPU", moe_plural(profile->ranks), profile->hosts,
+            moe_plural(profile->hosts));
     for (int index = 0; index < profile->path_count; index++)
         if (profile->paths[index].outcome.verdict == MOE_PATH_RIGHT)
             print_path(stream, profile, &profile->paths[index]);

@@ -11,11 +11,6 @@
 
 enum { MOST_TABLE_EXPERTS = 8, STRIP_EXPERTS = 64, STRIP_GROUP = 8, BAR_COLUMNS = 40 };
 
-static const char *plural(int64_t count)
-{
-    return count == 1 ? "" : "s";
-}
-
 static void print_results(FILE *stream, const moe_summary *summary)
 {
     const moe_tally *tally = &summary->outcome->tally;
@@ -104,7 +99,7 @@ static void print_load(FILE *stream, const moe_summary *summary)
 {
     const moe_tally *tally = &summary->outcome->tally;
     const int64_t steps = MIN(tally->state.step - tally->first_step, MOE_RECENT_STEPS);
-    fprintf(stream, "\nExpert load over the last %lld step%s", (long long)steps, plural(steps));
+    fprintf(stream, "\nExpert load over the last %lld step%s", (long long)steps, moe_plural(steps));
     if (tally->experts <= MOST_TABLE_EXPERTS)
         print_load_table(stream, tally, summary->expert_ranks);
     else
@@ -197,6 +192,6 @@ void moe_summary_print(FILE *stream, const moe_summary *summary)
     print_file(stream, summary->folder->report);
     if (tally->kept_checkpoints > 0)
         fprintf(stream, "  and %d kept checkpoint%s beside them, as checkpoint-STEP.h5\n",
-                tally->kept_checkpoints, plural(tally->kept_checkpoints));
+                tally->kept_checkpoints, moe_plural(tally->kept_checkpoints));
     print_remedy(stream, summary);
 }

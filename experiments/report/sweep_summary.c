@@ -1,5 +1,6 @@
 #include "experiments/report/sweep_summary.h"
 
+#include "experiments/formats/model_files.h"
 #include "experiments/report/sweep_statistics.h"
 #include "experiments/report/units.h"
 
@@ -143,7 +144,7 @@ static void print_unfinished(FILE *stream, const moe_sweep *sweep)
         }
     }
     if (pending > 0)
-        fprintf(stream, "pending   %d run%s\n", pending, pending == 1 ? "" : "s");
+        fprintf(stream, "pending   %d run%s\n", pending, moe_plural(pending));
 }
 
 void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder)
@@ -156,8 +157,8 @@ void moe_sweep_print(FILE *stream, const moe_sweep *sweep, const char *folder)
     for (size_t i = 0; i < sizeof files / sizeof *files; i++) {
         char path[PATH_MAX];
         struct stat facts;
-        snprintf(path, sizeof path, "%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", files[i]);
-        if (stat(path, &facts) == 0 && S_ISREG(facts.st_mode))
+        if (moe_join_path(folder, files[i], path) == MOE_OK && stat(path, &facts) == 0 &&
+            S_ISREG(facts.st_mode))
             fprintf(stream, "  %9s  %s\n", moe_bytes_words((double)facts.st_size).text, path);
     }
 }

@@ -56,8 +56,3 @@ moe_status moe_add_sweep(moe_contents *contents, const moe_report_request *reque
 moe_status moe_add_profile(moe_contents *contents, const char *path, const char *name, const char *suffix);
 
 void moe_add_prediction(moe_contents *contents, const moe_advice *advice, const char *name);
-
-static inline const char *moe_plural(double count)
-{
-    return count == 1 ? "" : "s";
-}

@@ -1,5 +1,6 @@
 #include "experiments/training/run_folder.h"
 
+#include "experiments/formats/model_files.h"
 #include "runtime/device.h"
 #include "runtime/durable.h"
 
@@ -21,12 +22,6 @@ static const char *const results[] = {"checkpoint.h5", "checkpoint-+([0-9]).h5",
                                       "timeline?(-+([0-9])).json", "config.ini"};
 enum { RESULTS = sizeof results / sizeof *results };
 
-static void join(const char *folder, const char *name, char path[PATH_MAX])
-{
-    const bool has_slash = folder[0] && folder[strlen(folder) - 1] == '/';
-    snprintf(path, PATH_MAX, "%s%s%s", folder, has_slash ? "" : "/", name);
-}
-
 moe_status moe_run_folder_name(moe_run_folder *folder, const char *path)
 {
     folder->path = path;
@@ -35,10 +30,10 @@ moe_status moe_run_folder_name(moe_run_folder *folder, const char *path)
         return MOE_REFUSE("the name of the run's folder is empty");
     if (strlen(path) + LONGEST_NAME >= PATH_MAX)
         return MOE_REFUSE("the path %.60s... is too long; choose a shorter one", path);
-    join(path, "config.ini", folder->config);
-    join(path, "trace.h5", folder->trace);
-    join(path, "checkpoint.h5", folder->checkpoint);
-    join(path, "report.html", folder->report);
+    MOE_TRY(moe_join_path(path, "config.ini", folder->config));
+    MOE_TRY(moe_join_path(path, "trace.h5", folder->trace));
+    MOE_TRY(moe_join_path(path, "checkpoint.h5", folder->checkpoint));
+    MOE_TRY(moe_join_path(path, "report.html", folder->report));
     return MOE_OK;
 }
 
@@ -46,7 +41,7 @@ void moe_run_folder_name_kept(const moe_run_folder *folder, int64_t step, char p
 {
     char name[LONGEST_NAME];
     snprintf(name, sizeof name, "checkpoint-%08lld.h5", (long long)step);
-    join(folder->path, name, path);
+    moe_join_path(folder->path, name, path);
 }
 
 bool moe_file_exists(const char *path)

@@ -1,4 +1,5 @@
 /* `launch_driver RANKS ACTION ...` is a command in miniature, for test_launch.py. */
+#include "experiments/commands/cores.h"
 #include "experiments/commands/launch.h"
 #include "runtime/device.h"
 
