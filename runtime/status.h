@@ -9,9 +9,10 @@ typedef enum {
 
 enum { MOE_MESSAGE_BYTES = 2048 }; /* a longer message is cut */
 
-/* Words that the messages of these two kinds of failure hold, by which a parent process tells them apart. */
+/* Words that the messages of these kinds of failure hold, by which a parent process tells them apart. */
 #define MOE_TIMED_OUT "timed out"
 #define MOE_WRONG_BYTES "wrong bytes"
+#define MOE_DIVERGED "training diverged: " /* at the start */
 
 /* Sets this thread's message. The arguments may include moe_error_message(), to add context to it. */
 void moe_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -2,6 +2,7 @@
  * output is a terminal, turns Ctrl-C into status 1, and reports every exit status at length. So each rank
  * calls the launcher back on a socket, is handed the real arguments and output, and is signalled directly.
  * What mpirun has to say is kept, and shown only after an end that nothing else explains. */
+#include "experiments/commands/last_words.h"
 #include "experiments/commands/launch_link.h"
 #include "experiments/commands/launch_watch.h"
 #include "runtime/device.h"
@@ -283,7 +284,7 @@ static moe_status explain(const launcher *self, int exit_status)
         watch->loss.kind != MOE_LOSS_NONE && (watch->loss.kind != MOE_LOSS_DEAD || signal_number);
     if (length > 0 && !is_plain)
         fprintf(stderr, "%.*s\n", (int)length, log);
-    fprintf(stderr, "moerig: %s\n", moe_error_message());
+    fprintf(stderr, MOE_COMPLAINT "%s\n", moe_error_message());
     return MOE_OK;
 }
 

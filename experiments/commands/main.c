@@ -1,6 +1,7 @@
 /* The moerig command: from its arguments to a row of the table, run on every rank. */
 #include "experiments/commands/command.h"
 #include "experiments/commands/cores.h"
+#include "experiments/commands/last_words.h"
 #include "experiments/commands/launch.h"
 #include "experiments/presets/presets.h"
 #include "runtime/version.h"
@@ -141,7 +142,7 @@ static moe_status serve(moe_session *session, const request *asked)
 
 static int report(moe_status status)
 {
-    fprintf(stderr, "moerig: %s\n", moe_error_message());
+    fprintf(stderr, MOE_COMPLAINT "%s\n", moe_error_message());
     moe_tell_launcher((int)status);
     return (int)status;
 }

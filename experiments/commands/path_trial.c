@@ -1,8 +1,8 @@
-/* A trial is this program again, as the unlisted command "trial", which starts its ranks as any command does.
- * Its standard output is a file in memory, where rank 0 leaves signs of life and then the result. */
 #include "experiments/commands/path_trial.h"
 
-#include "experiments/commands/profile.h"
+#include "experiments/commands/last_words.h"
+#include "experiments/commands/launch.h"
+#include "experiments/commands/trial.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,62 +19,7 @@
 
 /* The ranks time out by themselves. This much later, those that are stuck in a driver are killed. */
 static const double GRACE_SECONDS = 20;
-enum { POLL_NANOSECONDS = 20000000, COMPLETE = 0x646f6e65 };
-
-typedef struct {
-    int64_t beats;
-    moe_path_profile path;
-    moe_host_copies copies;
-    int32_t completion; /* COMPLETE, once the rest is */
-} trial_record;
-
-/* In the ranks */
-
-static int record_file = -1; /* on rank 0 */
-
-static void beat(void)
-{
-    static int64_t beats;
-    beats++;
-    if (record_file >= 0 && pwrite(record_file, &beats, sizeof beats, 0) < 0)
-        record_file = -1;
-}
-
-static moe_status do_job(moe_session *session, const char *job, trial_record *record)
-{
-    if (strcmp(job, "copies") == 0)
-        return moe_profile_copies_here(session, beat, &record->copies);
-    if (strcmp(job, "measure") == 0)
-        return moe_profile_path_here(session, beat, &record->path);
-    MOE_TRY(moe_open_path(session, &record->path.outcome));
-    beat();
-    return record->path.outcome.verdict == MOE_PATH_RIGHT ? moe_check_path(&session->rank) : MOE_OK;
-}
-
-static moe_status run_trial(moe_session *session)
-{
-    if (session->world->rank == 0)
-        record_file = dup(STDOUT_FILENO);
-    dup2(STDERR_FILENO, STDOUT_FILENO); /* for whatever a library prints */
-    beat();
-    static trial_record record = {.completion = COMPLETE};
-    MOE_TRY(do_job(session, session->options.arguments.items[0], &record));
-    if (session->world->rank == 0 && pwrite(record_file, &record, sizeof record, 0) != sizeof record)
-        return MOE_FAIL("cannot hand back the result; 'trial' is only for profile and doctor to call");
-    return MOE_OK;
-}
-
-const moe_command moe_trial_command = {
-    .name = "trial",
-    .usage = "check|measure|copies [OPTION...]",
-    .summary = "what profile and doctor run in fresh processes",
-    .bit = MOE_FOR_PROFILE,
-    .min_arguments = 1,
-    .max_arguments = 1,
-    .run = run_trial,
-};
-
-/* In the parent */
+enum { POLL_NANOSECONDS = 20000000 };
 
 typedef struct {
     const moe_options *options;
@@ -89,8 +34,8 @@ typedef struct {
 static moe_status start_child(trial *self)
 {
     const moe_options *options = self->options;
-    char program[PATH_MAX] = "", ranks[16], timeout[32], min_bytes[32], max_bytes[32], replay[PATH_MAX + 16];
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    char program[PATH_MAX], ranks[16], timeout[32], min_bytes[32], max_bytes[32], replay[PATH_MAX + 16];
+    if (!moe_find_program(program))
         return MOE_FAIL("cannot find this program, to start it afresh: %s", strerror(errno));
     snprintf(ranks, sizeof ranks, "%d", options->ranks);
     snprintf(timeout, sizeof timeout, "%.17g", options->timeout);
@@ -141,30 +86,22 @@ static void await_child(trial *self)
     }
 }
 
-/* The first complaint among the last of what the child wrote, or else its last line. */
 static void find_reason(const trial *self, char reason[MOE_REASON_BYTES])
 {
-    static const char PREFIX[] = "moerig: ";
-    char text[8 * MOE_MESSAGE_BYTES] = "";
-    const off_t first = lseek(self->errors_file, 0, SEEK_END) - (off_t)(sizeof text - 1);
-    ssize_t length = pread(self->errors_file, text, sizeof text - 1, first > 0 ? first : 0);
-    while (length > 0 && text[length - 1] == '\n')
-        text[--length] = '\0';
-    const char *complaint = strstr(text, PREFIX), *last_break = strrchr(text, '\n');
-    const char *line = complaint ? complaint + strlen(PREFIX) : last_break ? last_break + 1 : text;
-    if (*line)
-        snprintf(reason, MOE_REASON_BYTES, "%.*s", (int)strcspn(line, "\n"), line);
-    else if (WIFSIGNALED(self->ending))
+    moe_read_last_words(self->errors_file, 0, reason, MOE_REASON_BYTES);
+    if (*reason)
+        return;
+    if (WIFSIGNALED(self->ending))
         snprintf(reason, MOE_REASON_BYTES, "its process was killed by signal %d", WTERMSIG(self->ending));
     else
         snprintf(reason, MOE_REASON_BYTES, "its processes ended with status %d", WEXITSTATUS(self->ending));
 }
 
 /* Gives MOE_BAD_INPUT if the child refused its options. */
-static moe_status judge(const trial *self, trial_record *record)
+static moe_status judge(const trial *self, moe_trial_record *record)
 {
     if (pread(self->record_file, record, sizeof *record, 0) == sizeof *record &&
-        record->completion == COMPLETE)
+        record->completion == MOE_TRIAL_COMPLETE)
         return MOE_OK;
     memset(record, 0, sizeof *record);
     moe_path_outcome *outcome = &record->path.outcome;
@@ -186,7 +123,8 @@ static moe_status judge(const trial *self, trial_record *record)
     return refused ? MOE_REFUSE("%s", outcome->reason) : MOE_OK;
 }
 
-static moe_status run_afresh(const moe_options *options, const char *job, moe_path path, trial_record *record)
+static moe_status run_afresh(const moe_options *options, const char *job, moe_path path,
+                             moe_trial_record *record)
 {
     trial self = {.options = options,
                   .job = job,
@@ -209,7 +147,7 @@ static moe_status run_afresh(const moe_options *options, const char *job, moe_pa
 }
 
 static moe_status run_on_path(const moe_options *options, const char *job, moe_path path,
-                              trial_record *record)
+                              moe_trial_record *record)
 {
     if (moe_path_check_possible(path, options->ranks, moe_usable_gpus(options)) == MOE_OK)
         return run_afresh(options, job, path, record);
@@ -219,7 +157,7 @@ static moe_status run_on_path(const moe_options *options, const char *job, moe_p
 
 moe_status moe_try_path(const moe_options *options, moe_path path, moe_path_outcome *outcome)
 {
-    trial_record record = {0};
+    moe_trial_record record = {0};
     const moe_status status = run_on_path(options, "check", path, &record);
     *outcome = record.path.outcome;
     return status == MOE_BAD_INPUT ? MOE_OK : status;
@@ -227,7 +165,7 @@ moe_status moe_try_path(const moe_options *options, moe_path path, moe_path_outc
 
 moe_status moe_profile_path_afresh(const moe_options *options, moe_path path, moe_path_profile *profile)
 {
-    trial_record record = {0};
+    moe_trial_record record = {0};
     const moe_status status = run_on_path(options, "measure", path, &record);
     *profile = record.path;
     return status;
@@ -238,10 +176,10 @@ moe_status moe_profile_copies_afresh(const moe_options *options, moe_host_copies
     moe_options one_for_each_gpu = *options;
     const int gpus = moe_usable_gpus(options);
     one_for_each_gpu.ranks = gpus > 0 && gpus < options->ranks ? gpus : options->ranks;
-    trial_record record = {0};
+    moe_trial_record record = {0};
     MOE_TRY(run_afresh(&one_for_each_gpu, "copies", MOE_PATH_AUTO, &record));
     *copies = record.copies;
-    if (record.completion != COMPLETE)
+    if (record.completion != MOE_TRIAL_COMPLETE)
         return MOE_FAIL("the copies to and from the host failed: %s", record.path.outcome.reason);
     return MOE_OK;
 }

@@ -1,4 +1,5 @@
 /* One run of a sweep: starting its `moerig train`, and judging how that ended. */
+#include "experiments/commands/last_words.h"
 #include "experiments/commands/launch.h"
 #include "experiments/commands/sweep.h"
 #include "runtime/durable.h"
@@ -13,8 +14,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-static const char COMPLAINT[] = "moerig: ", DIVERGED[] = "training diverged: ";
 
 moe_status moe_sweep_set_status(moe_sweep_run *run, moe_sweep_status status, const char *reason)
 {
@@ -54,7 +53,7 @@ static void become_train(pid_t parent, const sigset_t *mask, char *variable, cha
     sigprocmask(SIG_SETMASK, mask, NULL);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && (!*variable || putenv(variable) == 0))
         execv(argv[0], argv);
-    dprintf(STDERR_FILENO, "%scannot start the run: %s\n", COMPLAINT, strerror(errno));
+    dprintf(STDERR_FILENO, MOE_COMPLAINT "cannot start the run: %s\n", strerror(errno));
 }
 
 static moe_status spawn(const moe_strings *words, char *variable, int log, moe_sweep_process *process)
@@ -119,20 +118,15 @@ moe_status moe_sweep_start(moe_sweep_work *work, int index, char *variable, moe_
 bool moe_sweep_last_words(const moe_sweep_work *work, const moe_sweep_process *process,
                           char line[MOE_MESSAGE_BYTES])
 {
-    char path[PATH_MAX], text[8 * MOE_MESSAGE_BYTES] = "";
+    char path[PATH_MAX];
     moe_sweep_path(work, work->table.runs[process->index].folder, MOE_SWEEP_LOG, path);
     const int log = open(path, O_RDONLY | O_CLOEXEC);
-    if (log >= 0) {
-        const off_t first = lseek(log, 0, SEEK_END) - (off_t)(sizeof text - 1);
-        ssize_t length = pread(log, text, sizeof text - 1, MAX(first, process->log_start));
-        while (length > 0 && text[length - 1] == '\n')
-            text[--length] = '\0';
-        close(log);
-    }
-    const char *complaint = strstr(text, COMPLAINT), *last_break = strrchr(text, '\n');
-    const char *start = complaint ? complaint + strlen(COMPLAINT) : last_break ? last_break + 1 : text;
-    snprintf(line, MOE_MESSAGE_BYTES, "%.*s", (int)strcspn(start, "\n"), start);
-    return complaint != NULL;
+    line[0] = '\0';
+    if (log < 0)
+        return false;
+    const bool has_complained = moe_read_last_words(log, process->log_start, line, MOE_MESSAGE_BYTES);
+    close(log);
+    return has_complained;
 }
 
 /* Gives whether the run got to its last step. */
@@ -156,9 +150,9 @@ static moe_status judge(moe_sweep_work *work, const moe_sweep_process *process, 
         return moe_sweep_set_status(run, MOE_SWEEP_FINISHED, "");
     char reason[MOE_MESSAGE_BYTES];
     const bool has_complained = moe_sweep_last_words(work, process, reason);
-    if (has_complained && strncmp(reason, DIVERGED, strlen(DIVERGED)) == 0) {
+    if (has_complained && strncmp(reason, MOE_DIVERGED, strlen(MOE_DIVERGED)) == 0) {
         reason[strcspn(reason, ";")] = '\0'; /* the advice that follows is for a lone run */
-        return moe_sweep_set_status(run, MOE_SWEEP_DIVERGED, reason + strlen(DIVERGED));
+        return moe_sweep_set_status(run, MOE_SWEEP_DIVERGED, reason + strlen(MOE_DIVERGED));
     }
     if (!has_complained && moe_stop_signal() != 0)
         return MOE_OK;

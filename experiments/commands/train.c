@@ -284,7 +284,7 @@ static moe_status report(const job *work)
 /* Its trace is then whole, as it may not be after any other failure. */
 static bool has_diverged(void)
 {
-    return strstr(moe_error_message(), "training diverged") == moe_error_message();
+    return strstr(moe_error_message(), MOE_DIVERGED) == moe_error_message();
 }
 
 static moe_status run(moe_session *session)

@@ -80,7 +80,7 @@ static moe_status report_divergence(loop *run, const char *what)
     if (run->tally->saved_step > 0)
         snprintf(rescue, sizeof rescue, "the checkpoint of step %lld is untouched; try --resume with",
                  (long long)run->tally->saved_step);
-    return shared(run, MOE_FAIL("training diverged: the %s is not finite at step %lld; %s a lower --lr", what,
+    return shared(run, MOE_FAIL(MOE_DIVERGED "the %s is not finite at step %lld; %s a lower --lr", what,
                                 (long long)run->tally->state.step, rescue));
 }
 
