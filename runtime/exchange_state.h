@@ -58,8 +58,8 @@ static inline moe_status moe_exchange_check_health(const moe_exchange *exchange)
     return exchange->failure[0] ? MOE_FAIL("%s", exchange->failure) : MOE_OK;
 }
 
-/* Makes the latest error the answer to every later call. The others first name a transfer in it: one of the
- * step being queued, or any. */
+/* Each makes the latest error the answer to every later call, and names a transfer in it: one of the step
+ * being queued, or any. */
 moe_status moe_exchange_fail_in(moe_exchange *exchange, moe_label label);
 moe_status moe_exchange_fail_at(moe_exchange *exchange, const moe_position *position);
 

@@ -3,7 +3,6 @@
 #include "experts/library/state.h"
 
 #include <math.h>
-#include <string.h>
 #include <sys/param.h>
 
 enum { GPU_ALIGNMENT = 16 };
@@ -266,56 +265,4 @@ moerig_status moerig_layer_update_bias(moerig_layer *layer, void *stream)
             : MOE_REFUSE(
                   "an update of the bias needs a bias_rate, and a forward in training since the last one");
     return meet_and_queue(layer, "update_bias", checked, queue_bias_update, stream);
-}
-
-moe_status moe_add_up_forward(const moerig_layer *layer, moe_router_totals *totals)
-{
-    const moe_stack_shape *shape = &layer->shape;
-    const moe_statistics_layout layout = moe_statistics_lay_out(1, shape->experts, shape->routing);
-    const float *statistics = layer->statistics;
-    const int64_t tokens = layer->io.pass_tokens;
-    MOE_TRY(moe_mark_wait(layer->context->rank.device, layer->reported));
-    if (tokens == 0)
-        return MOE_OK;
-    totals->tokens += tokens;
-    totals->balance_loss +=
-        (double)tokens * moe_router_balance_loss(statistics, shape->experts, shape->top_k, tokens);
-    totals->z_loss += (double)tokens * moe_router_z_loss(statistics, shape->experts, tokens);
-    /* A hash shares a token evenly among its experts. */
-    totals->entropy += moe_routing_is_learnt(shape->routing, shape->experts)
-                           ? statistics[layout.entropies]
-                           : (double)tokens * log(shape->top_k);
-    const bool drops = layer->was_training && shape->routing.capacity_factor > 0;
-    for (int expert = 0; expert < shape->experts; expert++) {
-        const int64_t dropped = drops ? (int64_t)statistics[layout.dropped + expert] : 0;
-        totals->load[expert] += (int64_t)statistics[expert] - dropped;
-        totals->dropped[expert] += dropped;
-    }
-    return MOE_OK;
-}
-
-static moe_status read_statistics(moerig_layer *layer, moerig_statistics *statistics)
-{
-    moe_router_totals *totals = &layer->latest;
-    if (layer->context->failure[0])
-        return MOE_FAIL("%s", layer->context->failure);
-    if (!layer->has_run)
-        return MOE_REFUSE("there are no statistics before the first forward");
-    memset(totals, 0, sizeof *totals);
-    MOE_TRY(moe_fail_for_good(layer->context, moe_add_up_forward(layer, totals)));
-    const double tokens = (double)MAX(totals->tokens, 1);
-    const moerig_statistics ours = {.tokens = totals->tokens,
-                                    .balance_loss = totals->balance_loss / tokens,
-                                    .z_loss = totals->z_loss / tokens,
-                                    .load = totals->load,
-                                    .dropped = totals->dropped};
-    return moe_write_struct("moerig_statistics", statistics, &ours, sizeof ours);
-}
-
-moerig_status moerig_layer_statistics(moerig_layer *layer, moerig_statistics *statistics)
-{
-    if (!layer)
-        return MOE_REFUSE("the layer is NULL");
-    const int entered = moe_enter(layer->context);
-    return moe_leave(entered, read_statistics(layer, statistics));
 }
