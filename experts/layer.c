@@ -44,8 +44,8 @@ static moe_status plan(moe_stack *stack, int layer_index, int tokens)
                         .top_k = stack->choices_each, .buckets = places, .pieces = pieces,
                         .piece_tokens = moe_plan_piece_tokens(stack->plan_shape)));
         MOE_TRY(moe_exchange_swap_counts(
-            stack->rank->exchange, moe_transfer_label(MOE_PHASE_PLAN, layer_index), stack->scratch.traffic,
-            sizeof(moe_traffic) * pieces * places, stack->group_traffic));
+            stack->rank->exchange, moe_transfer_label(MOE_PHASE_PLAN, layer->router.layer),
+            stack->scratch.traffic, sizeof(moe_traffic) * pieces * places, stack->group_traffic));
     }
     const moe_plan_input input = {.shape = stack->plan_shape,
                                   .limit = stack->round_limit,

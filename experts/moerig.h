@@ -119,7 +119,8 @@ moerig_status moerig_layer_sum_gradients(moerig_layer *layer, void *stream);
 moerig_status moerig_layer_update_bias(moerig_layer *layer, void *stream);
 
 /* Weights and gradients. They are floats in the device's memory, which the caller may read and write between
- * calls. They stay in place until the layer is destroyed. */
+ * calls, though a forward and its backward need the same weights. They stay in place until the layer is
+ * destroyed. */
 
 typedef struct {
     size_t size;

@@ -3,6 +3,8 @@
 #include "router/plan.h"
 #include "runtime/rank_links.h"
 
+#include <string.h>
+
 /* Settles AUTO alike on all ranks, and refuses a GPU that is not there. */
 static moe_status choose_device(moe_world *world, moe_device_kind *kind, int *index)
 {
@@ -53,6 +55,21 @@ void moe_rank_close(moe_rank *rank)
     moe_backend_close(rank->backend);
     moe_device_close(rank->device);
     *rank = (moe_rank){0};
+}
+
+moe_status moe_rank_free_bytes(const moe_rank *rank, size_t *bytes)
+{
+    int sharers = rank->world->host_ranks;
+    if (rank->device->kind != MOE_DEVICE_CPU) {
+        char ids[MOE_MAX_RANKS][sizeof rank->device->id];
+        MOE_TRY(moe_world_all_gather(rank->world, MOE_TEAM_ALL, rank->device->id, sizeof *ids, ids));
+        sharers = 1;
+        for (int other = 0; other < rank->world->ranks; other++)
+            sharers += other != rank->world->rank && strcmp(ids[other], rank->device->id) == 0;
+    }
+    MOE_TRY(moe_device_free_bytes(rank->device, bytes));
+    *bytes /= sharers;
+    return MOE_OK;
 }
 
 moe_label moe_transfer_label(moe_transfer_kind kind, int layer)

@@ -48,6 +48,10 @@ typedef struct {
 moe_status moe_rank_open(moe_rank *rank, moe_world *world, moe_rank_options options);
 void moe_rank_close(moe_rank *rank);
 
+/* This rank's even share of what is free in the memory that it draws on. Collective. No rank should allocate
+ * until all have returned. */
+moe_status moe_rank_free_bytes(const moe_rank *rank, size_t *bytes);
+
 /* The label of a transfer; `layer` is -1 for none. */
 moe_label moe_transfer_label(moe_transfer_kind kind, int layer);
 

@@ -112,10 +112,10 @@ static moe_status start(const moe_round_view *view, moe_transfer_kind phase, int
     list_messages(planned, stack->shape.places, is_narrow(view) ? all.records : all.vectors, &lists);
     if (!is_narrow(view))
         list_messages(planned, stack->shape.places, all.extras, &lists);
+    const int layer = stack->layers[view->layer].router.layer;
     const bool outward = is_outward(phase);
     const moe_all_to_all transfer = {
-        .label = view->overlaps ? moe_chunk_label(phase, view->layer, chunk)
-                                : moe_transfer_label(phase, view->layer),
+        .label = view->overlaps ? moe_chunk_label(phase, layer, chunk) : moe_transfer_label(phase, layer),
         .sends = outward ? lists.at_home : lists.at_experts,
         .send_count = outward ? lists.home_count : lists.experts_count,
         .receives = outward ? lists.at_experts : lists.at_home,

@@ -7,7 +7,7 @@
 typedef struct {
     int width, experts, top_k;
     int length; /* of a sequence in training */
-    int layer;
+    int layer;  /* its number in the model, which a hash and the transfers' labels take */
     bool renormalise;
     moe_routing_policy policy;
 

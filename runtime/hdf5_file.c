@@ -1,6 +1,7 @@
 #include "runtime/hdf5_internal.h"
 
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,8 +32,20 @@ static herr_t on_error(hid_t stack, void *unused)
 static _Thread_local H5E_auto2_t kept_handler;
 static _Thread_local void *kept_argument;
 
+static atomic_bool has_broken_file;
+
+static void close_unless_broken(void)
+{
+    if (!has_broken_file)
+        H5close();
+}
+
+/* At exit HDF5 closes every file, and crashes on one that could not be written. If it has yet to start, and
+ * so to arrange that, our handler takes the place of its own. */
 void moe_hdf5_borrow(void)
 {
+    if (H5dont_atexit() >= 0)
+        atexit(close_unless_broken);
     H5Eget_auto2(H5E_DEFAULT, &kept_handler, &kept_argument);
     H5Eset_auto2(H5E_DEFAULT, on_error, NULL);
 }
@@ -51,6 +64,7 @@ moe_status moe_hdf5_failure(moe_hdf5_file *file, const char *object)
                   object ? " in " : "", file->path, reason);
     complaint[0] = '\0';
     file->is_broken = file->is_writing;
+    has_broken_file |= file->is_broken;
     return file->is_writing ? MOE_FAILED : MOE_BAD_INPUT;
 }
 

@@ -22,7 +22,6 @@ struct moe_timeline {
     moe_timed_transfer *given;     /* the transfers of the page read last */
     int given_capacity;
     moe_timed_span *spans; /* likewise */
-    int first_layer;
 };
 
 static moe_status note_device_wait(void *timeline, double start_seconds)
@@ -165,11 +164,6 @@ moe_status moe_timeline_enter(moe_timeline *timeline, int part)
     return moe_timeline_enter_layer(timeline, part, timeline ? timeline->layer : -1);
 }
 
-void moe_timeline_shift_layers(moe_timeline *timeline, int first_layer)
-{
-    timeline->first_layer = first_layer;
-}
-
 moe_status moe_timeline_begin_stall(moe_timeline *timeline, moe_label label)
 {
     return is_recording(timeline) ? begin_span(timeline, STALL, label) : MOE_OK;
@@ -194,7 +188,6 @@ moe_status moe_timeline_add_transfer(moe_timeline *timeline, const moe_transfer_
     page->transfers = transfers;
     moe_timed_transfer *transfer = &transfers[page->transfer_count++];
     *transfer = (moe_timed_transfer){.label = facts->label};
-    transfer->label.layer += facts->label.layer >= 0 ? timeline->first_layer : 0;
     memcpy(transfer->bytes_to, facts->bytes_to, sizeof transfer->bytes_to);
     page->last_ticket = facts->ticket > 0 ? facts->ticket : page->last_ticket;
 

@@ -83,8 +83,5 @@ moe_status moe_timeline_enter(moe_timeline *timeline, int part);
 /* The same, and this and later parts belong to `layer`, or for -1 to none. */
 moe_status moe_timeline_enter_layer(moe_timeline *timeline, int part, int layer);
 
-/* Transfers from here on are recorded with `first_layer` added to their layer, if they have one. */
-void moe_timeline_shift_layers(moe_timeline *timeline, int first_layer);
-
 /* Waits for the oldest closed page to end, and gives its times. Collective. */
 moe_status moe_timeline_read_page(moe_timeline *timeline, moe_page *page);

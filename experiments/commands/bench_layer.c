@@ -90,9 +90,7 @@ static moe_status draw_all(const layer_bench *bench)
 static moe_status check_fit(const moe_rank *rank, size_t bytes)
 {
     size_t free_bytes = 0;
-    MOE_TRY(moe_device_free_bytes(rank->device, &free_bytes));
-    if (rank->device->kind == MOE_DEVICE_CPU || moe_exchange_shares_gpu(rank->exchange))
-        free_bytes /= (size_t)rank->world->host_ranks;
+    MOE_TRY(moe_rank_free_bytes(rank, &free_bytes));
     if (bytes > free_bytes)
         return MOE_REFUSE(
             "the layer needs %.1f GiB of memory on a rank, but %.1f GiB is free; choose a smaller "

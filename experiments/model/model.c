@@ -7,31 +7,14 @@
 /* Left free on a GPU for the kernels that CUDA and cuBLAS load on first use. */
 enum { GPU_RESERVE_BYTES = 256 << 20 };
 
-/* The ranks that draw on this rank's memory, itself included. Collective. */
-static moe_status count_sharers(const moe_rank *rank, int *sharers)
-{
-    *sharers = rank->world->host_ranks;
-    if (rank->device->kind == MOE_DEVICE_CPU)
-        return MOE_OK;
-    char ids[MOE_MAX_RANKS][sizeof rank->device->id];
-    MOE_TRY(moe_world_all_gather(rank->world, MOE_TEAM_ALL, rank->device->id, sizeof *ids, ids));
-    *sharers = 1;
-    for (int other = 0; other < rank->world->ranks; other++)
-        *sharers += other != rank->world->rank && strcmp(ids[other], rank->device->id) == 0;
-    return MOE_OK;
-}
-
 static moe_status check(const moe_rank *rank, const moe_model_options *options)
 {
     const moe_model_config *config = &options->config;
-    int sharers = 1;
     size_t free_bytes = 0;
-    MOE_TRY(count_sharers(rank, &sharers));
+    MOE_TRY(moe_rank_free_bytes(rank, &free_bytes));
     MOE_TRY(moe_model_config_check(config));
     MOE_TRY(rank->backend->kernels->check_shape((moe_kernel_shape){
         .width = config->width, .expert_width = config->expert_width, .head_size = config->head_size}));
-    MOE_TRY(moe_device_free_bytes(rank->device, &free_bytes));
-    free_bytes /= sharers;
     if (rank->device->kind == MOE_DEVICE_CUDA)
         free_bytes -= free_bytes < GPU_RESERVE_BYTES ? free_bytes : GPU_RESERVE_BYTES;
     return moe_model_check_fit(options, rank, free_bytes);

@@ -2,7 +2,6 @@
 #include "experts/library/state.h"
 #include "runtime/version.h"
 
-#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -107,22 +106,46 @@ moe_status moe_meet(moerig_context *context, moe_proposal *proposal)
     return MOE_OK;
 }
 
-/* Messages from below name the command's options, "--top-k", for which the caller has fields, "top_k". */
+/* Messages from below name the command's options, for which the caller has fields. */
+static const char *const fields[][2] = {
+    {"timeout", "timeout_seconds"},
+    {"micro-batch", "max_tokens"},
+    {"expert-ranks", "expert_ranks"},
+    {"expert-width", "expert_width"},
+    {"top-k", "top_k"},
+    {"bias-rate", "bias_rate"},
+    {"capacity-factor", "capacity_factor"},
+    {"device", "device"},
+    {"transport", "transport"},
+    {"router", "router"},
+    {"width", "width"},
+};
+
+/* Without its dashes, only a name of several words can be told for an option's. */
+static const char *find_field(const char *word, size_t length)
+{
+    const size_t dashes = strncmp(word, "--", 2) == 0 ? 2 : 0;
+    for (size_t row = 0; row < sizeof fields / sizeof *fields; row++) {
+        const char *option = fields[row][0];
+        if ((dashes || strchr(option, '-')) && length == dashes + strlen(option) &&
+            strncmp(word + dashes, option, strlen(option)) == 0)
+            return fields[row][1];
+    }
+    return NULL;
+}
+
 moerig_status moe_answer(moe_status status)
 {
     if (status == MOE_OK)
         return MOERIG_OK;
-    char text[MOE_MESSAGE_BYTES], *end = text;
-    bool is_in_option = false;
-    for (const char *letter = moe_error_message(); *letter; letter++) {
-        if (end > text && end[-1] == ' ' && strncmp(letter, "--", 2) == 0 && letter[2]) {
-            letter += 2;
-            is_in_option = true;
-        }
-        is_in_option = is_in_option && (*letter == '-' || islower((unsigned char)*letter));
-        *end++ = is_in_option && *letter == '-' ? '_' : *letter;
+    char text[MOE_MESSAGE_BYTES] = "";
+    for (const char *word = moe_error_message(); *word;) {
+        const size_t length = MAX(strcspn(word, " ,;"), 1), used = strlen(text);
+        const char *field = find_field(word, length);
+        snprintf(text + used, sizeof text - used, "%.*s", (int)(field ? strlen(field) : length),
+                 field ? field : word);
+        word += length;
     }
-    *end = '\0';
     moe_set_error("%s", text);
     return status;
 }

@@ -68,6 +68,8 @@ static moe_status find_shape(const moe_rank *rank, const moerig_layer_options *o
         .spare_bytes = SPARE_BYTES,
     };
     MOE_TRY(moe_routing_check(shape->routing));
+    if (shape->experts == 1) /* the dense baseline of any routing */
+        shape->routing.capacity_factor = 0;
     return rank->backend->kernels->check_shape(
         (moe_kernel_shape){.width = shape->width, .expert_width = shape->expert_width});
 }
@@ -137,9 +139,11 @@ static moe_status draw_weights(const moerig_layer *layer, uint64_t seed)
     return MOE_OK;
 }
 
-static moe_status build(moerig_context *context, int number, const moe_stack_shape *shape, uint64_t seed)
+/* Collective. */
+static moe_status plan(moerig_context *context, int number, const moe_stack_shape *shape)
 {
-    moe_device *device = context->rank.device;
+    size_t free_bytes = 0;
+    MOE_TRY(moe_rank_free_bytes(&context->rank, &free_bytes));
     moerig_layer *layer = context->layers[number] = calloc(1, sizeof *layer);
     if (!layer)
         return MOE_FAIL("out of host memory for a layer");
@@ -151,20 +155,26 @@ static moe_status build(moerig_context *context, int number, const moe_stack_sha
     layer->stack->layers[0].router.layer = number;
 
     const size_t bytes = lay_out(layer);
-    size_t free_bytes = 0;
-    MOE_TRY(moe_device_free_bytes(device, &free_bytes));
     if (bytes > free_bytes)
         return MOE_REFUSE(
-            "the layer needs %.0f MB on rank %d, which has %.0f MB free; lower max_tokens or its "
+            "the layer needs %.0f MB on rank %d, which has %.0f MB free to itself; lower max_tokens or its "
             "sizes, or use more ranks",
             (double)bytes / 1e6, context->world->rank, (double)free_bytes / 1e6);
+    return MOE_OK;
+}
+
+static moe_status build(moerig_layer *layer, uint64_t seed)
+{
+    const moe_stack_shape *shape = &layer->shape;
+    moe_device *device = layer->context->rank.device;
+    const size_t bytes = lay_out(layer);
     MOE_TRY(moe_device_allocate(device, bytes, (void **)&layer->memory));
     lay_out(layer);
     MOE_TRY(moe_device_fill(device, layer->memory, 0, bytes));
     const size_t statistics = moe_statistics_lay_out(1, shape->experts, shape->routing).count;
     MOE_TRY(moe_device_allocate_host(device, statistics * sizeof(float), (void **)&layer->statistics));
     MOE_TRY(moe_mark_create(device, &layer->reported));
-    MOE_TRY(moe_stack_attach(layer->stack, &context->rank));
+    MOE_TRY(moe_stack_attach(layer->stack, &layer->context->rank));
     MOE_TRY(draw_weights(layer, seed));
     return moe_device_finish(device);
 }
@@ -200,7 +210,9 @@ static moe_status create(moerig_context *context, const moerig_layer_options *gi
                 shape.routing.bias_rate, (unsigned long long)options.seed, shape.length, !shape.renormalise,
                 !shape.training);
     MOE_TRY(moe_meet(context, &proposal));
-    const moe_status status = moe_world_agree(context->world, build(context, number, &shape, options.seed));
+    moe_status status = moe_world_agree(context->world, plan(context, number, &shape));
+    if (status == MOE_OK)
+        status = moe_world_agree(context->world, build(context->layers[number], options.seed));
     if (status == MOE_OK && layer)
         *layer = context->layers[number];
     else

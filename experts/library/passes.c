@@ -10,7 +10,6 @@ enum { GPU_ALIGNMENT = 16 };
 static moe_status follow_caller(const moerig_layer *layer, void *stream)
 {
     const moe_rank *rank = &layer->context->rank;
-    moe_timeline_shift_layers(rank->timeline, layer->number);
     return moe_mark_order(rank->device, layer->context->handover, stream,
                           rank->device->streams[MOE_STREAM_COMPUTE]);
 }
@@ -207,7 +206,7 @@ moerig_status moerig_layer_backward(moerig_layer *layer, const moerig_backward *
 static moe_status queue_sums(moerig_layer *layer, void *stream)
 {
     moe_exchange *exchange = layer->context->rank.exchange;
-    const moe_label label = moe_transfer_label(MOE_TRANSFER_GRADIENTS, 0);
+    const moe_label label = moe_transfer_label(MOE_TRANSFER_GRADIENTS, layer->number);
     moe_ticket last = 0;
     layer->awaits_sum = false;
     MOE_TRY(follow_caller(layer, stream));

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 enum { MOST_BATCH = 1 << 24, CONFIG_BYTES = 1024 };
 
@@ -21,6 +21,19 @@ struct moe_tracer {
     int64_t *load, *dropped;
     double entropies[MOE_MOST_LAYERS], z_losses[MOE_MOST_LAYERS];
 };
+
+static moe_status check_path(const moerig_trace_options *options)
+{
+    struct stat facts;
+    if (!options->path || !*options->path)
+        return MOE_REFUSE("path is NULL or empty; name the trace's file");
+    if (stat(options->path, &facts) != 0)
+        return MOE_OK;
+    if (!S_ISREG(facts.st_mode))
+        return MOE_REFUSE("%s is not a plain file; choose another path", options->path);
+    return options->replace ? MOE_OK
+                            : MOE_REFUSE("%s exists; choose another path, or set replace", options->path);
+}
 
 /* `*model` becomes the shape of the last layer, with the number of layers. */
 static moe_status check_start(const moerig_context *context, const moerig_trace_options *given,
@@ -44,11 +57,7 @@ static moe_status check_start(const moerig_context *context, const moerig_trace_
         return MOE_REFUSE("the context has no layer to trace; create them before moerig_trace_start");
     if (options->steps < 0 || options->steps > INT32_MAX || options->step_tokens < 0)
         return MOE_REFUSE("steps must be from 0 to %d, and step_tokens 0 or more", INT32_MAX);
-    if (context->world->rank == 0 && !options->path)
-        return MOE_REFUSE("path is NULL; name the trace's file");
-    if (context->world->rank == 0 && !options->replace && access(options->path, F_OK) == 0)
-        return MOE_REFUSE("%s exists; choose another path, or set replace", options->path);
-    return MOE_OK;
+    return context->world->rank == 0 ? check_path(options) : MOE_OK;
 }
 
 /* As train's config.ini, for the report. The caller's locale may write numbers with commas. */

@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define CHECK(condition) check(condition, __LINE__)
@@ -45,6 +47,18 @@ static void check(bool holds, int line)
         return;
     fprintf(stderr, "rank %d, line %d; the last error was: %s\n", rank, line, moerig_error());
     _Exit(1);
+}
+
+static long read_status(const char *key)
+{
+    char line[256];
+    long value = 0;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status))
+        if (strncmp(line, key, strlen(key)) == 0)
+            value = strtol(line + strlen(key), NULL, 10);
+    fclose(status);
+    return value;
 }
 
 static moerig_layer *open_layer(MPI_Comm communicator, double timeout_seconds, moerig_context **context)
@@ -118,7 +132,15 @@ static void bad_options_are_refused_on_all_ranks(moerig_context *context)
     REFUSED(moerig_layer_create(context, &options, &layer), "router is none of softmax");
     options = SMALL;
     options.experts = 2;
-    REFUSED(moerig_layer_create(context, &options, &layer), "a rank would hold none");
+    REFUSED(moerig_layer_create(context, &options, &layer), "expert_ranks is 3");
+    options.router = "expert-choice";
+    options.experts = 1024;
+    options.max_tokens = 1 << 22;
+    REFUSED(moerig_layer_create(context, &options, &layer), "lower max_tokens");
+    options = SMALL;
+    options.bias_rate = -1;
+    REFUSED(moerig_layer_create(context, &options, &layer), "bias_rate (-1) and capacity_factor (0)");
+    options = SMALL;
     options.experts = 1024;
     options.width = options.expert_width = 1 << 16;
     REFUSED(moerig_layer_create(context, &options, &layer), "MB free");
@@ -163,6 +185,36 @@ static void misused_passes_are_refused_on_all_ranks(moerig_layer *layer)
     CHECK(router.gradients[0] == 0);
 }
 
+static void one_expert_drops_nothing(void)
+{
+    moerig_context *context = NULL;
+    moerig_layer *layer = NULL;
+    moerig_layer_options options = SMALL;
+    moerig_statistics statistics = {.size = sizeof statistics};
+    options.experts = 1;
+    options.capacity_factor = 0.5;
+    WORKS(moerig_context_create(MPI_COMM_SELF, NULL, &context));
+    WORKS(moerig_layer_create(context, &options, &layer));
+    WORKS(moerig_layer_forward(layer, &FORWARD));
+    WORKS(moerig_layer_statistics(layer, &statistics));
+    CHECK(statistics.load[0] == TOKENS && statistics.dropped[0] == 0);
+    moerig_context_destroy(context);
+}
+
+/* Each rank's part would fit in the free memory, but the three would not. Nothing is allocated. */
+static void ranks_of_one_host_share_its_memory(moerig_context *context)
+{
+    struct rlimit before;
+    moerig_layer *layer = NULL;
+    const moerig_layer_options *options =
+        SIZED(moerig_layer_options, .width = 4096, .expert_width = 4096, .experts = 3, .max_tokens = 1);
+    getrlimit(RLIMIT_DATA, &before);
+    setrlimit(RLIMIT_DATA,
+              &(struct rlimit){(rlim_t)read_status("VmData:") * 1024 + 800000000, before.rlim_max});
+    REFUSED(moerig_layer_create(context, options, &layer), "needs 403 MB");
+    setrlimit(RLIMIT_DATA, &before);
+}
+
 static void older_and_newer_structs_work(moerig_context *context)
 {
     moerig_layer *layer = NULL;
@@ -201,8 +253,12 @@ static void a_trace_overwrites_nothing_unasked(moerig_context *context, moerig_l
 {
     moerig_layer *late = NULL;
     REFUSED(moerig_trace_step(context, NULL), "no trace");
-    ENDS(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "absent/trace.h5")), MOERIG_FAILED,
-         "absent/");
+    ENDS(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "not --yet-made/trace.h5")),
+         MOERIG_FAILED, "not --yet-made/");
+    REFUSED(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "")), "name the trace's file");
+    CHECK(rank != 0 || mkfifo("pipe", 0600) == 0);
+    REFUSED(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "pipe", .replace = 1)),
+            "not a plain file");
     WORKS(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "trace.h5")));
     REFUSED(moerig_layer_create(context, &SMALL, &late), "before moerig_trace_start");
     WORKS(moerig_trace_stop(context));
@@ -224,7 +280,8 @@ static void a_rank_that_leaves_or_stays_away_hangs_no_other(void)
 
     layer = open_layer(MPI_COMM_WORLD, 3, &context);
     if (rank != 1)
-        ENDS(moerig_layer_forward(layer, &FORWARD), MOERIG_FAILED, "waiting for rank 1");
+        ENDS(moerig_layer_forward(layer, &FORWARD), MOERIG_FAILED,
+             "rank 1; if a rank is only slow, raise timeout_seconds");
     MPI_Barrier(MPI_COMM_WORLD);
     moerig_context_destroy(context); /* rank 1's message comes when nothing awaits it */
     MPI_Barrier(MPI_COMM_WORLD);
@@ -251,18 +308,6 @@ static void look_around(surroundings *seen)
     for (char **variable = environ; *variable; variable++)
         for (const char *letter = *variable; *letter; letter++)
             seen->environment = 31 * seen->environment + (unsigned char)*letter;
-}
-
-static int count_threads(void)
-{
-    char line[256];
-    int threads = 0;
-    FILE *status = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, status))
-        if (strncmp(line, "Threads:", 8) == 0)
-            threads = (int)strtol(line + 8, NULL, 10);
-    fclose(status);
-    return threads;
 }
 
 static void *create_elsewhere(void *is_allowed)
@@ -294,12 +339,14 @@ int main(int argc, char **argv)
     /* This would take any message that the library sent on our communicator. */
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Irecv(&received, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &request);
-    const int threads = count_threads();
+    const long threads = read_status("Threads:");
     moerig_layer *layer = open_layer(MPI_COMM_WORLD, 0, &context);
-    CHECK(count_threads() == threads + has_threads);
+    CHECK(read_status("Threads:") == threads + has_threads);
     layers_of_several_communicators_interleave_and_agree();
     bad_options_are_refused_on_all_ranks(context);
     misused_passes_are_refused_on_all_ranks(layer);
+    one_expert_drops_nothing();
+    ranks_of_one_host_share_its_memory(context);
     older_and_newer_structs_work(context);
     a_trace_overwrites_nothing_unasked(context, layer);
     moerig_context_destroy(context);

@@ -198,3 +198,20 @@ def test_the_library_is_a_silent_guest_that_refuses_misuse_without_a_hang(
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     with h5py.File(tmp_path / "trace.h5") as trace:  # which only the end of its context closed
         assert trace["load/tokens"][:, 0].sum(axis=1).tolist() == [3 * 6 * 2] * 3
+
+
+@pytest.mark.parametrize("room_bytes", [40_000, 150_000])
+def test_a_program_whose_trace_filled_the_disk_ends_quietly(
+    room_bytes: int, build: Path, mpirun: Mpirun, tmp_path: Path
+) -> None:
+    command = [*mpirun(1), str(build / "tests/experts/full_disk_driver"), str(room_bytes)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "trace.h5: File too large" in done.stdout
+
+
+def test_hdf5_still_closes_a_program_s_own_files_at_exit(build: Path, mpirun: Mpirun, tmp_path: Path) -> None:
+    command = [*mpirun(1), str(build / "tests/experts/full_disk_driver"), "0"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
+    with h5py.File(tmp_path / "own.h5") as own:
+        assert list(own) == ["left open"]
