@@ -1,0 +1,29 @@
+"""The docs point at things that exist."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchors(page: Path) -> list[str]:
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_to_a_file_and_a_heading() -> None:
+    broken = []
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+
+
+def test_each_stop_of_a_token_s_way_is_a_function_of_its_file() -> None:
+    stops = re.findall(r"\| `(\S+\.c)` \| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text())
+    assert len(stops) > 10
+    for name, function in stops:
+        assert re.search(rf"^\w.* \*?{function}\(", (ROOT / name).read_text(), re.MULTILINE), function
