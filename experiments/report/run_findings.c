@@ -24,7 +24,7 @@ static void find_progress(moe_contents *contents, const moe_reported_run *run)
                  (long long)trace->diverged_step, steps);
     else if (moe_run_is_finished(run))
         moe_note(contents, "finished", run->name, "The run finished %lld step%s, of %s tokens in all. %s",
-                 step, moe_plural((double)step), tokens.text, loss);
+                 step, moe_plural(step), tokens.text, loss);
     else if (step == 0)
         moe_note(contents, run->is_live ? "live" : "stopped", run->name, "The run %s.",
                  run->is_live ? "is live, and has recorded no step yet"

@@ -86,6 +86,15 @@ void moe_svg_ticks_below(FILE *stream, const moe_ruler *ruler, double y, double 
     }
 }
 
+void moe_svg_x_axis(FILE *stream, const moe_ruler *x, const char *label, double y)
+{
+    moe_svg_line(stream, x->from, y, x->to, y, "#555");
+    moe_svg_ticks_below(stream, x, y, MOE_RIGHT_MARGIN - 2);
+    moe_svg_text(stream,
+                 (moe_svg_label){(x->from + x->to) / 2, y + 35, x->to - x->from, .anchor = MOE_ANCHOR_MIDDLE},
+                 label);
+}
+
 const char *moe_svg_colour(int style)
 {
     return style == MOE_STYLE_GREY ? "#bbb" : PICK(colours, style);

@@ -26,6 +26,10 @@ void moe_svg_line(FILE *stream, double x1, double y1, double x2, double y2, cons
  * further than `overhang` beyond the ruler's ends. */
 void moe_svg_ticks_below(FILE *stream, const moe_ruler *ruler, double y, double overhang);
 
+/* The line, its ticks and its label, which take this much room below a plot and to its right. */
+enum { MOE_BELOW_PLOT = 44, MOE_RIGHT_MARGIN = 20 };
+void moe_svg_x_axis(FILE *stream, const moe_ruler *x, const char *label, double y);
+
 const char *moe_svg_colour(int style);
 
 /* The attributes of a line, and of a marker, within an open <path>. */
