@@ -28,8 +28,5 @@ moe_status moe_checkpoint_read_piece(moe_checkpoint *checkpoint, const moe_tenso
 const moe_model_config *moe_checkpoint_config(const moe_checkpoint *checkpoint);
 const moe_run_state *moe_checkpoint_state(const moe_checkpoint *checkpoint);
 
-/* Refuses a model of another shape, naming the difference. */
-moe_status moe_checkpoint_check_config(const moe_checkpoint *checkpoint, const moe_model_config *config);
-
 /* Closing NULL does nothing. */
 void moe_checkpoint_close(moe_checkpoint *checkpoint);

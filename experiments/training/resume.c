@@ -1,6 +1,7 @@
 #include "experiments/training/resume.h"
 
 #include "experiments/formats/option_table.h"
+#include "experiments/training/stored_model.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -95,7 +96,7 @@ moe_status moe_resume_check(const moe_checkpoint *checkpoint, const moe_run_fold
 {
     const moe_run_state *state = moe_checkpoint_state(checkpoint);
     MOE_TRY(check_options(options, state->options, folder));
-    MOE_TRY(moe_checkpoint_check_config(checkpoint, config));
+    MOE_TRY(moe_stored_model_compare(moe_checkpoint_config(checkpoint), config));
     MOE_TRY(check_data(state, dataset, folder->checkpoint));
     if (state->step < 1 || state->step > options->steps)
         return MOE_REFUSE("%s is at step %lld, outside the run's %lld steps; give more --steps",
