@@ -17,3 +17,17 @@ static inline moe_statistics_layout moe_statistics_lay_out(int layers, int exper
     layout.count = layout.dropped + (policy.capacity_factor > 0 ? (size_t)layers * experts : 0);
     return layout;
 }
+
+/* Adds one layer's choices in a host copy of the statistics to `load`, but those that the pass dropped, if it
+ * `drops`, to `dropped`. Both are [experts]. */
+static inline void moe_statistics_add_load(const float *statistics, moe_statistics_layout layout, int layer,
+                                           int experts, bool drops, int64_t *load, int64_t *dropped)
+{
+    const float *counts = statistics + (size_t)layer * moe_router_statistics_count(experts);
+    for (int expert = 0; expert < experts; expert++) {
+        const int64_t lost =
+            drops ? (int64_t)statistics[layout.dropped + (size_t)layer * experts + expert] : 0;
+        load[expert] += (int64_t)counts[expert] - lost;
+        dropped[expert] += lost;
+    }
+}

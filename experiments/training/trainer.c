@@ -313,13 +313,9 @@ static void add_up_router(moe_trainer *trainer, const step_report *report, int l
         if (report->is_traced) /* a hash shares a token evenly among its experts */
             entropy += weight * (is_learnt ? all[trainer->layout.entropies + layer] / (double)tokens
                                            : log(config->top_k));
-        for (int expert = 0; expert < config->experts; expert++) {
-            const int64_t dropped = config->routing.capacity_factor > 0
-                                        ? (int64_t)all[trainer->layout.dropped + first + expert]
-                                        : 0;
-            trainer->load[first + expert] += (int64_t)statistics[expert] - dropped;
-            trainer->dropped[first + expert] += dropped;
-        }
+        moe_statistics_add_load(all, trainer->layout, layer, config->experts,
+                                config->routing.capacity_factor > 0, trainer->load + first,
+                                trainer->dropped + first);
     }
     result->z_loss += z_loss / config->layers;
     trainer->layer_z_losses[layer] = z_loss;

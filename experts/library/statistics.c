@@ -23,11 +23,7 @@ moe_status moe_add_up_forward(const moerig_layer *layer, moe_router_totals *tota
                            ? statistics[layout.entropies]
                            : (double)tokens * log(shape->top_k);
     const bool drops = layer->was_training && shape->routing.capacity_factor > 0;
-    for (int expert = 0; expert < shape->experts; expert++) {
-        const int64_t dropped = drops ? (int64_t)statistics[layout.dropped + expert] : 0;
-        totals->load[expert] += (int64_t)statistics[expert] - dropped;
-        totals->dropped[expert] += dropped;
-    }
+    moe_statistics_add_load(statistics, layout, 0, shape->experts, drops, totals->load, totals->dropped);
     return MOE_OK;
 }
 

@@ -3,7 +3,7 @@
 #include "kernels/gates/table.h"
 #include "kernels/random.h"
 #include "router/router.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <omp.h>
 

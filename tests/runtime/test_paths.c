@@ -1,7 +1,7 @@
 /* The lines of NCCL's log are in the formats that its library holds, from 2.18 to 2.28. */
 #include "runtime/route_log.h"
 #include "runtime/topology.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,22 +1,13 @@
 /* The device, the timeline and the exchange in one process. test_ranks.py has them on several. */
 #include "runtime/host.h"
 #include "runtime/version.h"
+#include "tests/expect.h"
 #include "tests/runtime/rig.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
-
-#include <cmocka.h>
-
-#define SUCCEED(call)                            \
-    do {                                         \
-        if ((call) != MOE_OK)                    \
-            fail_msg("%s", moe_error_message()); \
-    } while (0)
 
 static test_rig rig;
 
@@ -46,8 +37,8 @@ static void memory_is_aligned_and_counted(void **state)
     (void)state;
     moe_device *device = rig.device;
     void *first = NULL, *second = NULL, *impossible = NULL;
-    SUCCEED(moe_device_allocate(device, 1000, &first));
-    SUCCEED(moe_device_allocate(device, 30, &second));
+    EXPECT_OK(moe_device_allocate(device, 1000, &first));
+    EXPECT_OK(moe_device_allocate(device, 30, &second));
     assert_int_equal(((uintptr_t)first | (uintptr_t)second) % 256, 0);
     moe_device_free(device, first);
     assert_int_equal(device->allocated_bytes, 30);
@@ -67,15 +58,15 @@ static void a_held_stream_sees_the_other_streams_work(void **state)
     moe_device *device = rig.device;
     char *memory = NULL, *host = NULL;
     moe_mark *filled = NULL;
-    SUCCEED(moe_device_allocate(device, BYTES, (void **)&memory));
-    SUCCEED(moe_device_allocate_host(device, 2, (void **)&host));
-    SUCCEED(moe_mark_create(device, &filled));
+    EXPECT_OK(moe_device_allocate(device, BYTES, (void **)&memory));
+    EXPECT_OK(moe_device_allocate_host(device, 2, (void **)&host));
+    EXPECT_OK(moe_mark_create(device, &filled));
     for (int value = 1; value <= 20; value++)
-        SUCCEED(moe_device_fill(device, memory, value, value < 20 ? BYTES : BYTES - 1));
-    SUCCEED(moe_mark_set(device, filled, MOE_STREAM_COMPUTE));
-    SUCCEED(moe_mark_hold(device, filled, MOE_STREAM_EXCHANGE));
-    SUCCEED(moe_device_copy(device, MOE_STREAM_EXCHANGE, host, memory + BYTES - 2, 2));
-    SUCCEED(moe_device_finish(device));
+        EXPECT_OK(moe_device_fill(device, memory, value, value < 20 ? BYTES : BYTES - 1));
+    EXPECT_OK(moe_mark_set(device, filled, MOE_STREAM_COMPUTE));
+    EXPECT_OK(moe_mark_hold(device, filled, MOE_STREAM_EXCHANGE));
+    EXPECT_OK(moe_device_copy(device, MOE_STREAM_EXCHANGE, host, memory + BYTES - 2, 2));
+    EXPECT_OK(moe_device_finish(device));
     assert_memory_equal(host, ((char[]){20, 19}), 2);
     moe_mark_destroy(device, filled);
     moe_device_free_host(device, host);
@@ -87,15 +78,15 @@ static void marks_are_timed_on_the_hosts_clock(void **state)
 {
     (void)state;
     moe_mark *mark = NULL;
-    SUCCEED(moe_mark_create(rig.device, &mark));
+    EXPECT_OK(moe_mark_create(rig.device, &mark));
     const double before = moe_seconds();
-    SUCCEED(moe_mark_set(rig.device, mark, MOE_STREAM_COMPUTE));
-    SUCCEED(moe_mark_wait(rig.device, mark));
+    EXPECT_OK(moe_mark_set(rig.device, mark, MOE_STREAM_COMPUTE));
+    EXPECT_OK(moe_mark_wait(rig.device, mark));
     const double after = moe_seconds();
     for (int reading = 0; reading < 2; reading++) {
         double seconds = 0;
         usleep(reading * 600000);
-        SUCCEED(moe_mark_seconds(rig.device, mark, &seconds));
+        EXPECT_OK(moe_mark_seconds(rig.device, mark, &seconds));
         assert_between(seconds, before - 5e-4, after + 5e-4);
     }
     moe_mark_destroy(rig.device, mark);
@@ -108,21 +99,21 @@ static void free_memory_heeds_the_machine_and_the_ulimit(void **state)
     struct rlimit old;
     size_t bytes = 0, limited_bytes = 0;
     assert_int_equal(sysinfo(&machine) | getrlimit(RLIMIT_DATA, &old), 0);
-    SUCCEED(moe_host_free_bytes(&bytes));
+    EXPECT_OK(moe_host_free_bytes(&bytes));
     assert_between((double)bytes, 1e8, (double)machine.totalram * machine.mem_unit);
 #ifndef __SANITIZE_ADDRESS__ /* which cannot live within a limit */
     assert_int_equal(setrlimit(RLIMIT_DATA, &(struct rlimit){90000000, old.rlim_max}), 0);
     const moe_status status = moe_host_free_bytes(&limited_bytes);
     setrlimit(RLIMIT_DATA, &old);
-    SUCCEED(status);
+    EXPECT_OK(status);
 #endif
     assert_between((double)limited_bytes, 0, 9e7);
 }
 
 static void spend(int part, useconds_t microseconds)
 {
-    SUCCEED(moe_timeline_enter(rig.timeline, part));
-    SUCCEED(moe_device_finish(rig.device));
+    EXPECT_OK(moe_timeline_enter(rig.timeline, part));
+    EXPECT_OK(moe_device_finish(rig.device));
     usleep(microseconds);
 }
 
@@ -131,21 +122,21 @@ static void a_page_gives_each_part_its_time(void **state)
     (void)state;
     spend(5, 0); /* outside a page */
     const double start = moe_seconds();
-    SUCCEED(moe_timeline_open_page(rig.timeline, true));
+    EXPECT_OK(moe_timeline_open_page(rig.timeline, true));
     spend(2, 20000);
     spend(1, 60000);
     spend(2, 20000);
     for (int i = 0; i < 100; i++)
-        SUCCEED(moe_timeline_enter(rig.timeline, 3 + i % 2));
-    SUCCEED(moe_timeline_close_page(rig.timeline));
-    SUCCEED(moe_timeline_open_page(rig.timeline, false));
+        EXPECT_OK(moe_timeline_enter(rig.timeline, 3 + i % 2));
+    EXPECT_OK(moe_timeline_close_page(rig.timeline));
+    EXPECT_OK(moe_timeline_open_page(rig.timeline, false));
     spend(1, 10000);
-    SUCCEED(moe_timeline_close_page(rig.timeline));
+    EXPECT_OK(moe_timeline_close_page(rig.timeline));
     assert_int_equal(moe_timeline_open_page(rig.timeline, true), MOE_FAILED);
 
     moe_page first, second;
-    SUCCEED(moe_timeline_read_page(rig.timeline, &first));
-    SUCCEED(moe_timeline_read_page(rig.timeline, &second));
+    EXPECT_OK(moe_timeline_read_page(rig.timeline, &first));
+    EXPECT_OK(moe_timeline_read_page(rig.timeline, &second));
     const double seconds = moe_seconds() - start;
     assert_between(first.part_seconds[1], 0.059, seconds - 0.049);
     assert_between(first.part_seconds[2], 0.039, seconds - 0.069);
@@ -159,7 +150,7 @@ static void one_rank_still_names_its_transport(void **state)
 {
     (void)state;
     moe_exchange *exchange = NULL;
-    SUCCEED(moe_exchange_open(rig.world, rig.device, rig.timeline, MOE_TRANSPORT_AUTO, &exchange));
+    EXPECT_OK(moe_exchange_open(rig.world, rig.device, rig.timeline, MOE_TRANSPORT_AUTO, &exchange));
     assert_string_equal(moe_exchange_transport_name(exchange),
                         rig.device->kind == MOE_DEVICE_CPU ? "mpi" : "nccl");
 
@@ -175,7 +166,7 @@ static void impossible_requests_are_refused_with_the_fix(void **state)
     (void)state;
     moe_device *cpu = NULL, *gpu = NULL;
     moe_exchange *exchange = NULL;
-    SUCCEED(moe_device_open(MOE_DEVICE_CPU, 0, &cpu));
+    EXPECT_OK(moe_device_open(MOE_DEVICE_CPU, 0, &cpu));
     assert_int_equal(moe_exchange_open(rig.world, cpu, rig.timeline, MOE_TRANSPORT_NCCL, &exchange),
                      MOE_BAD_INPUT);
     assert_non_null(strstr(moe_error_message(), "--transport mpi"));

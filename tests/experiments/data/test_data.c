@@ -1,7 +1,7 @@
 /* Each test runs in an empty folder. Its token files count upwards, so a token tells where it came from. */
 #include "experiments/data/dataset.h"
 #include "experiments/data/file_list.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <fcntl.h>
 #include <ftw.h>

@@ -1,5 +1,5 @@
 #include "experiments/formats/option_table.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <stdlib.h>
 

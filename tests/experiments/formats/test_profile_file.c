@@ -1,5 +1,5 @@
 #include "experiments/formats/profile_file.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,24 +1,12 @@
 #include "experiments/formats/checkpoint_file.h"
 #include "experts/trace_layout.h"
+#include "tests/expect.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
-
-#define EXPECT_OK(call)                          \
-    do {                                         \
-        if ((call) != MOE_OK)                    \
-            fail_msg("%s", moe_error_message()); \
-    } while (0)
 
 enum { LAYERS = 2, EXPERTS = 4, PATH_BYTES = 512 };
 

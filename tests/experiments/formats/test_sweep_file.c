@@ -1,5 +1,5 @@
 #include "experiments/formats/sweep_file.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <stdio.h>
 #include <stdlib.h>

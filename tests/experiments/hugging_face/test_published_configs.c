@@ -1,7 +1,7 @@
 /* Real models' configs, through the reader and the table of parameters. */
 #include "experiments/hugging_face/config.h"
 #include "experiments/model/model.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 /* A GPU's layout of a model that is only run, in host memory. */
 #include "experiments/model/parameters.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 static void a_lean_model_keeps_floats_only_where_kernels_read_them(void **state)
 {

@@ -1,6 +1,6 @@
 #include "experiments/commands/command.h"
 #include "experiments/presets/presets.h"
-#include "tests/experiments/expect.h"
+#include "tests/expect.h"
 
 /* Room is left for CUDA's context, cuBLAS and a desktop. */
 static void every_preset_trains_on_one_24_gb_card_in_one_pass(void **state)
