@@ -59,22 +59,34 @@ static char read_escape(char **from)
     return (char)strtol((char[]){at[2], at[3], '\0'}, NULL, 16);
 }
 
+/* The last two pairs are a word processor's. */
+static const char *const quotes[][2] = {{"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}};
+
+/* The pair of quotes whose first begins `text`, or NULL. */
+static const char *const *find_quotes(const char *text)
+{
+    for (size_t row = 0; row < sizeof quotes / sizeof *quotes; row++)
+        if (strncmp(text, quotes[row][0], strlen(quotes[row][0])) == 0)
+            return quotes[row];
+    return NULL;
+}
+
 static moe_status unquote(char *value)
 {
-    const char quote = value[0];
-    char *from = value + 1;
-    for (; *from != quote; from++) {
+    const char *const *pair = find_quotes(value), *quote = pair[1];
+    char *from = value + strlen(pair[0]);
+    for (; strncmp(from, quote, strlen(quote)) != 0; from++) {
         char byte = *from;
         if (!byte)
-            return MOE_REFUSE("the value has no closing %c; add one", quote);
-        if (byte == '\\' && quote == '"')
+            return MOE_REFUSE("the value has no closing %s; add one", quote);
+        if (byte == '\\' && *quote == '"')
             byte = read_escape(&from);
         if (!byte)
             return MOE_REFUSE(
                 "between double quotes, a backslash begins \\\\, \\\" or \\xNN; use single quotes");
         *value++ = byte;
     }
-    from = skip_blanks(from + 1);
+    from = skip_blanks(from + strlen(quote));
     if (*from && !strchr("#;", *from) && strncmp(from, "//", 2) != 0)
         return MOE_REFUSE("'%s' follows the closing quote; give each value a line of its own", from);
     *value = '\0';
@@ -88,16 +100,21 @@ static void trim(char *value, bool is_text)
     char *end = value;
     for (char *at = value; *at; at = skip_blanks(end)) {
         const bool follows_blank = at > end || strchr(BLANKS, at[-1]);
-        if ((follows_blank && strchr("#;", *at)) || (!is_text && (*at == '#' || strncmp(at, "//", 2) == 0)))
+        if ((follows_blank && strchr("#;", *at)) ||
+            (!is_text && (strchr("#;", *at) || strncmp(at, "//", 2) == 0)))
             break;
         end = at + 1;
     }
     *end = '\0';
 }
 
-static moe_status read_setting(config_reader *reader, const char *name, const char *place)
+static moe_status read_setting(config_reader *reader, const char *typed_name, const char *place)
 {
-    name += strspn(name, "-");
+    char plain_name[INI_MAX_LINE];
+    snprintf(plain_name, sizeof plain_name, "%s", typed_name);
+    if (find_quotes(plain_name))
+        MOE_TRY(unquote(plain_name));
+    const char *name = plain_name + strspn(plain_name, "-");
     const moe_option *option = moe_option_find(name);
     if (!option || (option->commands && !(option->commands & MOE_FOR_TRAIN)))
         return moe_option_refuse_name(name, MOE_FOR_TRAIN, "");
@@ -109,7 +126,7 @@ static moe_status read_setting(config_reader *reader, const char *name, const ch
     *earlier_line = reader->line_number;
 
     char *value = skip_blanks(reader->line + strcspn(reader->line, "=:") + 1);
-    if (*value == '"' || *value == '\'')
+    if (find_quotes(value))
         MOE_TRY(unquote(value));
     else
         trim(value, option->type == MOE_OPTION_TEXT || option->type == MOE_OPTION_PATH ||
@@ -170,7 +187,7 @@ static size_t plain_bytes(const char *text)
 
 static void write_path(FILE *out, const char *name, const char *path)
 {
-    bool is_plain = !strpbrk(path, " #;'") && !strstr(path, NO_BREAK_SPACE);
+    bool is_plain = !strpbrk(path, " #;'") && !strstr(path, NO_BREAK_SPACE) && !find_quotes(path);
     for (const char *at = path; *at && is_plain; at += plain_bytes(at))
         is_plain = plain_bytes(at) > 0;
     fprintf(out, "%s = %s", name, is_plain ? "" : "\"");

@@ -70,7 +70,9 @@ bool moe_read_number(const char *text, long double *value)
     *value = strtold(plain, &end);
     if (end == plain || *end || !isfinite((double)*value))
         return false;
-    if (*value != floorl(*value)) /* rounding twice, through long double, could change a double's last bit */
+    /* Only a whole number of 64 bits is kept exactly. Any other is a double, as are the bounds that it is
+     * held to, and rounding twice, through long double, could change its last bit. */
+    if (*value != floorl(*value) || fabsl(*value) >= 0x1p63L)
         *value = strtod(plain, NULL);
     return true;
 }

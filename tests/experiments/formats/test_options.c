@@ -61,6 +61,29 @@ static void numbers_are_read_as_people_write_them(void **state)
         assert_false(moe_read_number(bad[i], &value));
 }
 
+/* Refuses `beyond`, and takes the bound that the refusal ends with. */
+static void expect_bound_is_taken(const moe_option *option, const char *beyond, double bound)
+{
+    char text[MOE_OPTION_TEXT_BYTES];
+    EXPECT_REFUSAL(moe_option_set(&options, option, beyond, MOE_SOURCE_FLAG, NULL), "must be at");
+    snprintf(text, sizeof text, "%s", strrchr(moe_error_message(), ' ') + 1);
+    EXPECT_OK(moe_option_set(&options, option, text, MOE_SOURCE_FLAG, NULL));
+    moe_option_format(&options, option, text);
+    assert_true(strtod(text, NULL) == bound);
+}
+
+static void every_number_may_be_the_bound_that_its_refusal_names(void **state)
+{
+    (void)state;
+    for (const moe_option *option = moe_option_table; option < moe_option_table + moe_option_count;
+         option++) {
+        if (option->most <= option->least || option->is_size)
+            continue;
+        expect_bound_is_taken(option, "-1", option->least);
+        expect_bound_is_taken(option, "1.000001e38", option->most);
+    }
+}
+
 static void flags_take_both_forms_and_lists_take_what_a_shell_expands(void **state)
 {
     (void)state;
@@ -113,6 +136,22 @@ static void a_config_is_read_as_editors_save_it(void **state)
     assert_int_equal(options.steps, 10000);
     assert_int_equal(options.layers, 7);
     assert_string_equal(options.data.items[0], "a#b c.txt");
+}
+
+static void names_and_values_may_be_in_any_quotes(void **state)
+{
+    (void)state;
+    EXPECT_OK(read_config("\"layers\": 3;three\n\u2018heads\u2019 = \u20182\u2019\n"
+                          "data = \u201cit\u2019s #1\u201d # one\ndata = '\u201cb\u201d'\n"));
+    assert_true(options.layers == 3 && options.heads == 2);
+    char *saved = NULL;
+    EXPECT_OK(moe_options_write_text(&options, &saved));
+    reset(NULL);
+    EXPECT_OK(read_config(saved));
+    free(saved);
+    assert_string_equal(options.data.items[0], "it\u2019s #1");
+    assert_string_equal(options.data.items[1], "\u201cb\u201d");
+    EXPECT_REFUSAL(read_config("\nout = \u201ca"), "run.ini:2: the value has no closing \u201d");
 }
 
 static void a_bad_config_is_refused_at_its_line(void **state)
@@ -214,10 +253,12 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(every_default_is_valid_and_every_name_is_its_own),
         TEST(numbers_are_read_as_people_write_them),
+        TEST(every_number_may_be_the_bound_that_its_refusal_names),
         TEST(flags_take_both_forms_and_lists_take_what_a_shell_expands),
         TEST(the_model_may_follow_the_data_of_eval),
         TEST(bad_flags_are_refused_with_the_fix),
         TEST(a_config_is_read_as_editors_save_it),
+        TEST(names_and_values_may_be_in_any_quotes),
         TEST(a_bad_config_is_refused_at_its_line),
         TEST(a_stronger_source_wins_in_any_order_and_replaces_a_list),
         TEST(the_stronger_of_steps_and_train_tokens_sets_the_length),
