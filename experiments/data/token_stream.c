@@ -2,6 +2,7 @@
 #include "experiments/data/token_stream.h"
 
 #include "experiments/formats/encoding.h"
+#include "experiments/formats/json_spelling.h"
 #include "experiments/formats/json_text.h"
 
 #include <ctype.h>
@@ -52,10 +53,11 @@ static moe_status begin_document(const job *work, task *part)
     return moe_ids_add(&part->ids, &work->separator, work->separator >= 0);
 }
 
-static moe_status encode_record(const job *work, moe_encoder *encoder, task *part, const json_t *record)
+static moe_status encode_record(const job *work, moe_encoder *encoder, task *part, json_t *record)
 {
     const char *field = work->stream->field ? work->stream->field : "text";
-    const json_t *text = json_object_get(record, field);
+    json_t *text = NULL;
+    MOE_TRY(moe_json_member(record, field, &text));
     if (!json_is_string(text))
         return MOE_REFUSE(
             "the line has no string named \"%s\"; give --field the name of the one with the text", field);

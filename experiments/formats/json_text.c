@@ -126,14 +126,21 @@ moe_status moe_json_read(const char *path, const char *fix, json_t **object)
     return MOE_REFUSE("%s is not a JSON object; %s", path, fix);
 }
 
-int moe_json_line_of(const char *path, const char *key)
+moe_status moe_json_locate(const char *path, const char *text, moe_status status)
 {
-    char *text = NULL, quoted[128];
-    snprintf(quoted, sizeof quoted, "\"%s\"", key);
-    if (moe_text_read(path, (moe_text_kind){.most_mib = MOE_JSON_MOST_MIB, .fix = ""}, &text) != MOE_OK)
-        return 0;
-    const char *at = strcasestr(text, quoted);
-    const int line = at ? moe_line_at(text, at) : 0;
-    free(text);
-    return line;
+    if (status == MOE_OK)
+        return status;
+    char message[MOE_MESSAGE_BYTES], quoted[128], line[16] = "", *loaded = NULL;
+    snprintf(message, sizeof message, "%s", moe_error_message());
+    snprintf(quoted, sizeof quoted, "\"%.*s\"", (int)strcspn(message, " "), message);
+    const moe_text_kind kind = {.most_mib = MOE_JSON_MOST_MIB, .fix = ""};
+    if (!text)
+        text = moe_text_read(path, kind, &loaded) == MOE_OK ? loaded : "";
+    const char *at = strstr(text, quoted);
+    at = at ? at : strcasestr(text, quoted);
+    if (at)
+        snprintf(line, sizeof line, ":%d", moe_line_at(text, at));
+    free(loaded);
+    moe_set_error("%s%s: %s", path, line, message);
+    return status;
 }

@@ -25,5 +25,6 @@ moe_status moe_json_parse(char *text, size_t bytes, moe_json_source source, json
 /* Reads a file that holds one object, in which no key repeats. */
 moe_status moe_json_read(const char *path, const char *fix, json_t **object);
 
-/* The first line of such a file that has `key` in quotes, in any letter case, or 0. */
-int moe_json_line_of(const char *path, const char *key);
+/* Puts the file, and the line of the key that a failure's message begins with, before that message. `text` is
+ * the file's, or NULL to read it again. Gives `status`. */
+moe_status moe_json_locate(const char *path, const char *text, moe_status status);

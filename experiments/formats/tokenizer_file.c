@@ -220,6 +220,20 @@ static moe_status read_root(moe_tokenizer *tokenizer, const json_t *root)
     return MOE_OK;
 }
 
+/* The text is saved with runs and exported, so it is respelt too. */
+static moe_status respell(moe_tokenizer *tokenizer, const char *name, json_t *root)
+{
+    bool has_changed = false;
+    const moe_status status = moe_tokenizer_respell(root, &has_changed);
+    if (status != MOE_OK)
+        return moe_json_locate(name, tokenizer->json, status);
+    if (!has_changed)
+        return MOE_OK;
+    free(tokenizer->json);
+    tokenizer->json = json_dumps(root, JSON_COMPACT);
+    return tokenizer->json ? MOE_OK : MOE_FAIL("out of memory");
+}
+
 static moe_status parse(moe_tokenizer *tokenizer, const char *name)
 {
     const moe_json_source source = {
@@ -230,12 +244,15 @@ static moe_status parse(moe_tokenizer *tokenizer, const char *name)
     const bool is_json = text[strspn(text, " \t\r\n")] == '{';
     if (status != MOE_OK && is_json)
         return status;
-    status = is_json ? read_root(tokenizer, root)
-                     : moe_refuse_tokenizer("a tokenizer that is not JSON,",
-                                            "such as SentencePiece's or tiktoken's,");
+    status = is_json ? respell(tokenizer, name, root) : MOE_OK;
+    if (status == MOE_OK) {
+        status = is_json ? read_root(tokenizer, root)
+                         : moe_refuse_tokenizer("a tokenizer that is not JSON,",
+                                                "such as SentencePiece's or tiktoken's,");
+        if (status != MOE_OK)
+            moe_set_error("%s: %s", name, moe_error_message());
+    }
     json_decref(root);
-    if (status != MOE_OK)
-        moe_set_error("%s: %s", name, moe_error_message());
     return status;
 }
 

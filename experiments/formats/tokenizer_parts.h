@@ -49,6 +49,9 @@ struct moe_tokenizer {
     int prefixed_pattern; /* add_prefix_space acts on the pieces that reach it; -1 for none */
 };
 
+/* Respells a tokenizer.json, or a part of one, in place. Sets `*has_changed` if that changes it. */
+moe_status moe_tokenizer_respell(json_t *part, bool *has_changed);
+
 /* Checks all of a tokenizer.json but its tokens, and sets the normaliser and the patterns. */
 moe_status moe_tokenizer_read_rules(moe_tokenizer *tokenizer, const json_t *root);
 

@@ -77,6 +77,9 @@ def test_a_models_json_reads_the_same_however_it_was_saved(moerig: Moerig, model
     for form, edit in EDITED_JSON.items():
         (model / "config.json").write_text(edit(texts[model / "config.json"]))
         assert moerig.json(EVAL) == expected, form
+    index = model / "model.safetensors.index.json"
+    index.write_text(texts[index].replace("weight_map", "Weight-Map"))
+    assert moerig.json(EVAL) == expected
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,41 @@ def test_a_tokenizer_and_its_texts_read_the_same_however_they_were_saved(moerig:
         f"train {SMALL_MODEL} --ranks 1 --steps 1 --tokenizer . --out run --data", *["a.jsonl"] * 20
     )
     assert json.loads((moerig.folder / "run/tokenizer.json").read_text()) == json.loads(tokenizer[:-8])
+
+
+def test_a_tokenizer_reads_and_is_saved_the_same_however_it_was_spelt(moerig: Moerig) -> None:
+    clean = json.loads(
+        json.dumps(small_tokenizer.describe() | {"normalizer": {"type": "NFC"}, "decoder": None})
+    )
+    edited = json.dumps(clean)
+    for plain, typed in {
+        '"added_tokens"': '"Added-Tokens"',
+        '"normalizer": {"type": "NFC"}': '"NORMALIZER": {"Type": "nfc"}',
+        '"add_prefix_space": false': '"Add_Prefix_Space": "False"',
+        '"decoder": null': '"decoder": "null"',
+        '"vocab"': '"Vocab"',
+        f'"id": {END}': f'"ID": "{END}"',
+        f'"the": {THE}': f'"the": {THE:e}',
+    }.items():
+        assert plain in edited
+        edited = edited.replace(plain, typed)
+    (moerig.folder / "tokenizer.json").write_text(edited)
+    (moerig.folder / "a.jsonl").write_text('{"Text": "the"}\n{"TEXT": "no", "text": "e\\u0301"}\n')
+    moerig.output(f"{TOKENIZE} a.jsonl")
+    assert read_llmc(moerig.folder / "out.bin") == [THE, END, E_ACUTE]
+    moerig.output(
+        f"train {SMALL_MODEL} --ranks 1 --steps 1 --tokenizer . --out run --data", *["a.jsonl"] * 20
+    )
+    assert json.loads((moerig.folder / "run/tokenizer.json").read_text()) == clean
+
+
+def test_a_key_that_is_spelt_in_two_ways_is_refused_with_its_line(moerig: Moerig) -> None:
+    small_tokenizer.write(moerig.folder / "tokenizer.json")
+    (moerig.folder / "a.jsonl").write_text('{"text": "a"}\n{"Text": "b", "TEXT": "c"}\n')
+    assert "a.jsonl:2: TEXT is there twice" in moerig.refusal(f"{TOKENIZE} a.jsonl")
+    clean = json.dumps(small_tokenizer.describe())
+    (moerig.folder / "tokenizer.json").write_text(f'{clean[:-1]},\n\n"Added_Tokens": []}}')
+    assert "tokenizer.json:3: Added_Tokens is there twice" in moerig.refusal(f"{TOKENIZE} a.jsonl")
 
 
 def test_utf16_text_is_tokenized_across_pieces_but_is_not_taken_for_bytes(moerig: Moerig) -> None:

@@ -1,0 +1,33 @@
+#include "experiments/formats/json_spelling.h"
+
+#include "experiments/formats/words.h"
+
+#include <math.h>
+#include <strings.h>
+
+json_t *moe_json_plain_scalar(json_t *value)
+{
+    const char *text = json_string_value(value);
+    long double number = json_number_value(value);
+    if (json_is_real(value) || (text && moe_read_number(text, &number)))
+        return number == floorl(number) && fabsl(number) < 0x1p53 ? json_integer((json_int_t)number)
+                                                                  : json_real((double)number);
+    if (text && (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0))
+        return json_boolean(strcasecmp(text, "true") == 0);
+    return text && strcasecmp(text, "null") == 0 ? json_null() : json_incref(value);
+}
+
+moe_status moe_json_member(json_t *object, const char *key, json_t **member)
+{
+    *member = json_object_get(object, key);
+    if (*member)
+        return MOE_OK;
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+        if (!moe_same_name(json_object_iter_key(at), key))
+            continue;
+        if (*member)
+            return MOE_REFUSE(MOE_JSON_SPELT_TWICE, json_object_iter_key(at));
+        *member = json_object_iter_value(at);
+    }
+    return MOE_OK;
+}

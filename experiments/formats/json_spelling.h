@@ -1,0 +1,16 @@
+/* The other ways in which people spell JSON's keys and values. */
+#pragma once
+
+#include "runtime/status.h"
+
+#include <jansson.h>
+
+#define MOE_JSON_SPELT_TWICE "%s is there twice, spelt in two ways; remove one"
+
+/* A new reference: to the number, boolean or null that a string spells, to the integer that a real equals, or
+ * else to `value`. */
+json_t *moe_json_plain_scalar(json_t *value);
+
+/* The member named `key`, or else the one whose name differs only in letter case, or in '-' for '_'. NULL if
+ * there is none. Refuses several of the second kind. */
+moe_status moe_json_member(json_t *object, const char *key, json_t **member);
