@@ -37,8 +37,7 @@ static moe_status open_series(moe_trace_history *history, const char *path, moe_
     for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
         moe_hdf5_layout layout = moe_series_layout(series, shape);
         layout.shape[0] = history->series[series].shape[0];
-        if (!is_lacking(history, series) &&
-            memcmp(layout.shape, history->series[series].shape, sizeof layout.shape) != 0)
+        if (!is_lacking(history, series) && !moe_hdf5_has_shape(&history->series[series], &layout))
             return MOE_REFUSE("%s in %s has the shape of another run", layout.name, path);
     }
     return MOE_OK;

@@ -82,6 +82,12 @@ moe_status moe_hdf5_open_dataset(moe_hdf5_file *file, const char *name, moe_hdf5
     return MOE_OK;
 }
 
+bool moe_hdf5_has_shape(const moe_hdf5_dataset *dataset, const moe_hdf5_layout *layout)
+{
+    return dataset->dimensions == layout->dimensions &&
+           memcmp(dataset->shape, layout->shape, sizeof layout->shape) == 0;
+}
+
 moe_status moe_hdf5_close_dataset(moe_hdf5_dataset *dataset, moe_status status)
 {
     if (dataset->id > 0 && !dataset->file->is_broken && H5Dclose(dataset->id) < 0 && status == MOE_OK)

@@ -35,6 +35,8 @@ moe_status moe_hdf5_create_dataset(moe_hdf5_file *file, const moe_hdf5_layout *l
 moe_status moe_hdf5_open_dataset(moe_hdf5_file *file, const char *name, moe_hdf5_type type,
                                  moe_hdf5_dataset *dataset);
 
+bool moe_hdf5_has_shape(const moe_hdf5_dataset *dataset, const moe_hdf5_layout *layout);
+
 /* Gives `status`, that of the work before, unless that is MOE_OK and closing fails. */
 moe_status moe_hdf5_close_dataset(moe_hdf5_dataset *dataset, moe_status status);
 

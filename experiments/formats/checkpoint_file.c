@@ -68,6 +68,8 @@ static moe_status read_state(const char *path, moe_run_state *state, char **opti
             MOE_TRY(moe_hdf5_get_number(*file, "/", state_fields[field].name, state_fields[field].type,
                                         (char *)state + state_fields[field].offset));
     }
+    if (state->step < 0 || state->data_position < 0)
+        return MOE_REFUSE("cannot read %s: its step or its place in the data is negative", path);
     MOE_TRY(moe_hdf5_get_text(*file, "/", "config", options));
     state->options = *options;
     return MOE_OK;
@@ -115,7 +117,7 @@ moe_status moe_stored_tensor_open(moe_hdf5_file *file, const moe_stored_tensor *
     char path[MOE_HDF5_NAME_BYTES];
     const moe_hdf5_layout layout = lay_out_tensor(tensor, path);
     MOE_TRY(moe_hdf5_open_dataset(file, path, layout.type, dataset));
-    if (memcmp(dataset->shape, layout.shape, sizeof layout.shape) != 0)
+    if (!moe_hdf5_has_shape(dataset, &layout))
         return MOE_REFUSE("%s in the checkpoint does not have the shape that the model needs", path);
     return MOE_OK;
 }

@@ -123,15 +123,16 @@ static moe_status reduce_layers(moe_hdf5_dataset *steps, moe_hdf5_dataset *value
 }
 
 /* Older traces have no /router. */
-static moe_status read_router_curve(moe_hdf5_file *file, const char *name, double scale, int stretches,
+static moe_status read_router_curve(moe_trace_history *file, const char *name, double scale, int stretches,
                                     moe_trace_curve *curve)
 {
     moe_hdf5_dataset steps = {0}, values = {0};
     moe_status status = MOE_OK;
-    if (moe_hdf5_open_dataset(file, "/router/step", MOE_HDF5_INT64, &steps) == MOE_OK &&
-        moe_hdf5_open_dataset(file, name, MOE_HDF5_FLOAT64, &values) == MOE_OK && steps.dimensions == 1 &&
-        values.dimensions == 2 && values.shape[1] >= 1 && values.shape[1] <= BLOCK_ROWS) {
-        const int64_t rows = MIN(steps.shape[0], values.shape[0]);
+    if (moe_hdf5_open_dataset(file->file, "/router/step", MOE_HDF5_INT64, &steps) == MOE_OK &&
+        moe_hdf5_open_dataset(file->file, name, MOE_HDF5_FLOAT64, &values) == MOE_OK &&
+        steps.dimensions == 1 && values.dimensions == 2 && values.shape[1] >= 1 &&
+        values.shape[1] <= BLOCK_ROWS) {
+        const int64_t rows = MIN(file->rows[MOE_EACH_TRACED_STEP], MIN(steps.shape[0], values.shape[0]));
         moe_curve_maker maker;
         status = moe_curve_begin(&maker, curve, rows, stretches);
         if (status == MOE_OK)
@@ -152,9 +153,9 @@ static moe_status read_curves(moe_trace_history *file, int stretches, moe_trace_
                                          [MOE_CURVE_ELAPSED_SECONDS] = MOE_SERIES_STEP_SECONDS};
     for (moe_curve_kind kind = 0; kind < sizeof sources / sizeof *sources; kind++)
         MOE_TRY(read_curve(file, sources[kind], kind, stretches, trace));
-    MOE_TRY(read_router_curve(file->file, "/router/entropy", 1.0 / trace->options.layers, stretches,
+    MOE_TRY(read_router_curve(file, "/router/entropy", 1.0 / trace->options.layers, stretches,
                               &trace->curves[MOE_CURVE_ENTROPY]));
-    return read_router_curve(file->file, "/router/dead_experts", 1, stretches,
+    return read_router_curve(file, "/router/dead_experts", 1, stretches,
                              &trace->curves[MOE_CURVE_DEAD_EXPERTS]);
 }
 

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 
 enum { MOST_STEPS = 16 };
+static const int64_t MOST_BYTES = 1LL << 50;
 
 typedef struct {
     moe_hdf5_file *file;
@@ -62,15 +63,19 @@ static moe_status read_trace(trace_reader *trace, const char *path, moe_replay *
     MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/bytes", MOE_HDF5_INT64, &trace->bytes));
     const int64_t *shape = trace->bytes.shape;
     const int64_t rows = MIN(shape[0], MIN(trace->steps.shape[0], trace->ranks.shape[0]));
-    if (trace->bytes.dimensions != 5 || trace->ranks.dimensions != 1 || shape[1] < 1 || shape[1] > SHRT_MAX ||
-        shape[2] != MOE_PHASES || shape[3] < 1 || shape[3] > MOE_MAX_RANKS || shape[4] != shape[3])
-        return MOE_REFUSE("%s is damaged: /comm/bytes has the wrong shape", path);
+    if (trace->bytes.dimensions != 5 || trace->steps.dimensions != 1 || trace->ranks.dimensions != 1 ||
+        shape[1] < 1 || shape[1] > SHRT_MAX || shape[2] != MOE_PHASES || shape[3] < 1 ||
+        shape[3] > MOE_MAX_RANKS || shape[4] != shape[3])
+        return MOE_REFUSE("%s is damaged: /comm has the wrong shape", path);
     if (rows == 0)
         return MOE_REFUSE("%s holds no traced step to replay; train for longer, or lower --trace-every",
                           path);
     replay->layers = (int)shape[1];
     replay->stride = (int)shape[3];
     MOE_TRY(read_steps(trace, rows, replay));
+    for (size_t index = 0; index < replay->steps * step_entries(replay); index++)
+        if (replay->bytes[index] > MOST_BYTES)
+            return MOE_REFUSE("%s is damaged: /comm/bytes holds an impossible size", path);
     if (replay->ranks < 2 || replay->ranks > replay->stride || !sends_tokens(replay))
         return MOE_REFUSE(
             "the run in %s sent no token between ranks, so there is nothing to replay; give a run "

@@ -12,10 +12,12 @@ const fuzz_target fuzz_targets[] = {{"options", fuzz_options},
                                     {"tool_output", fuzz_tool_output},
                                     {"model_folder", fuzz_model_folder},
                                     {"tokenizer", fuzz_tokenizer},
-                                    {"data", fuzz_data}};
+                                    {"data", fuzz_data},
+                                    {"results", fuzz_results}};
 const int fuzz_target_count = sizeof fuzz_targets / sizeof *fuzz_targets;
 
 static char scratch[PATH_MAX];
+static int home; /* the project's root, while a target runs */
 
 static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *walk)
 {
@@ -35,7 +37,7 @@ moe_status fuzz_run(const fuzz_target *target, fuzz_input input)
         snprintf(scratch, sizeof scratch, "%s/moerig-fuzz-XXXXXX", folder && *folder ? folder : "/tmp");
         PROMISE(mkdtemp(scratch) && atexit(remove_scratch) == 0);
     }
-    const int home = open(".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    home = open(".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     PROMISE(home >= 0 && chdir(scratch) == 0);
     moe_set_error("%s", "");
     const moe_status status = target->read(input);
@@ -68,6 +70,15 @@ void fuzz_write(const char *name, fuzz_input part)
         return;
     const int file = open(name, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     PROMISE(file >= 0 && write(file, part.bytes, part.length) == (ssize_t)part.length && close(file) == 0);
+}
+
+void fuzz_copy(const char *from, const char *name)
+{
+    static char bytes[1 << 18];
+    const int file = openat(home, from, O_RDONLY | O_CLOEXEC);
+    const ssize_t length = read(file, bytes, sizeof bytes);
+    PROMISE(length > 0 && (size_t)length < sizeof bytes && close(file) == 0);
+    fuzz_write(name, (fuzz_input){bytes, (size_t)length});
 }
 
 void fuzz_fail(const char *file, int line, const char *promise)

@@ -26,6 +26,7 @@ moe_status fuzz_tool_output(fuzz_input input);
 moe_status fuzz_model_folder(fuzz_input input);
 moe_status fuzz_tokenizer(fuzz_input input);
 moe_status fuzz_data(fuzz_input input);
+moe_status fuzz_results(fuzz_input input);
 
 /* Runs a target in a scratch folder. It must accept the input, or refuse it with a message. */
 moe_status fuzz_run(const fuzz_target *target, fuzz_input input);
@@ -38,6 +39,9 @@ char *fuzz_text(fuzz_input part);
 
 /* An empty part removes the file. */
 void fuzz_write(const char *name, fuzz_input part);
+
+/* `from` is a small file, by its path from the project's root. */
+void fuzz_copy(const char *from, const char *name);
 
 _Noreturn void fuzz_fail(const char *file, int line, const char *promise);
 #define PROMISE(condition) ((condition) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #condition))

@@ -1,0 +1,140 @@
+/* The files that moerig writes and reads again. Parts: "trace", "checkpoint", "profile" or "sweep", and edits
+ * to that file of version 1, as hdf5_edits.h has them; or any other word, and a sweep's record of a run. */
+#include "experiments/commands/sweep.h"
+#include "experiments/formats/profile_file.h"
+#include "experiments/formats/trace_curves.h"
+#include "experiments/formats/trace_digest.h"
+#include "experiments/links/replay.h"
+#include "experiments/training/checkpoint.h"
+#include "tests/fuzz/hdf5_edits.h"
+#include "tests/fuzz/targets.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define STORED "tests/end_to_end/version_1/"
+
+static moe_status read_replay(const char *path)
+{
+    moe_replay replay;
+    const moe_status status = moe_replay_read(path, &replay);
+    if (status == MOE_OK) {
+        static moe_pair_bytes pairs;
+        for (int phase = 0; phase < MOE_PHASES; phase++)
+            moe_replay_pair_bytes(&replay, replay.steps - 1, replay.layers - 1, phase, &pairs);
+        PROMISE(pairs.bytes[0][1] >= 0);
+    }
+    moe_replay_free(&replay);
+    return status;
+}
+
+/* Each of its three readers gets it. */
+static moe_status read_trace(const char *path)
+{
+    const moe_trace_budget budget = {.stretches = 16, .load_cells = 64, .load_reads = 16};
+    moe_trace_curves curves;
+    const moe_status for_report = moe_trace_curves_read(path, budget, &curves);
+    for (moe_curve_kind kind = 0; kind < MOE_TRACE_CURVES; kind++)
+        PROMISE(curves.curves[kind].count <= budget.stretches);
+    moe_trace_curves_free(&curves);
+
+    moe_trace_digest digest;
+    const moe_status for_prediction = moe_trace_digest_read(path, &digest);
+    PROMISE(for_prediction != MOE_OK || (digest.steps >= 1 && digest.steps <= MOE_DIGEST_STEPS));
+    moe_trace_digest_free(&digest);
+
+    const moe_status for_replay = read_replay(path);
+    PROMISE(for_report != MOE_FAILED && for_prediction != MOE_FAILED && for_replay != MOE_FAILED);
+    return for_report == MOE_OK && for_prediction == MOE_OK ? for_replay : MOE_BAD_INPUT;
+}
+
+static moe_status read_checkpoint(const char *path)
+{
+    static moe_world *world;
+    PROMISE(world || moe_world_open(1, &world) == MOE_OK);
+    moe_checkpoint *checkpoint = NULL;
+    MOE_TRY(moe_checkpoint_open(world, path, &checkpoint));
+    const moe_run_state *state = moe_checkpoint_state(checkpoint);
+    const moe_model_config *config = moe_checkpoint_config(checkpoint);
+    PROMISE(state->step >= 0 && state->data_position >= 0);
+    moe_options options;
+    moe_options_init(&options);
+    moe_status status = moe_options_resume(&options, state->options, path);
+    moe_options_destroy(&options);
+
+    const moe_tensor embedding = {.name = "embedding", .rows = config->vocab, .columns = config->width};
+    float *row = calloc((size_t)config->width, sizeof *row);
+    PROMISE(row);
+    if (status == MOE_OK)
+        status = moe_checkpoint_read_piece(checkpoint, &embedding, (moe_piece){.rows = 1}, row);
+    free(row);
+    moe_checkpoint_close(checkpoint);
+    return status;
+}
+
+static moe_status read_profile(const char *path)
+{
+    moe_profile *profile = NULL;
+    MOE_TRY(moe_profile_read(path, &profile));
+    for (const moe_path_profile *one = profile->paths; one < profile->paths + profile->path_count; one++)
+        for (int size = 0; size < one->sizes; size++)
+            PROMISE(one->even[size].bytes > 0 && isfinite(moe_algorithm_gb_per_s(one->even[size])));
+    free(profile);
+    return MOE_OK;
+}
+
+static moe_status read_sweep(const char *path)
+{
+    moe_sweep sweep;
+    const moe_status status = moe_sweep_read(path, &sweep);
+    for (int i = 0; status == MOE_OK && i < sweep.run_count; i++)
+        PROMISE(sweep.runs[i].point && sweep.runs[i].status < MOE_SWEEP_STATUSES);
+    moe_sweep_destroy(&sweep);
+    return status;
+}
+
+static moe_status read_record(fuzz_input record)
+{
+    mkdir("run", 0700);
+    fuzz_write("run/sweep-run.json", record);
+    moe_sweep_run run = {.results = json_object()};
+    moe_sweep_task task = {.fingerprint = "0123456789abcdef"};
+    moe_sweep_work work = {.folder.path = ".",
+                           .table.runs = &run,
+                           .tasks = &task,
+                           .records = json_object(),
+                           .names = json_object()};
+    moe_status status = moe_sweep_load_records(&work);
+    if (status == MOE_OK && json_object_size(work.records) > 0)
+        status = moe_sweep_place(&work, 0, json_object_iter_key(json_object_iter(work.records)));
+    free(run.folder);
+    free(run.reason);
+    json_decref(run.results);
+    json_decref(work.records);
+    json_decref(work.names);
+    return status;
+}
+
+moe_status fuzz_results(fuzz_input input)
+{
+    static const struct {
+        const char *name, *stored;
+        moe_status (*read)(const char *path);
+    } kinds[] = {{"trace", STORED "plain/trace.h5", read_trace},
+                 {"checkpoint", STORED "ornate/checkpoint.h5", read_checkpoint},
+                 {"profile", STORED "links/profile.h5", read_profile},
+                 {"sweep", STORED "grid/sweep.h5", read_sweep}};
+    const fuzz_input name = fuzz_next_part(&input);
+    for (size_t row = 0; row < sizeof kinds / sizeof *kinds; row++) {
+        if (name.length != strlen(kinds[row].name) || memcmp(name.bytes, kinds[row].name, name.length) != 0)
+            continue;
+        char *edits = fuzz_text(input);
+        fuzz_copy(kinds[row].stored, "edited.h5");
+        fuzz_edit_hdf5("edited.h5", edits);
+        free(edits);
+        return kinds[row].read("edited.h5");
+    }
+    return read_record(input);
+}
