@@ -130,14 +130,16 @@ moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk)
 
 moe_status moe_chunk_gradients(const moe_round_view *view, int chunk)
 {
-    const moe_experts_args experts = experts_args(view, chunk);
+    moe_experts_args experts = experts_args(view, chunk);
     MOE_TRY(view->backend->kernels->experts_down_gradient(view->backend, &experts));
+    experts.is_independent = true;
     return view->backend->kernels->experts_up_gradient(view->backend, &experts);
 }
 
 moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk)
 {
-    const moe_experts_args experts = experts_args(view, chunk);
+    moe_experts_args experts = experts_args(view, chunk);
+    experts.is_independent = !view->overlaps; /* it then follows moe_chunk_gradients */
     return view->backend->kernels->experts_up_backward(view->backend, &experts);
 }
 

@@ -131,6 +131,9 @@ typedef struct {
     float *parts;  /* [rows, moe_part_count(expert_width)] */
     float *up_gradient, *down_gradient;
     bool accumulate;
+    /* The two gradients and experts_up_backward need nothing of each other. One of them that directly follows
+     * another, with the same arguments, may say so here, and then begin before that one ends. */
+    bool is_independent;
 } moe_experts_args;
 
 static inline int moe_part_count(int expert_width)

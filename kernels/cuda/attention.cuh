@@ -24,23 +24,21 @@ __host__ __device__ inline int qkv_columns(const moe_attention_args &args)
     return (args.heads + 2 * args.kv_heads) * args.head_size;
 }
 
-/* Job number `index` of `count`. Heads are taken in batches whose data fits the L2 cache, and within a batch
- * the longest jobs, those of order 0, come first. */
 struct attention_job {
     int sequence, head, order;
-
-    __device__ __forceinline__ attention_job(int index, int count, int sequences, int heads)
-    {
-        constexpr int batch_heads = 64;
-        const int jobs_each = count / (sequences * heads);
-        const int first = index / (batch_heads * jobs_each) * batch_heads;
-        const int size = min(batch_heads, sequences * heads - first);
-        const int within = index - first * jobs_each;
-        order = within / size;
-        sequence = (first + within % size) / heads;
-        head = (first + within % size) % heads;
-    }
 };
+
+/* Job number `index` of `count`. Heads are taken in batches whose data fits the L2 cache, and within a batch
+ * the longest jobs, those of order 0, come first. */
+__device__ __forceinline__ attention_job find_job(int index, int count, int sequences, int heads)
+{
+    constexpr int batch_heads = 64;
+    const int jobs_each = count / (sequences * heads);
+    const int first = index / (batch_heads * jobs_each) * batch_heads;
+    const int size = min(batch_heads, sequences * heads - first);
+    const int within = index - first * jobs_each;
+    return {(first + within % size) / heads, (first + within % size) % heads, within / size};
+}
 
 /* One head of one sequence, in a matrix with a row for each token. */
 template <class Real> struct head_view {
@@ -142,6 +140,21 @@ template <int M, int COLUMNS> struct row_sums {
                 if (position >= begin && position < end)
                     store(head.at(position) + 8 * (n + quad_lane()), octet);
             }
+    }
+};
+
+/* One value for each column of such sums: those of this lane, by their index along a row. */
+template <int COLUMNS> struct column_values {
+    float at[COLUMNS / 4];
+
+    __device__ __forceinline__ explicit column_values(const float *values)
+    {
+#pragma unroll
+        for (int i = 0; i < COLUMNS / 4; i += 2) {
+            const float2 pair = *reinterpret_cast<const float2 *>(values + 4 * i + 2 * quad_lane());
+            at[i] = pair.x;
+            at[i + 1] = pair.y;
+        }
     }
 };
 

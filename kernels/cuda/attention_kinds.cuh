@@ -201,11 +201,11 @@ template <int HEAD, bool DROPS> struct key_rows {
     /* Turns scores into probabilities. The queries' log_sums times `to_log2` are to base 2. */
     template <int RUN>
     static __device__ __forceinline__ void weigh(row_sums<1, RUN> &scores, score_corner at,
-                                                 const float *log_sums, float to_log2)
+                                                 const column_values<RUN> &log_sums, float to_log2)
     {
         hide_later_keys<true>(scores, at);
-        scores.for_each([&](float &score, int, int column, int) {
-            score = quick_exp2(fmaf(score_scale(HEAD) * log2_e, score, -to_log2 * log_sums[column]));
+        scores.for_each([&](float &score, int, int, int index) {
+            score = quick_exp2(fmaf(score_scale(HEAD) * log2_e, score, -to_log2 * log_sums.at[index]));
         });
     }
 
@@ -213,11 +213,11 @@ template <int HEAD, bool DROPS> struct key_rows {
     template <int RUN>
     static __device__ __forceinline__ void
     differentiate(const moe_attention_args &args, row_sums<1, RUN> &probabilities, row_sums<1, RUN> &pulls,
-                  score_corner at, const float *row_dots)
+                  score_corner at, const column_values<RUN> &row_dots)
     {
         pulls.for_each([&](float &pull, int own, int column, int index) {
             const float kept = DROPS ? at.dropout(args, column, pulls.row(own)) : 1;
-            pull = probabilities.get(own, index) * (kept * pull - row_dots[column]);
+            pull = probabilities.get(own, index) * (kept * pull - row_dots.at[index]);
             probabilities.get(own, index) *= kept;
         });
     }

@@ -77,7 +77,7 @@ static __device__ __forceinline__ void add_product(row_sums<M, COLUMNS> &sums,
 
 static __device__ __forceinline__ attention_job own_job(const moe_attention_args &args, int heads)
 {
-    return {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), args.sequences, heads};
+    return find_job(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), args.sequences, heads);
 }
 
 /* The job of a block whose warps own 16 * M queries each. */
@@ -250,8 +250,9 @@ static __global__ void __launch_bounds__(attention_threads, 2) keys_kernel(moe_a
             if constexpr (rereads)
                 values.load(value_tile.from(warp_offset));
             add_product<false>(pulls, values, stream::tile(step, 1).from(line));
-            rows.weigh(scores, at, by_query[step % 2] + line, 1);
-            rows.differentiate(args, scores, pulls, at, by_query[step % 2] + stream_lines + line);
+            rows.weigh(scores, at, column_values<RUN>(by_query[step % 2] + line), 1);
+            rows.differentiate(args, scores, pulls, at,
+                               column_values<RUN>(by_query[step % 2] + stream_lines + line));
             add_product<true>(rows.value_gradients, scores.as_left(), stream::tile(step, 1).from(line));
             add_product<true>(rows.key_gradients, pulls.as_left(), stream::tile(step, 0).from(line));
         }

@@ -109,13 +109,15 @@ static __device__ __forceinline__ void take_step(const moe_attention_args &args,
                                                  key_rows<box_size, DROPS> &rows, score_corner at,
                                                  uint32_t own, uint32_t stage, const float *by_query)
 {
+    const column_values<box_size> log_sums(by_query); /* now, as a load would queue behind the products */
     tile_sums scores, pulls;
     start_dots(scores, own, stage);
     start_dots(pulls, own + box_bytes, stage + box_bytes);
     finish<1>(scores);
-    rows.weigh(scores, at, by_query, log2_e);
+    rows.weigh(scores, at, log_sums, log2_e);
+    const column_values<box_size> row_dots(by_query + box_size);
     finish(pulls);
-    rows.differentiate(args, scores, pulls, at, by_query + box_size);
+    rows.differentiate(args, scores, pulls, at, row_dots);
     const auto probabilities = scores.as_left(), gradients = pulls.as_left();
     start_mixing(rows.value_gradients, probabilities, stage + box_bytes);
     start_mixing(rows.key_gradients, gradients, stage);
@@ -126,7 +128,7 @@ static __device__ __forceinline__ void take_step(const moe_attention_args &args,
 template <class Shape> struct attention_pipeline {
     barrier full[Shape::stages], empty[Shape::stages];
     barrier posted[2], done[2];
-    int jobs[2]; /* their numbers */
+    attention_job jobs[2]; /* of order -1 past the last */
     /* For keys: each stage's queries' log_sums, then their row dots. */
     alignas(float2) float by_query[Shape::owns_keys ? Shape::stages : 1][2 * box_size];
 
@@ -167,9 +169,9 @@ template <class Shape> struct sm90_job : attention_job {
     int last_tile, reach;     /* of its longest tile; each of the others reaches one step less */
     int first_head, end_head; /* of queries */
 
-    __device__ __forceinline__ sm90_job(const moe_attention_args &args, int index, int count)
-        : attention_job(index, count, args.sequences, Shape::own_heads(args)),
-          last_tile((args.length - 1) / box_size), reach(last_tile - order * Shape::groups),
+    __device__ __forceinline__ sm90_job(const moe_attention_args &args, attention_job job)
+        : attention_job(job), last_tile((args.length - 1) / box_size),
+          reach(last_tile - order * Shape::groups),
           first_head(Shape::owns_keys ? head * (args.heads / args.kv_heads) : head),
           end_head(first_head + (Shape::owns_keys ? args.heads / args.kv_heads : 1))
     {
@@ -241,15 +243,15 @@ static __device__ __forceinline__ void load_jobs(const moe_attention_args &args,
         pipe.done[number % 2].wait(number / 2 - 1);
         if (index >= count) {
             if (lane_index() == 0) {
-                pipe.jobs[number % 2] = -1;
+                pipe.jobs[number % 2].order = -1;
                 pipe.posted[number % 2].arrive();
                 end_claims(counters);
             }
             break;
         }
-        const sm90_job<Shape> job(args, index, count);
+        const sm90_job<Shape> job(args, find_job(index, count, args.sequences, Shape::own_heads(args)));
         if (is_elected()) {
-            pipe.jobs[number % 2] = index;
+            pipe.jobs[number % 2] = static_cast<const attention_job &>(job);
             start_own_boxes(args, maps, job, memory + number % 2 * Shape::job_bytes, pipe.posted[number % 2]);
         }
         for (int head = job.first_head; head < job.end_head; head++) {
@@ -262,7 +264,7 @@ static __device__ __forceinline__ void load_jobs(const moe_attention_args &args,
                                    pipe.full[next.stage]);
             }
         }
-        index = static_cast<int>(gridDim.x + __shfl_sync(whole_warp, claim(counters), 0));
+        index = static_cast<int>(gridDim.x + uniform(claim(counters)));
     }
     commit_copies();
     wait_for_copies<0>();
@@ -289,16 +291,16 @@ static __device__ __forceinline__ auto begin_rows(const moe_attention_args &args
 
 template <class Shape>
 static __device__ __forceinline__ void run_jobs(const moe_attention_args &args,
-                                                attention_pipeline<Shape> &pipe, uint32_t memory, int count,
-                                                int warp)
+                                                attention_pipeline<Shape> &pipe, uint32_t memory, int warp)
 {
     stage_cursor<Shape> next;
     for (unsigned number = 0;; number++) {
         pipe.posted[number % 2].wait(number / 2);
-        const int index = __shfl_sync(whole_warp, pipe.jobs[number % 2], 0);
-        if (index < 0)
+        const attention_job &posted = pipe.jobs[number % 2];
+        const sm90_job<Shape> job(args,
+                                  {uniform(posted.sequence), uniform(posted.head), uniform(posted.order)});
+        if (job.order < 0)
             return;
-        const sm90_job<Shape> job(args, index, count);
         const int tile = static_cast<int>((warp / 4 + number) % Shape::groups); /* the longest goes round */
         const bool exists = job.reach - tile >= args.cached / box_size;
         const int reach = exists ? job.reach - tile : -1;
@@ -334,15 +336,15 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(box_alignment) uint4 boxes[];
     __shared__ attention_pipeline<Shape> pipe;
-    const uint32_t memory = __shfl_sync(whole_warp, shared_address(boxes), 0);
-    const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
+    const uint32_t memory = uniform(shared_address(boxes));
+    const int warp = uniform(static_cast<int>(threadIdx.x) / warp_size);
     if (threadIdx.x == 0)
         pipe.initialise();
     __syncthreads();
     follow_earlier_kernels();
     if (warp < 4 * Shape::groups) {
         set_registers<Shape::registers, Shape::threads>();
-        run_jobs(args, pipe, memory, jobs, warp);
+        run_jobs(args, pipe, memory, warp);
     } else {
         set_registers<Shape::load_registers, Shape::threads>();
         if (warp == 4 * Shape::groups)

@@ -34,7 +34,7 @@ static moe_status open_cublas(cuda_state &state, moe_device *device)
 
 static moe_status open(moe_backend *backend)
 {
-    constexpr size_t counter_bytes = 2 * sizeof(unsigned);
+    constexpr size_t counter_bytes = sizeof(unsigned) * 2 * counter_pairs;
     moe_device *device = backend->device;
     backend->state = calloc(1, sizeof(cuda_state));
     if (!backend->state)

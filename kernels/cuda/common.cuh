@@ -22,6 +22,7 @@ constexpr int warp_size = 32;
 constexpr unsigned whole_warp = 0xffffffffU;
 constexpr int most_width = 8192; /* a norm gives each thread of one block 8 columns */
 constexpr size_t scratch_bytes = 16 << 20;
+constexpr int counter_pairs = 3;
 constexpr float log2_e = 1.44269504F;
 
 struct cuda_state {
@@ -29,7 +30,7 @@ struct cuda_state {
     cublasHandle_t cublas;
     void *cublas_workspace;
     void *scratch;           /* for the partial results of one kernel */
-    unsigned *tile_counters; /* zero between kernels */
+    unsigned *tile_counters; /* counter_pairs of them, each zero between the kernels that use it */
     int processors;
     bool uses_sm90;
 };
@@ -55,14 +56,26 @@ struct launch_shape {
     size_t shared_bytes = 0;
 };
 
-/* Every kernel calls this before it touches global memory. On Hopper a kernel's blocks are placed while the
- * kernel before is still running, which hides the launch; this is where they wait for it to end. */
-__device__ __forceinline__ void follow_earlier_kernels()
+__device__ __forceinline__ void wait_for_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+/* A kernel calls this before it touches global memory. On Hopper a kernel's blocks are placed while the
+ * kernel before is still running, which hides the launch; this is where they wait for it to end. */
+__device__ __forceinline__ void follow_earlier_kernels()
+{
+    wait_for_earlier_kernels();
+    admit_next_kernel();
 }
 
 /* Queues a kernel on the compute stream. With no blocks it does nothing. */
@@ -108,6 +121,12 @@ __device__ __forceinline__ size_t grid_thread()
 __device__ __forceinline__ int lane_index()
 {
     return static_cast<int>(threadIdx.x & (warp_size - 1));
+}
+
+/* The first lane's value, which the compiler then knows to be the same in all. */
+template <class T> __device__ __forceinline__ T uniform(T value)
+{
+    return __shfl_sync(whole_warp, value, 0);
 }
 
 /* Row `index` of a matrix, at an offset that may pass 2^31. */
@@ -215,6 +234,25 @@ template <int N> __device__ __forceinline__ void store(float *to, const floats<N
     *reinterpret_cast<floats<N> *>(to) = values;
 }
 
+/* Accesses to global memory that cost no branch. A load that does not happen gives zeros. */
+__device__ __forceinline__ packed_reals<8> load_if(bool happens, const bf16 *from)
+{
+    packed_reals<8> packed = {};
+    asm volatile("{\n.reg .pred happens;\nsetp.ne.b32 happens, %5, 0;\n"
+                 "@happens ld.global.v4.b32 {%0,%1,%2,%3}, [%4];\n}"
+                 : "+r"(packed.pairs[0]), "+r"(packed.pairs[1]), "+r"(packed.pairs[2]), "+r"(packed.pairs[3])
+                 : "l"(from), "r"(int{happens}));
+    return packed;
+}
+
+__device__ __forceinline__ void store_if(bool happens, bf16 *to, const packed_reals<8> &packed)
+{
+    asm volatile("{\n.reg .pred happens;\nsetp.ne.b32 happens, %5, 0;\n"
+                 "@happens st.global.v4.b32 [%4], {%0,%1,%2,%3};\n}" ::"r"(packed.pairs[0]),
+                 "r"(packed.pairs[1]), "r"(packed.pairs[2]), "r"(packed.pairs[3]), "l"(to),
+                 "r"(int{happens}));
+}
+
 template <int N> __device__ __forceinline__ void add_to(floats<N> &sum, const floats<N> &values)
 {
 #pragma unroll
@@ -245,6 +283,14 @@ __device__ __forceinline__ float quick_inverse(float x)
 {
     float y;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* Good to 2^-11. */
+__device__ __forceinline__ float quick_tanh(float x)
+{
+    float y;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 

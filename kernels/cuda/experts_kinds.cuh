@@ -29,14 +29,19 @@ __device__ __forceinline__ patch_place place_in(const tile &at, int row, int str
  *   hold(sums)               16 rows of a strip in as few registers as they allow
  *   stage(patch, row, held)  writes those to a patch in shared memory
  *   read(patch, unit)        this lane's part of a unit of the patch
- *   fetch(p, place, unit)    starts the loads that finishing the unit needs
- *   finish(...)              computes and stores the unit's results
- * Whole warps call them all. */
+ *   outlet(p, place)         this lane's way to the patch's place in global memory, with
+ *     fetch(unit)            starts the loads that finishing the unit needs
+ *     finish(unit, ...)      computes and stores the unit's results
+ * Whole warps call them all. On Hopper a finishing warp's count of instructions sets the pace of the short
+ * products, so an outlet works out its addresses once, and has no branches. */
 struct product_kind {
     static constexpr bool gathers = true, is_gradient = false, has_deep_b = false, pairs_halves = false;
     static constexpr bool reads_gate_up = false;
+    static constexpr int claims = 0; /* its pair of tile_counters: products that run side by side differ */
+};
 
-    static __device__ __forceinline__ int fetch(const product &, patch_place, int)
+struct plain_outlet {
+    static __device__ __forceinline__ int fetch(int)
     {
         return 0;
     }
@@ -80,19 +85,6 @@ struct row_product : product_kind {
         return place.strip * strip_columns + lane_index() % 8 * 8;
     }
 
-    static __device__ __forceinline__ bool exists(const product &p, patch_place place, int unit)
-    {
-        return 4 * unit < (column_in(place) < p.columns ? place.rows - row_in(0) : 0);
-    }
-
-    /* This lane's place in a matrix of `columns`. */
-    template <class T>
-    static __device__ __forceinline__ T *in_matrix(T *matrix, int columns, patch_place place, int unit)
-    {
-        return global_row(global_row(matrix + column_in(place), place.first_row + row_in(0), columns),
-                          4 * unit, columns);
-    }
-
     static __device__ __forceinline__ packed_reals<8> read(uint32_t patch, int unit)
     {
         return load_shared<packed_reals<8>>(
@@ -100,34 +92,93 @@ struct row_product : product_kind {
     }
 };
 
+/* A lane's piece of each unit of a patch: the same 8 columns of rows STEP apart. */
+template <int STEP> struct lane_rows {
+    int first_row, column;
+    int rows; /* that exist, from first_row on */
+
+    __device__ __forceinline__ lane_rows(const product &p, patch_place place, int row, int own_column)
+        : first_row(place.first_row + row), column(own_column),
+          rows(column < p.columns ? place.rows - row : 0)
+    {
+    }
+
+    __device__ __forceinline__ bool has(int unit) const
+    {
+        return STEP * unit < rows;
+    }
+
+    __device__ __forceinline__ bf16 *first_in(void *matrix, int columns) const
+    {
+        return global_row(reals(matrix) + column, first_row, columns);
+    }
+
+    static __device__ __forceinline__ bf16 *at(bf16 *first, int unit, int columns)
+    {
+        return global_row(first, STEP * unit, columns);
+    }
+};
+
+/* The weight of a patch's row number lane_index(). */
+__device__ __forceinline__ float lane_weight(const product &p, patch_place place)
+{
+    return lane_index() < place.rows ? p.args.row_weight[place.first_row + lane_index()] : 0;
+}
+
 struct down_kind : row_product {
     static constexpr bool gathers = false;
 
-    static __device__ __forceinline__ void finish(const product &p, patch_place place, int unit,
-                                                  packed_reals<8> sums, int)
-    {
-        if (exists(p, place, unit))
-            store(in_matrix(reals(p.args.out), p.columns, place, unit), sums);
-    }
+    struct outlet : plain_outlet {
+        lane_rows<4> own;
+        bf16 *out;
+        int columns;
+
+        __device__ __forceinline__ outlet(const product &p, patch_place place)
+            : own(p, place, row_in(0), column_in(place)), out(own.first_in(p.args.out, p.columns)),
+              columns(p.columns)
+        {
+        }
+
+        __device__ __forceinline__ void finish(int unit, packed_reals<8> sums, int) const
+        {
+            store_if(own.has(unit), own.at(out, unit, columns), sums);
+        }
+    };
 };
 
 struct up_backward_kind : down_kind {
     static constexpr bool has_deep_b = true;
+    static constexpr int claims = 2;
 };
 
-__device__ __forceinline__ float sigmoid(float x)
-{
-    return quick_inverse(1 + quick_exp2(-log2_e * x));
-}
+/* The sigmoid by way of tanh, which takes one turn of the special-function unit instead of two. Its error is
+ * under 2^-12, an eighth of bf16's rounding at 1. */
+struct gate_curve {
+    float half, tanh;
+
+    __device__ __forceinline__ explicit gate_curve(float gate) : half(gate / 2), tanh(quick_tanh(half))
+    {
+    }
+
+    __device__ __forceinline__ float sigmoid() const
+    {
+        return fmaf(0.5F, tanh, 0.5F);
+    }
+
+    __device__ __forceinline__ float silu() const
+    {
+        return fmaf(half, tanh, half);
+    }
+};
+
+struct gate_and_up {
+    packed_reals<8> gate, up;
+};
 
 /* A unit is 8 rows, and a lane has 8 columns of both the gate and the up projection. */
 struct up_kind : row_product {
     static constexpr bool pairs_halves = true;
     static constexpr int units = 4;
-
-    struct gate_and_up {
-        packed_reals<8> gate, up;
-    };
 
     /* Neighbouring quads take rows 4 apart, which lie in different banks. */
     static __device__ __forceinline__ int row_in(int unit)
@@ -142,78 +193,92 @@ struct up_kind : row_product {
                 load_shared<packed_reals<8>>(rows.address(row_in(0), 4 + quad_lane()))};
     }
 
-    static __device__ __forceinline__ float fetch(const product &p, patch_place place, int unit)
-    {
-        return row_in(unit) < place.rows ? p.args.row_weight[place.first_row + row_in(unit)] : 0;
-    }
+    struct outlet : plain_outlet {
+        lane_rows<8> own;
+        bf16 *gate_up, *hidden;
+        int columns;
+        float weights;
 
-    static __device__ __forceinline__ void finish(const product &p, patch_place place, int unit,
-                                                  gate_and_up sums, float weight)
-    {
-        const int row = place.first_row + row_in(unit);
-        const int column = place.strip * half_strip + 8 * quad_lane();
-        if (row_in(unit) >= place.rows || column >= p.columns)
-            return;
-        bf16 *gate_up = row_of(reals(p.args.gate_up), row, 2 * p.columns) + column;
-        store(gate_up, sums.gate);
-        store(gate_up + p.columns, sums.up);
-        const floats<8> gate = widen(sums.gate);
-        floats<8> hidden = widen(sums.up);
+        __device__ __forceinline__ outlet(const product &p, patch_place place)
+            : own(p, place, row_in(0), place.strip * half_strip + 8 * quad_lane()),
+              gate_up(own.first_in(p.args.gate_up, 2 * p.columns)),
+              hidden(own.first_in(p.args.hidden, p.columns)), columns(p.columns),
+              weights(lane_weight(p, place))
+        {
+        }
+
+        __device__ __forceinline__ void finish(int unit, gate_and_up sums, int) const
+        {
+            const float weight = __shfl_sync(whole_warp, weights, row_in(unit));
+            const floats<8> gate = widen(sums.gate);
+            floats<8> values = widen(sums.up);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            hidden.at[i] *= weight * gate.at[i] * sigmoid(gate.at[i]);
-        store(row_of(reals(p.args.hidden), row, p.columns) + column, hidden);
-    }
+            for (int i = 0; i < 8; i++)
+                values.at[i] *= weight * gate_curve(gate.at[i]).silu();
+            bf16 *to = own.at(gate_up, unit, 2 * columns);
+            store_if(own.has(unit), to, sums.gate);
+            store_if(own.has(unit), global_row(to, 1, columns), sums.up);
+            store_if(own.has(unit), own.at(hidden, unit, columns), narrow(values));
+        }
+    };
 };
 
 struct down_backward_kind : row_product {
     static constexpr bool has_deep_b = true, reads_gate_up = true;
 
-    struct saved {
-        packed_reals<8> gate, up;
-        float weight;
-    };
+    struct outlet {
+        lane_rows<4> own;
+        bf16 *gate_up, *hidden;
+        float *part; /* of the row whose dot this lane keeps; NULL if that does not exist */
+        int columns;
+        float weights, kept_dot = 0;
 
-    static __device__ __forceinline__ saved fetch(const product &p, patch_place place, int unit)
-    {
-        const bf16 *gate = in_matrix(reals(p.args.gate_up), 2 * p.columns, place, unit);
-        saved row = {};
-        if (exists(p, place, unit))
-            row = {load_packed<8>(gate), load_packed<8>(gate + p.columns),
-                   p.args.row_weight[place.first_row + row_in(unit)]};
-        return row;
-    }
+        __device__ __forceinline__ outlet(const product &p, patch_place place)
+            : own(p, place, row_in(0), column_in(place)),
+              gate_up(own.first_in(p.args.gate_up, 2 * p.columns)),
+              hidden(own.first_in(p.args.hidden, p.columns)), columns(p.columns),
+              weights(lane_weight(p, place))
+        {
+            const int row = row_in(lane_index() % units);
+            part = row < place.rows && place.strip < p.strips
+                       ? row_of(p.args.parts + place.strip, place.first_row + row, p.strips)
+                       : nullptr;
+        }
 
-    static __device__ __forceinline__ void finish(const product &p, patch_place place, int unit,
-                                                  packed_reals<8> sums, const saved &row)
-    {
-        const floats<8> pulls = widen(sums);
-        floats<8> gate = widen(row.gate);
-        floats<8> up = widen(row.up);
-        floats<8> hidden;
-        float dot = 0;
+        __device__ __forceinline__ gate_and_up fetch(int unit) const
+        {
+            const bf16 *from = own.at(gate_up, unit, 2 * columns);
+            return {load_if(own.has(unit), from), load_if(own.has(unit), global_row(from, 1, columns))};
+        }
+
+        __device__ __forceinline__ void finish(int unit, packed_reals<8> sums, const gate_and_up &saved)
+        {
+            const float weight = __shfl_sync(whole_warp, weights, row_in(unit));
+            const floats<8> pulls = widen(sums);
+            floats<8> gate = widen(saved.gate);
+            floats<8> up = widen(saved.up);
+            floats<8> values;
+            float dot = 0;
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float s = sigmoid(gate.at[i]);
-            const float silu = gate.at[i] * s;
-            const float activation = silu * up.at[i];
-            const float pull = row.weight * pulls.at[i];
-            dot += pulls.at[i] * activation;
-            hidden.at[i] = row.weight * activation;
-            gate.at[i] = pull * (activation + s * (up.at[i] - activation)); /* up times silu's slope */
-            up.at[i] = pull * silu;
+            for (int i = 0; i < 8; i++) {
+                const gate_curve curve(gate.at[i]);
+                const float weighted = weight * up.at[i];
+                const float pull = pulls.at[i] * curve.silu();
+                dot += pull * up.at[i];
+                values.at[i] = weighted * curve.silu();
+                gate.at[i] = pulls.at[i] * (values.at[i] + curve.sigmoid() * (weighted - values.at[i]));
+                up.at[i] = weight * pull;
+            }
+            bf16 *to = own.at(gate_up, unit, 2 * columns);
+            store_if(own.has(unit), to, narrow(gate));
+            store_if(own.has(unit), global_row(to, 1, columns), narrow(up));
+            store_if(own.has(unit), own.at(hidden, unit, columns), narrow(values));
+            dot = lanes_sum<8>(own.has(unit) ? dot : 0);
+            kept_dot = lane_index() % units == unit ? dot : kept_dot;
+            if (unit == units - 1 && part)
+                *part = kept_dot;
         }
-        const bool is_real = exists(p, place, unit);
-        if (is_real) {
-            bf16 *gate_up = in_matrix(reals(p.args.gate_up), 2 * p.columns, place, unit);
-            store(gate_up, gate);
-            store(gate_up + p.columns, up);
-            store(in_matrix(reals(p.args.hidden), p.columns, place, unit), hidden);
-        }
-        dot = lanes_sum<8>(is_real ? dot : 0);
-        if (is_real && lane_index() % 8 == 0)
-            *global_row(p.args.parts + place.strip, place.first_row + row_in(unit), p.strips) = dot;
-    }
+    };
 };
 
 /* Its patches are fp32: two squares of the gradient, 32 x 32, permuted as Hopper's copy engine wants them. A
@@ -222,7 +287,7 @@ struct down_backward_kind : row_product {
 template <bool TRANSPOSED> struct gradient_kind : product_kind {
     static constexpr bool is_gradient = true, has_deep_b = true;
     static constexpr int patch_bytes = patch_rows * strip_columns * 4;
-    static constexpr int units = 16;
+    static constexpr int units = 16, claims = TRANSPOSED;
 
     struct position {
         int line, column;
@@ -291,30 +356,35 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
             address(patch, unit / 2 * 8, unit % 2 * 4 + lane_index() / 8, lane_index() % 8 * 4));
     }
 
-    /* Adding in the L2 cache spares the wait for a load. Only one lane ever touches an element, so the order
-     * of sums is still fixed. */
-    static __device__ __forceinline__ void finish(const product &p, patch_place place, int unit,
-                                                  floats<4> sums, int)
-    {
-        const position size = in_gradient(p.a_columns, p.columns);
-        const position first = corner(place, unit / 8);
-        const int line = first.line + lane_index() / 8, column = first.column + lane_index() % 8 * 4;
-        float *to = global_row(row_of(gradient(p), place.expert * size.line + line, size.column) + column,
-                               unit % 8 * 4, size.column);
-        if (unit % 8 * 4 >= (column < size.column ? size.line - line : 0))
-            return;
-        if (!p.args.accumulate) {
-            store(to, sums);
-            return;
+    struct outlet : plain_outlet {
+        const product *p;
+        patch_place place;
+
+        __device__ __forceinline__ outlet(const product &product, patch_place at) : p(&product), place(at)
+        {
         }
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-        atomicAdd(reinterpret_cast<float4 *>(to), reinterpret_cast<const float4 &>(sums));
-#else
+
+        /* Adding in the L2 cache spares the wait for a load. Only one lane ever touches an element, so the
+         * order of sums is still fixed. */
+        __device__ __forceinline__ void finish(int unit, floats<4> sums, int) const
+        {
+            const position size = in_gradient(p->a_columns, p->columns);
+            const position first = corner(place, unit / 8);
+            const int line = first.line + lane_index() / 8, column = first.column + lane_index() % 8 * 4;
+            float *to =
+                global_row(row_of(gradient(*p), place.expert * size.line + line, size.column) + column,
+                           unit % 8 * 4, size.column);
+            if (unit % 8 * 4 >= (column < size.column ? size.line - line : 0))
+                return;
+            if (!p->args.accumulate) {
+                store(to, sums);
+                return;
+            }
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            atomicAdd(to + i, sums.at[i]);
-#endif
-    }
+            for (int i = 0; i < 4; i++)
+                atomicAdd(to + i, sums.at[i]);
+        }
+    };
 };
 
 using down_gradient_kind = gradient_kind<false>;
@@ -326,27 +396,28 @@ using up_gradient_kind = gradient_kind<true>;
 
 /* Finishes one warp's run of patches, BATCH units at a time, with the next batch's loads under way. */
 template <class Kind, int BATCH> struct finisher {
-    using fetched = decltype(Kind::fetch(product{}, {}, 0));
+    using outlet = typename Kind::outlet;
     const product &p;
-    patch_place place;
-    fetched ahead[BATCH];
+    outlet out;
+    decltype(out.fetch(0)) ahead[BATCH];
 
-    __device__ __forceinline__ finisher(const product &product, patch_place first) : p(product), place(first)
+    __device__ __forceinline__ finisher(const product &product, patch_place first) : p(product), out(p, first)
     {
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            ahead[i] = Kind::fetch(p, place, i);
+            ahead[i] = out.fetch(i);
     }
 
     /* Calls vacate() as soon as the patch's memory has been read. */
     template <class Vacate>
-    __device__ __forceinline__ void finish(uint32_t patch, patch_place next, Vacate vacate)
+    __device__ __forceinline__ void finish(uint32_t patch, patch_place next_place, Vacate vacate)
     {
+        outlet next = out;
 #pragma unroll
         for (int first = 0; first < Kind::units; first += BATCH) {
             const bool is_last = first + BATCH == Kind::units;
             decltype(Kind::read(0, 0)) sums[BATCH];
-            fetched now[BATCH];
+            decltype(out.fetch(0)) now[BATCH];
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 sums[i] = Kind::read(patch, first + i);
@@ -354,14 +425,19 @@ template <class Kind, int BATCH> struct finisher {
             }
             if (is_last)
                 vacate();
+            /* A wait for earlier loads also waits for any that have started since, so those start after it.
+             */
+            out.finish(first, sums[0], now[0]);
+            if (is_last)
+                next = outlet(p, next_place);
 #pragma unroll
             for (int i = 0; i < BATCH; i++)
-                ahead[i] = Kind::fetch(p, is_last ? next : place, (first + BATCH) % Kind::units + i);
+                ahead[i] = (is_last ? next : out).fetch((first + BATCH) % Kind::units + i);
 #pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                Kind::finish(p, place, first + i, sums[i], now[i]);
+            for (int i = 1; i < BATCH; i++)
+                out.finish(first + i, sums[i], now[i]);
         }
-        place = next;
+        out = next;
     }
 };
 

@@ -237,18 +237,27 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
     wait_for_copies<0>();
     __syncthreads();
 
-    /* The stages are idle now, and hold each warp's two patches in turn. */
-    static_assert(Shape::threads / warp_size * Kind::patch_bytes <= Shape::stages * Shape::stage_bytes);
-    const uint32_t patch = first_stage + warp * Kind::patch_bytes;
-    finisher<Kind, Kind::units / 2> epilogue(p, place_in(at, row, strip));
-#pragma unroll
-    for (int index = 0; index < 2; index++) {
-        Kind::stage(patch, 0, Kind::hold(sums[2 * index]));
-        Kind::stage(patch, 16, Kind::hold(sums[2 * index + 1]));
+    /* The stages are idle now, and hold each warp's two patches: both at once if they fit, which frees the
+     * accumulators' registers, or else in turn. */
+    constexpr int room =
+        Shape::stages * Shape::stage_bytes / (Shape::threads / warp_size * Kind::patch_bytes);
+    static_assert(room >= 1);
+    const auto patch = [&](int index) {
+        return first_stage + (room > 1 ? 2 * warp + index : warp) * Kind::patch_bytes;
+    };
+    const auto stage = [&](int index) {
+        Kind::stage(patch(index), 0, Kind::hold(sums[2 * index]));
+        Kind::stage(patch(index), 16, Kind::hold(sums[2 * index + 1]));
         __syncwarp();
-        epilogue.finish(patch, index == 0 ? place_in(at, row + patch_rows, strip) : patch_place{},
-                        [] { __syncwarp(); });
-    }
+    };
+    finisher<Kind, Kind::units / 2> epilogue(p, place_in(at, row, strip));
+    stage(0);
+    if constexpr (room > 1)
+        stage(1);
+    epilogue.finish(patch(0), place_in(at, row + patch_rows, strip), [] { __syncwarp(); });
+    if constexpr (room == 1)
+        stage(1);
+    epilogue.finish(patch(1), patch_place{}, [] {});
 }
 
 template <class Kind, class Shape> static moe_status run(moe_backend *backend, const product &p)

@@ -224,9 +224,7 @@ static __device__ __forceinline__ void load_tiles(const product &p, const tensor
     gatherer<Kind, Shape::load_warps> gather(p, pipe, warp);
     const bool claims = warp == (Kind::gathers ? 1 : 0);
     unsigned claimed = blockIdx.x - gridDim.x;
-    const auto find_claimed = [&] {
-        return finder.find(p, static_cast<int>(gridDim.x + __shfl_sync(whole_warp, claimed, 0)));
-    };
+    const auto find_claimed = [&] { return finder.find(p, static_cast<int>(gridDim.x + uniform(claimed))); };
     if (claims)
         queue_tile(pipe, 0, find_claimed(), counters);
     if constexpr (Kind::gathers)
@@ -405,8 +403,8 @@ static __device__ __forceinline__ void multiply_tiles(pipeline &pipe, uint32_t m
     for (unsigned number = 0, step = 0;; number++) {
         const tile &at = pipe.wait_for_tile(number);
         const unsigned first = step;
-        const unsigned end = step + __shfl_sync(whole_warp, at.expert < 0 ? 0 : steps_of(at), 0);
-        if (__shfl_sync(whole_warp, at.rows, 0) > group * box_size) {
+        const unsigned end = step + uniform(at.expert < 0 ? 0 : steps_of(at));
+        if (uniform(at.rows) > group * box_size) {
 #pragma unroll 1
             do {
                 const uint32_t stage = memory + step % stages * stage_bytes<Shape::strips>;
@@ -453,14 +451,18 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(box_alignment) uint4 shared[];
     __shared__ pipeline pipe;
-    const uint32_t memory = __shfl_sync(whole_warp, shared_address(shared), 0);
+    const uint32_t memory = uniform(shared_address(shared));
     const uint32_t first_desk = memory + stages * stage_bytes<Shape::strips>;
-    const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
+    const int warp = uniform(static_cast<int>(threadIdx.x) / warp_size);
     const int helper = warp - multiply_warps;
     if (threadIdx.x == 0)
         pipe.initialise(Kind::gathers ? Shape::load_warps : 0);
     __syncthreads();
-    follow_earlier_kernels();
+    /* An independent product fills the processors that the one before leaves idle in its last wave. It waits
+     * at its end instead, so that a wait for it is still a wait for all before it. */
+    if (!p.args.is_independent)
+        wait_for_earlier_kernels();
+    admit_next_kernel();
     if (warp < multiply_warps) {
         set_registers<Shape::multiply_registers, Shape::threads>();
         multiply_tiles<Kind, Shape>(pipe, memory, warp);
@@ -476,6 +478,7 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
         set_registers<Shape::finish_registers, Shape::threads>();
         finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - 4);
     }
+    wait_for_earlier_kernels();
 #endif
 }
 
@@ -503,7 +506,7 @@ template <class Kind, class Shape> static moe_status run(moe_backend *backend, c
     }
     const unsigned blocks = std::min<unsigned>(state.processors, most_tiles<Kind, Shape::strips>(p));
     return launch(backend, "experts", sm90_kernel<Kind, Shape>, {blocks, Shape::threads, shared_bytes}, p,
-                  maps, state.tile_counters);
+                  maps, state.tile_counters + 2 * Kind::claims);
 }
 
 template <class Kind> moe_status multiply_sm90(moe_backend *backend, const product &p)

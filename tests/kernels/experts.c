@@ -246,6 +246,47 @@ static void up_gradient_case(experts_shape s, bool accumulate)
     case_end();
 }
 
+/* The three products that may overlap, and then a kernel that must find the first one's result whole. */
+static moe_status run_side_by_side(moe_experts_args args, moe_sum_args sum)
+{
+    moe_backend *backend = case_backend();
+    MOE_TRY(backend->kernels->experts_down_gradient(backend, &args));
+    args.is_independent = true;
+    MOE_TRY(backend->kernels->experts_up_gradient(backend, &args));
+    MOE_TRY(backend->kernels->experts_up_backward(backend, &args));
+    return backend->kernels->sum(backend, &sum);
+}
+
+static void side_by_side_case(experts_shape s, bool accumulate)
+{
+    experts_case c = begin(s, accumulate);
+    c.up = up_weights(s);
+    c.hidden = case_input("hidden", REALS, c.rows, s.expert_width, 1);
+    c.gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1);
+    c.out = case_output("out", REALS, c.rows, s.width, false);
+    buffer *down = case_output("down_gradient", FLOATS, s.experts * s.width, s.expert_width, accumulate);
+    buffer *up = case_output("up_gradient", FLOATS, s.experts * 2 * s.expert_width, s.width, accumulate);
+    buffer *squares = case_output("squares", FLOATS, 1, 1, true);
+    for (int run = 0; case_prepare_run("three products", run); run++)
+        case_finish_run(
+            run_side_by_side((moe_experts_args){EXPERTS_ARGS(c), .x = tokens_of(&c),
+                                                .y_gradient = tokens_of(&c), .down_gradient = down->device,
+                                                .up_gradient = up->device},
+                             (moe_sum_args){down->device, down->count, squares->device, true}),
+            run);
+    const double *tokens = gather(&c);
+    add_outer(&c, tokens, s.width, c.hidden->values, s.expert_width, down->expected);
+    add_outer(&c, c.gate_up->values, 2 * s.expert_width, tokens, s.width, up->expected);
+    apply(&c, c.up, true, c.gate_up->values, c.out->expected);
+    squares->expected[0] += dot(down->expected, down->expected, down->count);
+    case_end();
+}
+
+void experts_independent_products_match_reference(void)
+{
+    run_shapes(side_by_side_case, false);
+}
+
 void experts_up_matches_reference(void)
 {
     run_shapes(up_case, false);

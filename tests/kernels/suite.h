@@ -54,8 +54,8 @@
     X(experts_down_gradient_matches_reference)              \
     X(experts_up_backward_matches_reference)                \
     X(experts_up_gradient_matches_reference)                \
-    X(experts_reference_has_the_right_slope)                \
-    X(rows_times_width_above_2_to_the_31_is_right)
+    X(experts_independent_products_match_reference)         \
+    X(experts_reference_has_the_right_slope) X(rows_times_width_above_2_to_the_31_is_right)
 
 #define DECLARE_TEST(name) void name(void);
 KERNEL_TEST_LIST(DECLARE_TEST)
