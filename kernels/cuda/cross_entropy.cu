@@ -1,7 +1,7 @@
 /* Softmax cross-entropy, a block to a token, bound by memory. The first pass keeps a running maximum and sum;
- * the second overwrites the row with its gradient. Between them the row waits in shared memory, as far as it
- * fits. */
-#include "kernels/cuda/common.cuh"
+ * the second overwrites the row with its gradient. As much of the row as fits is
+ * copied to shared memory at once, and serves both. */
+#include "kernels/cuda/mma.cuh"
 
 #include <algorithm>
 #include <cfloat>
@@ -39,30 +39,37 @@ static __global__ void __launch_bounds__(most_threads, 2) cross_entropy_kernel(m
     bf16 *logits = row_of(reals(args.logits), token, args.stride);
     const bf16 target_logit = target >= 0 && first == 0 ? logits[target] : bf16{};
 
+    const int kept_columns = min(args.vocab, most_kept);
+    for (int column = first; column < kept_columns; column += step)
+        start_copy(shared_address(kept + column / 8), logits + column, true);
+    commit_copies();
+
     float highest = -FLT_MAX;
     float sum = 0;
-    for (int batch = first; batch < args.vocab; batch += together * step) {
+    const auto absorb = [&](packed_reals<8> loaded, int column) {
+        const floats<8> values = as_exponents(loaded, column, args.vocab);
+        const float before = highest;
+        for (const float value : values.at)
+            highest = fmaxf(highest, value);
+        sum *= quick_exp2(before - highest);
+        for (const float value : values.at)
+            sum += quick_exp2(value - highest);
+    };
+    for (int batch = most_kept + first; batch < args.vocab; batch += together * step) {
         packed_reals<8> loaded[together] = {};
 #pragma unroll
         for (int i = 0; i < together; i++)
             if (batch + i * step < args.vocab)
                 loaded[i] = load_packed<8>(logits + batch + i * step);
 #pragma unroll
-        for (int i = 0; i < together; i++) {
-            const int column = batch + i * step;
-            if (column >= args.vocab)
-                break;
-            if (column < most_kept)
-                kept[column / 8] = loaded[i];
-            const floats<8> values = as_exponents(loaded[i], column, args.vocab);
-            const float before = highest;
-            for (const float value : values.at)
-                highest = fmaxf(highest, value);
-            sum *= quick_exp2(before - highest);
-            for (const float value : values.at)
-                sum += quick_exp2(value - highest);
-        }
+        for (int i = 0; i < together; i++)
+            if (batch + i * step < args.vocab)
+                absorb(loaded[i], batch + i * step);
     }
+    wait_for_copies<0>();
+#pragma unroll 4
+    for (int column = first; column < kept_columns; column += step)
+        absorb(kept[column / 8], column);
     const float row_highest = block_row_reduce<true>(highest);
     const float log2_sum = row_highest + log2f(block_row_reduce(sum * quick_exp2(highest - row_highest)));
     if (first == 0)
