@@ -116,9 +116,22 @@ moe_status moe_chunk_up(const moe_round_view *view, int chunk)
     return view->backend->kernels->experts_up(view->backend, &experts);
 }
 
+/* The sort is stable, so one expert has its tokens in their order. If it is the model's only one and takes
+ * them all, its results go straight to their place, unless that is an input of the products that run beside.
+ */
+static bool rows_are_tokens(const moe_round_view *view)
+{
+    const moe_stack *stack = view->stack;
+    return stack->shape.experts == 1 && !moe_stack_sends_tokens(stack) && !view->overlaps &&
+           !moe_router_drops(&stack->layers[view->layer].router, stack->is_saving) &&
+           (!view->io.x_gradient || view->io.x_gradient != view->io.y_gradient);
+}
+
 moe_status moe_chunk_down(const moe_round_view *view, int chunk)
 {
-    const moe_experts_args experts = experts_args(view, chunk);
+    moe_experts_args experts = experts_args(view, chunk);
+    if (rows_are_tokens(view))
+        experts.out = view->io.y;
     return view->backend->kernels->experts_down(view->backend, &experts);
 }
 
@@ -140,6 +153,8 @@ moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk)
 {
     moe_experts_args experts = experts_args(view, chunk);
     experts.is_independent = !view->overlaps; /* it then follows moe_chunk_gradients */
+    if (rows_are_tokens(view))
+        experts.out = view->io.x_gradient;
     return view->backend->kernels->experts_up_backward(view->backend, &experts);
 }
 
@@ -155,6 +170,22 @@ static moe_combine_args sum_of_rows(const moe_stack *stack, int first_row)
                               .part_count = part_count};
 }
 
+/* With one expert on the rank, each guest has one row, and those are the chunk's last. */
+static bool rows_are_guests(const moe_round_view *view)
+{
+    return view->stack->held_experts == 1;
+}
+
+void *moe_chunk_guest_sums(const moe_round_view *view, int chunk)
+{
+    const moe_stack *stack = view->stack;
+    const share at = share_of(view, chunk);
+    const size_t vector_bytes = stack->shape.width * stack->shape.real_bytes;
+    return rows_are_guests(view)
+               ? moe_skip(stack->scratch.out, at.first_row + at.rows - at.guests, vector_bytes)
+               : moe_skip(stack->scratch.guest_sums, at.first_guest, vector_bytes);
+}
+
 moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_backward)
 {
     const moe_stack *stack = view->stack;
@@ -162,7 +193,7 @@ moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_b
     moe_combine_args sum = sum_of_rows(stack, at.first_row);
     sum.tokens = at.guests;
     sum.slots = at.slots + (size_t)at.tokens * sum.top_k;
-    sum.out = moe_skip(stack->scratch.guest_sums, at.first_guest, sum.width * stack->shape.real_bytes);
+    sum.out = rows_are_guests(view) ? NULL : moe_chunk_guest_sums(view, chunk);
     if (is_backward)
         sum.weight_gradients = stack->scratch.guest_weight_gradients + (size_t)at.first_guest * sum.top_k;
     return view->backend->kernels->combine(view->backend, &sum);
@@ -171,6 +202,8 @@ moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_b
 moe_status moe_round_sum_tokens(const moe_round_view *view, bool is_backward)
 {
     const moe_stack *stack = view->stack;
+    if (rows_are_tokens(view)) /* one expert has no router, and so no use for the weights' gradients */
+        return MOE_OK;
     moe_combine_args sum = sum_of_rows(stack, 0);
     sum.tokens = view->tokens;
     sum.slots = view->rows->slots;

@@ -39,8 +39,10 @@ moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk);
 moe_status moe_chunk_gradients(const moe_round_view *view, int chunk);
 moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk);
 
-/* Sums each guest's rows into guest_sums. Backward, it gives their weights' gradients too. */
+/* Sums each guest's rows, into the place that the second gives. Backward, it gives their weights' gradients
+ * too. */
 moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_backward);
+void *moe_chunk_guest_sums(const moe_round_view *view, int chunk);
 
 /* Adds up each own token's rows and returned sums: into y, or into the gradients of x and of the weights. */
 moe_status moe_round_sum_tokens(const moe_round_view *view, bool is_backward);

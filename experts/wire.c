@@ -22,22 +22,22 @@ static bool is_outward(moe_transfer_kind phase)
     return phase == MOE_PHASE_DISPATCH || phase == MOE_PHASE_COMBINE_BACKWARD;
 }
 
-static cargoes cargoes_of(const moe_round_view *view, moe_transfer_kind phase, int first_guest)
+/* The own chunk has no guests, and serves for what lies at home. */
+static cargoes cargoes_of(const moe_round_view *view, moe_transfer_kind phase, int chunk)
 {
     const moe_stack *stack = view->stack;
     const moe_stack_scratch *scratch = &stack->scratch;
-    void *guests = phase == MOE_PHASE_DISPATCH ? view->rows->guest_x
-                   : is_outward(phase)         ? scratch->guest_vectors
-                                               : scratch->guest_sums;
-    cargoes all = {
-        .vectors = {scratch->packed_vectors, guests, stack->shape.width * stack->shape.real_bytes}};
+    const int first_guest = chunk == MOE_OWN_CHUNK ? 0 : view->chunks[chunk].first_guest;
+    void *guests = phase == MOE_PHASE_DISPATCH ? view->rows->guest_x : scratch->guest_vectors;
+    cargoes all = {.vectors = {scratch->packed_vectors, NULL, stack->shape.width * stack->shape.real_bytes}};
     if (moe_phase_extras(phase) == MOE_WITH_CHOICES)
         all.extras = (cargo){scratch->packed_choices, scratch->guest_choices,
                              stack->choices_each * sizeof(moe_choice)};
     if (moe_phase_extras(phase) == MOE_WITH_WEIGHT_GRADIENTS)
         all.extras = (cargo){scratch->packed_weight_gradients, scratch->guest_weight_gradients,
                              stack->choices_each * sizeof(float)};
-    all.vectors.guests = moe_skip(all.vectors.guests, first_guest, all.vectors.item_bytes);
+    all.vectors.guests = is_outward(phase) ? moe_skip(guests, first_guest, all.vectors.item_bytes)
+                                           : moe_chunk_guest_sums(view, chunk);
     all.extras.guests = moe_skip(all.extras.guests, first_guest, all.extras.item_bytes);
 
     /* A chunk has the same room in every phase, since one may leave while a later one arrives. */
@@ -68,7 +68,7 @@ static moe_wire_args coding(const moe_round_view *view, moe_transfer_kind phase,
 
 static moe_wire_args coding_of_guests(const moe_round_view *view, moe_transfer_kind phase, int chunk)
 {
-    const cargoes all = cargoes_of(view, phase, view->chunks[chunk].first_guest);
+    const cargoes all = cargoes_of(view, phase, chunk);
     return coding(view, phase, view->chunks[chunk].guests, all.vectors.guests, all.extras.guests,
                   all.records.guests);
 }
@@ -106,7 +106,7 @@ static moe_status start(const moe_round_view *view, moe_transfer_kind phase, int
 {
     moe_stack *stack = view->stack;
     const moe_chunk *planned = &view->chunks[chunk];
-    const cargoes all = cargoes_of(view, phase, planned->first_guest);
+    const cargoes all = cargoes_of(view, phase, chunk);
     message_lists lists;
     lists.home_count = lists.experts_count = 0;
     list_messages(planned, stack->shape.places, is_narrow(view) ? all.records : all.vectors, &lists);
@@ -145,7 +145,7 @@ static moe_status pack(const moe_round_view *view, moe_transfer_kind phase)
     const moe_stack *stack = view->stack;
     const bool is_dispatch = phase == MOE_PHASE_DISPATCH;
     const void *vectors = is_dispatch ? view->io.x : view->io.y_gradient;
-    const cargoes all = cargoes_of(view, phase, 0);
+    const cargoes all = cargoes_of(view, phase, MOE_OWN_CHUNK);
     if (is_dispatch)
         MOE_TRY(
             MOE_RUN(view->backend, sort_choices, .choices = {.own = view->choices, .own_count = view->tokens},
@@ -193,7 +193,7 @@ moe_status moe_wire_finish_homeward(const moe_round_view *view, moe_transfer_kin
     int journeys = 0;
     for (int place = 0; place < view->stack->shape.places; place++)
         journeys += view->round->sent[place];
-    const cargoes all = cargoes_of(view, phase, 0);
+    const cargoes all = cargoes_of(view, phase, MOE_OWN_CHUNK);
     const moe_wire_args returned =
         coding(view, phase, journeys, all.vectors.packed, all.extras.packed, all.records.packed);
     return view->backend->kernels->decode(view->backend, &returned);

@@ -98,7 +98,7 @@ typedef struct {
     const int32_t *slots;          /* [tokens, top_k] */
     const void *returned;          /* [returned slot, width] */
     const int32_t *returned_slots; /* [tokens, top_k]; NULL for none */
-    void *out;                     /* [tokens, width] */
+    void *out;                     /* [tokens, width]; NULL if not wanted */
     int tokens, top_k, width;
 
     const float *parts;              /* [slot, part_count] */

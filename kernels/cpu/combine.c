@@ -22,6 +22,14 @@ static void add_rows(const moe_combine_args *args, float *out, const float *rows
             moe_add(out, rows + (size_t)slots[j] * args->width, args->width);
 }
 
+static void sum_vectors(const moe_combine_args *args, float *out, size_t first_choice)
+{
+    moe_clear(out, args->width);
+    add_rows(args, out, args->rows, args->slots + first_choice);
+    if (args->returned_slots)
+        add_rows(args, out, args->returned, args->returned_slots + first_choice);
+}
+
 static void sum_weight_gradients(const moe_combine_args *args, size_t first_choice)
 {
     const int32_t *slots = args->slots + first_choice;
@@ -43,11 +51,8 @@ moe_status moe_cpu_combine(moe_backend *backend, const moe_combine_args *args)
 #pragma omp parallel for num_threads(moe_cpu_threads(backend))
     for (int token = 0; token < args->tokens; token++) {
         const size_t first_choice = (size_t)token * args->top_k;
-        float *out = (float *)args->out + (size_t)token * args->width;
-        moe_clear(out, args->width);
-        add_rows(args, out, args->rows, args->slots + first_choice);
-        if (args->returned_slots)
-            add_rows(args, out, args->returned, args->returned_slots + first_choice);
+        if (args->out)
+            sum_vectors(args, (float *)args->out + (size_t)token * args->width, first_choice);
         if (args->weight_gradients)
             sum_weight_gradients(args, first_choice);
     }

@@ -94,8 +94,8 @@ moe_status combine(moe_backend *backend, const moe_combine_args *args)
 {
     const size_t tokens = args->tokens;
     const unsigned weight_blocks = args->weight_gradients ? blocks_for(tokens * args->top_k, threads) : 0;
-    return launch(backend, "combine", combine_kernel,
-                  {weight_blocks + blocks_for(tokens * args->width / 8, threads), threads}, *args,
+    const unsigned vector_blocks = args->out ? blocks_for(tokens * args->width / 8, threads) : 0;
+    return launch(backend, "combine", combine_kernel, {weight_blocks + vector_blocks, threads}, *args,
                   weight_blocks);
 }
 

@@ -49,25 +49,27 @@ static void add_rows(double *sums, const buffer *slots, const buffer *rows)
                        rows->values + (size_t)slots->values[i] * rows->columns, rows->columns);
 }
 
-static void combine_case(combine_shape s, bool with_returned, bool with_gradients)
+static void combine_case(combine_shape s, bool with_returned, bool with_gradients, bool with_out)
 {
     size_t used = 0;
     size_t returned_count = 0;
-    case_begin("%zu tokens, top %zu, width %zu, %zu parts, returned %d, gradients %d", s.tokens, s.top_k,
-               s.width, s.part_count, with_returned, with_gradients);
+    case_begin("%zu tokens, top %zu, width %zu, %zu parts, returned %d, gradients %d, out %d", s.tokens,
+               s.top_k, s.width, s.part_count, with_returned, with_gradients, with_out);
     buffer *slots = random_slots("slots", s.tokens, s.top_k, &used);
     buffer *rows = case_input("rows", REALS, used, s.width, 1);
-    buffer *out = case_output("out", REALS, s.tokens, s.width, false);
+    buffer *out = with_out ? case_output("out", REALS, s.tokens, s.width, false) : NULL;
     buffer *returned_slots = NULL;
     buffer *returned = NULL;
     buffer *parts = NULL;
     buffer *returned_gradients = NULL;
     buffer *gradients = NULL;
-    add_rows(out->expected, slots, rows);
+    if (with_out)
+        add_rows(out->expected, slots, rows);
     if (with_returned) {
         returned_slots = random_slots("returned_slots", s.tokens, s.top_k, &returned_count);
         returned = case_input("returned", REALS, returned_count, s.width, 1);
-        add_rows(out->expected, returned_slots, returned);
+        if (with_out)
+            add_rows(out->expected, returned_slots, returned);
     }
     if (with_gradients) {
         parts = case_input("parts", FLOATS, used, s.part_count, 1);
@@ -81,7 +83,7 @@ static void combine_case(combine_shape s, bool with_returned, bool with_gradient
         add_rows(gradients->expected, returned_slots, returned_gradients);
     }
     CASE_RUN(combine, .rows = rows->device, .slots = slots->device, .returned = device_or_null(returned),
-             .returned_slots = device_or_null(returned_slots), .out = out->device, .tokens = s.tokens,
+             .returned_slots = device_or_null(returned_slots), .out = device_or_null(out), .tokens = s.tokens,
              .top_k = s.top_k, .width = s.width, .parts = device_or_null(parts),
              .returned_gradients = device_or_null(returned_gradients),
              .weight_gradients = device_or_null(gradients), .part_count = with_gradients ? s.part_count : 0);
@@ -95,5 +97,6 @@ void combine_matches_reference(void)
                                     {20001, 2, 8, 1}, {40, 2, 1032, 224}, {3, 2, 8192, 2}};
     for (size_t i = 0; i < 4 * COUNT_OF(shapes); i++)
         if (takes_width(shapes[i / 4].width))
-            combine_case(shapes[i / 4], i % 2, i / 2 % 2);
+            combine_case(shapes[i / 4], i % 2, i / 2 % 2, true);
+    combine_case((combine_shape){129, 3, 72, 4}, false, true, false);
 }
