@@ -98,7 +98,7 @@ typedef struct {
     const int32_t *slots;          /* [tokens, top_k] */
     const void *returned;          /* [returned slot, width] */
     const int32_t *returned_slots; /* [tokens, top_k]; NULL for none */
-    void *out;                     /* [tokens, width] */
+    void *out;                     /* [tokens, width]; NULL if not wanted */
     int tokens, top_k, width;
 
     const float *parts;              /* [slot, part_count] */
@@ -131,6 +131,9 @@ typedef struct {
     float *parts;  /* [rows, moe_part_count(expert_width)] */
     float *up_gradient, *down_gradient;
     bool accumulate;
+    /* The two gradients and experts_up_backward need nothing of each other. One of them that directly follows
+     * another, with the same arguments, may say so here, and then begin before that one ends. */
+    bool is_independent;
 } moe_experts_args;
 
 static inline int moe_part_count(int expert_width)
