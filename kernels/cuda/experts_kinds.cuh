@@ -251,6 +251,14 @@ struct down_backward_kind : row_product {
             return {load_if(own.has(unit), from), load_if(own.has(unit), global_row(from, 1, columns))};
         }
 
+        /* The same into shared memory. */
+        __device__ __forceinline__ void fetch(int unit, uint32_t gate, uint32_t up) const
+        {
+            const bf16 *from = own.at(gate_up, unit, 2 * columns);
+            start_copy(gate, from, own.has(unit));
+            start_copy(up, global_row(from, 1, columns), own.has(unit));
+        }
+
         __device__ __forceinline__ void finish(int unit, packed_reals<8> sums, const gate_and_up &saved)
         {
             const float weight = __shfl_sync(whole_warp, weights, row_in(unit));
@@ -273,7 +281,7 @@ struct down_backward_kind : row_product {
             store_if(own.has(unit), to, narrow(gate));
             store_if(own.has(unit), global_row(to, 1, columns), narrow(up));
             store_if(own.has(unit), own.at(hidden, unit, columns), narrow(values));
-            dot = lanes_sum<8>(own.has(unit) ? dot : 0);
+            dot = lanes_sum<8>(dot);
             kept_dot = lane_index() % units == unit ? dot : kept_dot;
             if (unit == units - 1 && part)
                 *part = kept_dot;
@@ -393,52 +401,5 @@ using up_gradient_kind = gradient_kind<true>;
 #define MOE_PRODUCT_KINDS(X) \
     X(up_kind)               \
     X(down_kind) X(down_backward_kind) X(down_gradient_kind) X(up_backward_kind) X(up_gradient_kind)
-
-/* Finishes one warp's run of patches, BATCH units at a time, with the next batch's loads under way. */
-template <class Kind, int BATCH> struct finisher {
-    using outlet = typename Kind::outlet;
-    const product &p;
-    outlet out;
-    decltype(out.fetch(0)) ahead[BATCH];
-
-    __device__ __forceinline__ finisher(const product &product, patch_place first) : p(product), out(p, first)
-    {
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            ahead[i] = out.fetch(i);
-    }
-
-    /* Calls vacate() as soon as the patch's memory has been read. */
-    template <class Vacate>
-    __device__ __forceinline__ void finish(uint32_t patch, patch_place next_place, Vacate vacate)
-    {
-        outlet next = out;
-#pragma unroll
-        for (int first = 0; first < Kind::units; first += BATCH) {
-            const bool is_last = first + BATCH == Kind::units;
-            decltype(Kind::read(0, 0)) sums[BATCH];
-            decltype(out.fetch(0)) now[BATCH];
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                sums[i] = Kind::read(patch, first + i);
-                now[i] = ahead[i];
-            }
-            if (is_last)
-                vacate();
-            /* A wait for earlier loads also waits for any that have started since, so those start after it.
-             */
-            out.finish(first, sums[0], now[0]);
-            if (is_last)
-                next = outlet(p, next_place);
-#pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                ahead[i] = (is_last ? next : out).fetch((first + BATCH) % Kind::units + i);
-#pragma unroll
-            for (int i = 1; i < BATCH; i++)
-                out.finish(first + i, sums[i], now[i]);
-        }
-        out = next;
-    }
-};
 
 } // namespace moe

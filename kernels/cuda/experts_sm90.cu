@@ -5,10 +5,11 @@
  * engine on the rest, and claim each tile just in time, since the experts' tiles differ in cost.
  * - Eight multiply, 16 rows each, and hand their sums over in patches.
  * - As many finish the patches, while the next tile is multiplied. */
-#include "kernels/cuda/experts_kinds.cuh"
+#include "kernels/cuda/experts_finishers.cuh"
 #include "kernels/cuda/hopper.cuh"
 
 #include <algorithm>
+#include <type_traits>
 
 namespace moe
 {
@@ -16,7 +17,7 @@ namespace moe
 constexpr int stages = 4;
 constexpr int a_boxes = tile_rows / box_size;
 constexpr int desks = tile_rows / patch_rows; /* where patches wait to be finished */
-constexpr int desk_bytes = 8 << 10;           /* all the room that the stages leave */
+constexpr int desk_bytes = 8 << 10;           /* all the room that wide tiles' stages leave */
 
 template <int STRIPS> constexpr int stage_bytes = (a_boxes + STRIPS) * box_bytes;
 
@@ -37,6 +38,11 @@ template <int STRIPS, int HELD, int BATCH, int FINISH_WARPS, int MULTIPLY_REGIST
     static constexpr int load_registers = has_finish_group ? 56 : 504 - 2 * multiply_registers;
     static constexpr int finish_registers = 512 - 2 * multiply_registers - load_registers;
 };
+
+/* Narrow tiles leave room for shelves, behind the desks. */
+template <class Kind, class Shape>
+using sm90_finisher = std::conditional_t<Kind::reads_gate_up && Shape::strips == 3,
+                                         shelved_finisher<Kind, Shape::batch>, finisher<Kind, Shape::batch>>;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -314,22 +320,25 @@ static __device__ __forceinline__ void finish_tiles(const product &p, pipeline &
 {
     constexpr int own_desks = desks / Shape::finish_warps;
     constexpr int patches = Shape::strips * own_desks;
-    for (unsigned number = 0;; number++) {
-        const tile &at = pipe.wait_for_tile(number);
-        if (at.expert < 0)
-            return;
-        const auto desk_of = [&](int patch) { return warp * own_desks + patch % own_desks; };
-        const auto place_of = [&](int patch) {
-            return place_in(at, patch < patches ? desk_of(patch) * patch_rows : tile_rows, patch / own_desks);
-        };
-        finisher<Kind, Shape::batch> epilogue(p, place_of(0));
+    const auto desk_of = [&](int patch) { return warp * own_desks + patch % own_desks; };
+    const auto place_of = [&](const tile &at, int patch) {
+        return place_in(at, desk_of(patch) * patch_rows, patch / own_desks);
+    };
+    tile at = pipe.wait_for_tile(0);
+    sm90_finisher<Kind, Shape> epilogue(
+        p, place_of(at, 0), memory + desks * desk_bytes + warp * sm90_finisher<Kind, Shape>::shelf_bytes);
+    for (unsigned number = 0; at.expert >= 0; number++) {
 #pragma unroll 1
         for (int patch = 0; patch < patches; patch++) {
             desk<Kind> in(pipe, memory, desk_of(patch), number * Shape::strips + patch / own_desks);
+            if (patch + 1 == patches)
+                at = pipe.wait_for_tile(number + 1);
             in.wait_for_patch();
-            epilogue.finish(in.patch(), place_of(patch + 1), [&] { in.vacate(); });
+            epilogue.finish(in.patch(), place_of(at, patch + 1 == patches ? 0 : patch + 1),
+                            [&] { in.vacate(); });
         }
     }
+    wait_for_copies<0>();
 }
 
 /* A gradient's patches need no arithmetic, so the copy engine stores them. */
@@ -494,7 +503,8 @@ template <class Kind> static tensor_shape b_shape(const product &p)
 
 template <class Kind, class Shape> static moe_status run(moe_backend *backend, const product &p)
 {
-    constexpr size_t shared_bytes = stages * stage_bytes<Shape::strips> + desks * desk_bytes;
+    constexpr size_t shared_bytes = stages * stage_bytes<Shape::strips> + desks * desk_bytes +
+                                    Shape::finish_warps * sm90_finisher<Kind, Shape>::shelf_bytes;
     const cuda_state &state = state_of(backend);
     tensor_maps maps = {};
     if (!Kind::gathers)
@@ -514,8 +524,8 @@ template <class Kind> moe_status multiply_sm90(moe_backend *backend, const produ
     if constexpr (Kind::is_gradient)
         return run<Kind, sm90_shape<4, 2, 8, 2, 216>>(backend, p);
     else if constexpr (Kind::reads_gate_up)
-        /* With a short depth this epilogue sets the pace, so narrow tiles leave it more registers. */
-        return p.a_columns <= 1024 ? run<Kind, sm90_shape<3, 1, 4, 4, 152>>(backend, p)
+        /* With a short depth this epilogue sets the pace, and narrow tiles leave it room. */
+        return p.a_columns <= 1024 ? run<Kind, sm90_shape<3, 2, 2, 4, 168>>(backend, p)
                                    : run<Kind, sm90_shape<4, 2, 2, 4, 176>>(backend, p);
     else
         return divide_up(p.strips, 3) == divide_up(p.strips, 4)
