@@ -8,22 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX])
-{
-    const bool has_slash = folder[0] && folder[strlen(folder) - 1] == '/';
-    if (snprintf(path, PATH_MAX, "%s%s%s", folder, has_slash ? "" : "/", name) >= PATH_MAX)
-        return MOE_REFUSE("the path %.60s... is too long; choose a shorter one", path);
-    return MOE_OK;
-}
-
-/* A link that leads nowhere counts, so that opening it says what is wrong. */
-bool moe_folder_holds(const char *folder, const char *name)
-{
-    char path[PATH_MAX];
-    struct stat facts;
-    return moe_join_path(folder, name, path) == MOE_OK && lstat(path, &facts) == 0;
-}
-
 static moe_status check_file(int file, const char *path, int64_t *bytes)
 {
     struct stat facts;

@@ -1,14 +1,12 @@
 /* The files of a downloaded model, which may be missing, cut short or stand-ins for the real ones. */
 #pragma once
 
+#include "experiments/formats/folders.h"
 #include "experiments/formats/json_text.h"
 
 #include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
-
-moe_status moe_join_path(const char *folder, const char *name, char path[PATH_MAX]);
-bool moe_folder_holds(const char *folder, const char *name);
 
 /* Opens a file for reading, and refuses those of foreign_file.h. After a failure, `*file` is -1. */
 moe_status moe_model_file_open(const char *path, int *file, int64_t *bytes);

@@ -1,6 +1,6 @@
 #include "experiments/report/sweep_summary.h"
 
-#include "experiments/formats/model_files.h"
+#include "experiments/formats/folders.h"
 #include "experiments/report/sweep_statistics.h"
 #include "experiments/report/units.h"
 

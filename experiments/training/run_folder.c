@@ -1,6 +1,5 @@
 #include "experiments/training/run_folder.h"
 
-#include "experiments/formats/model_files.h"
 #include "runtime/device.h"
 #include "runtime/durable.h"
 
@@ -42,17 +41,6 @@ void moe_run_folder_name_kept(const moe_run_folder *folder, int64_t step, char p
     char name[LONGEST_NAME];
     snprintf(name, sizeof name, "checkpoint-%08lld.h5", (long long)step);
     moe_join_path(folder->path, name, path);
-}
-
-bool moe_file_exists(const char *path)
-{
-    return access(path, F_OK) == 0;
-}
-
-bool moe_same_file(const char *first, const char *second)
-{
-    struct stat a, b;
-    return stat(first, &a) == 0 && stat(second, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
 moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX])
@@ -145,23 +133,6 @@ void moe_run_folder_release(moe_run_folder *folder)
     if (folder->lock >= 0)
         close(folder->lock);
     folder->lock = -1;
-}
-
-moe_status moe_make_folders(const char *path, const char *option)
-{
-    for (size_t end = 1; end <= strlen(path); end++) {
-        if (path[end] != '/' && path[end] != '\0')
-            continue;
-        char parent[PATH_MAX];
-        snprintf(parent, sizeof parent, "%.*s", (int)end, path);
-        if (!moe_file_exists(parent) && mkdir(parent, ACCESSPERMS) != 0 && errno != EEXIST)
-            return MOE_REFUSE("cannot make the folder %s: %s; choose another %s", parent, strerror(errno),
-                              option);
-    }
-    struct stat facts;
-    if (stat(path, &facts) == 0 && !S_ISDIR(facts.st_mode))
-        return MOE_REFUSE("%s is not a folder; choose another %s", path, option);
-    return MOE_OK;
 }
 
 moe_status moe_run_folder_make(moe_run_folder *folder)

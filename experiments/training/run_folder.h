@@ -1,7 +1,7 @@
 /* A run's folder: the names of its files, and the rules that keep results from being lost. */
 #pragma once
 
-#include "runtime/status.h"
+#include "experiments/formats/folders.h"
 
 #include <limits.h>
 #include <stdbool.h>
@@ -39,14 +39,6 @@ moe_status moe_run_folder_begin(moe_run_folder *folder, moe_folder_use use, cons
 
 /* For results other than a run's: makes the folder if need be, and locks it. */
 moe_status moe_run_folder_make(moe_run_folder *folder);
-
-/* Makes a folder, and those above it that are missing. A refusal names `option`, such as "--out". */
-moe_status moe_make_folders(const char *path, const char *option);
-
-bool moe_file_exists(const char *path);
-
-/* Whether two paths lead to one file or folder, which exists. */
-bool moe_same_file(const char *first, const char *second);
 
 /* The checkpoint that `run` stands for: itself if it is a file, or else the latest in it. */
 moe_status moe_find_checkpoint(const char *run, char path[PATH_MAX]);
