@@ -88,12 +88,6 @@ moe_status moe_dataset_split(moe_dataset *dataset, const moe_dataset_options *op
     return MOE_OK;
 }
 
-moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options)
-{
-    MOE_TRY(moe_dataset_open_files(dataset, options));
-    return moe_dataset_split(dataset, options);
-}
-
 void moe_dataset_close(moe_dataset *dataset)
 {
     moe_tokenizer_close(dataset->tokenizer);
@@ -121,7 +115,9 @@ static uint64_t shuffle(uint64_t key, uint64_t index, uint64_t count)
     return index;
 }
 
-int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index)
+/* Where sequence `index` of a step (counted from 1) starts. It depends on the seed, the step and the index
+ * alone, so the step is all the position that a checkpoint needs. */
+static int64_t position_of(const moe_dataset *dataset, int64_t step, int index)
 {
     enum { ORDER, OFFSET };
     const uint64_t key = moe_random(dataset->seed, MOE_KEY_DATA);
@@ -137,6 +133,5 @@ int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index
 moe_status moe_dataset_read_sequence(void *dataset, int64_t step, int index, int32_t *tokens)
 {
     const moe_dataset *data = dataset;
-    return moe_corpus_read(data->training.corpus, moe_dataset_position(data, step, index), data->context + 1,
-                           tokens);
+    return moe_corpus_read(data->training.corpus, position_of(data, step, index), data->context + 1, tokens);
 }

@@ -21,21 +21,17 @@ typedef struct {
     moe_tokenizer *tokenizer; /* its own, or NULL */
 } moe_dataset;
 
-/* Not collective: every rank opens the same files. moe_dataset_close may follow a failure. */
-moe_status moe_dataset_open(moe_dataset *dataset, const moe_dataset_options *options);
-void moe_dataset_close(moe_dataset *dataset);
-
-/* The two halves of moe_dataset_open. Between them, the caller may give the dataset a tokenizer, and replace
- * the text of its corpora. The held-out one is NULL until the split, unless there is val_data. */
+/* Opening takes these two, on every rank; neither is collective. Between them, the caller may give the
+ * dataset a tokenizer, and replace the text of its corpora. The held-out one is NULL until the split, unless
+ * there is val_data. */
 moe_status moe_dataset_open_files(moe_dataset *dataset, const moe_dataset_options *options);
 moe_status moe_dataset_split(moe_dataset *dataset, const moe_dataset_options *options);
 
+/* It may follow a failure. */
+void moe_dataset_close(moe_dataset *dataset);
+
 /* The vocabulary that is chosen for the ids below `ids`. */
 int moe_vocab_for_ids(int64_t ids);
-
-/* Where sequence `index` of a step (counted from 1) starts. It depends on the seed, the step and the index
- * alone, so the step is all the position that a checkpoint needs. */
-int64_t moe_dataset_position(const moe_dataset *dataset, int64_t step, int index);
 
 /* A trainer's read_sequence, with a moe_dataset as its source: gives context + 1 tokens. */
 moe_status moe_dataset_read_sequence(void *dataset, int64_t step, int index, int32_t *tokens);

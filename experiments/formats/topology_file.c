@@ -168,7 +168,7 @@ static moe_status read_line(reader *in, char *line)
     return MOE_OK;
 }
 
-moe_status moe_topology_read_text(const char *text, const char *name, moe_topology *topology)
+static moe_status read_text(const char *text, const char *name, moe_topology *topology)
 {
     char *copy = strdup(text);
     if (!copy)
@@ -192,7 +192,7 @@ moe_status moe_topology_read_file(const char *path, moe_topology *topology)
 {
     char *text = NULL;
     MOE_TRY(moe_pasted_text_read(path, WHAT, &text));
-    const moe_status status = moe_topology_read_text(text, path, topology);
+    const moe_status status = read_text(text, path, topology);
     free(text);
     return status;
 }

@@ -5,8 +5,5 @@
 #include "runtime/status.h"
 #include "runtime/topology.h"
 
-/* Each refuses, with the reason, text that holds no whole and consistent matrix, or two that differ. */
+/* Refuses, with the reason, text that holds no whole and consistent matrix, or two that differ. */
 moe_status moe_topology_read_file(const char *path, moe_topology *topology);
-
-/* `text` is clean (pasted_text.h). `name` stands for it in errors. */
-moe_status moe_topology_read_text(const char *text, const char *name, moe_topology *topology);

@@ -76,7 +76,8 @@ static moe_status reopen_dataset(moe_dataset_options options)
     options.context = options.context ? options.context : 8;
     options.batch = options.batch ? options.batch : 5;
     options.eval_tokens = options.eval_tokens ? options.eval_tokens : 1000000;
-    return moe_dataset_open(&dataset, &options);
+    MOE_TRY(moe_dataset_open_files(&dataset, &options));
+    return moe_dataset_split(&dataset, &options);
 }
 
 #define OPEN_DATASET(...) reopen_dataset((moe_dataset_options){__VA_ARGS__})
