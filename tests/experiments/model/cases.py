@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.experiments.model.driver import (
     EVALUATION,
+    FP8,
     GENERATION,
     QK_NORM_HEAD,
     QK_NORM_PROJECTION,
@@ -120,6 +121,7 @@ RECOMPUTED = {
     ),
     "in_rounds": TO_LAST_RANK,
     "in_chunks": Case(overlap=2, shared_experts=1),
+    "in_narrow_chunks": Case(overlap=3, wire=FP8, has_bf16_gradients=True),
     "in_groups_of_one": Case(expert_ranks=1, router="expert-choice", batch=2, dropout=0.1),
 }
 NARROWED = {
