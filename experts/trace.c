@@ -52,18 +52,21 @@ static moe_status write_attributes(moe_hdf5_file *file, const moe_trace_options 
     MOE_TRY(moe_hdf5_set_number(file, "/", "ranks", MOE_HDF5_INT32, &shape->ranks));
     MOE_TRY(moe_hdf5_set_number(file, "/", "expert_ranks", MOE_HDF5_INT32, &shape->expert_ranks));
     MOE_TRY(moe_hdf5_set_number(file, "/", "overlap", MOE_HDF5_INT32, &options->overlap));
+    MOE_TRY(moe_hdf5_set_number(file, "/", "bf16_gradients", MOE_HDF5_INT32,
+                                &(int32_t){options->has_bf16_gradients}));
+    MOE_TRY(moe_hdf5_set_number(file, "/", "recompute", MOE_HDF5_INT32, &(int32_t){options->recomputes}));
     MOE_TRY(moe_hdf5_set_number(file, "/", "trace_every", MOE_HDF5_INT64, &options->trace_every));
     return moe_hdf5_set_number(file, "/", "shared_gpu", MOE_HDF5_INT32, &shared_gpu);
 }
 
-/* A resumed run may change its wire or overlap, and the bytes and times of earlier rows are then another's.
- */
+/* A resumed run may change what it sends and computes; earlier rows' bytes and times are then another's. */
 static moe_status write_wire_first_step(moe_hdf5_file *file, const moe_trace_options *options,
                                         const moe_trace_history *history)
 {
     int64_t step = options->resumed_step + 1;
     if (history->file && history->wire == options->wire && history->overlap == options->overlap &&
-        history->wire_first_step < step)
+        history->has_bf16_gradients == options->has_bf16_gradients &&
+        history->recomputes == options->recomputes && history->wire_first_step < step)
         step = history->wire_first_step;
     return moe_hdf5_set_number(file, "/", "wire_first_step", MOE_HDF5_INT64, &step);
 }

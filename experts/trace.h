@@ -24,6 +24,7 @@ typedef struct {
     bool shares_gpu;
     moe_wire_format wire;
     int overlap;
+    bool has_bf16_gradients, recomputes;
     const moe_rank_links *links; /* or NULL */
     int64_t trace_every;
     int64_t

@@ -12,8 +12,8 @@ typedef struct {
     int ranks;                  /* the size of its rank dimensions */
     int32_t shared_gpu;
     moe_wire_format wire;
-    int32_t overlap;
-    int64_t wire_first_step;          /* from which those two have held */
+    int32_t overlap, has_bf16_gradients, recomputes;
+    int64_t wire_first_step;          /* from which those four have held */
     bool lacks_routers, lacks_health; /* groups that a trace need not have */
 } moe_trace_history;
 

@@ -102,8 +102,8 @@ static moe_status skip_other_wires(moe_trace_history *trace, const char *path, i
     MOE_TRY(read_row(trace, MOE_SERIES_COMM_STEP, row, &step));
     if (step < trace->wire_first_step)
         return MOE_REFUSE(
-            "%s has no step with timings since its --wire or --overlap changed; train for longer, "
-            "or lower --trace-every",
+            "%s has no step with timings since its --wire, --overlap, --gradient-wire or --recompute "
+            "changed; train for longer, or lower --trace-every",
             path);
     *first = MAX(*first, row);
     return MOE_OK;

@@ -31,6 +31,8 @@ static moe_status create_trace(moe_recorder *recorder, const char *path)
         .config = recorder->tally->state.options,
         .wire = recorder->wire,
         .overlap = recorder->overlap,
+        .has_bf16_gradients = recorder->has_bf16_gradients,
+        .recomputes = recorder->recomputes,
         .trace_every = recorder->trace_every,
         .resumed_step = moe_file_exists(path) ? recorder->tally->first_step : 0,
     };
@@ -67,7 +69,9 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_model *model, const moe
                                .shape = shape,
                                .trace_every = options->trace_every,
                                .wire = options->wire,
-                               .overlap = options->overlap};
+                               .overlap = options->overlap,
+                               .has_bf16_gradients = options->gradient_wire == MOE_GRADIENT_WIRE_BF16,
+                               .recomputes = options->recompute};
     if (recorder->trace_every == 0) {
         const int64_t evaluations = 1 + (options->eval_every > 0 ? options->steps / options->eval_every : 0);
         recorder->trace_every = moe_trace_default_every(shape, options->steps, evaluations);

@@ -15,6 +15,7 @@ typedef struct {
     int64_t trace_every;
     moe_wire_format wire;
     int overlap;
+    bool has_bf16_gradients, recomputes;
     moe_trace *trace;
     moe_status status;
     moe_rank_cost *own_cost, *costs;

@@ -65,6 +65,11 @@ def test_loopback_is_named_in_the_row_and_takes_memory_for_guests(moerig: Moerig
     assert looped["peak_gib"] > plain["peak_gib"]
 
 
+def test_a_narrow_wire_in_chunks_runs_and_is_named_in_the_row(moerig: Moerig) -> None:
+    row = json.loads(moerig.output("bench layer cpu --ranks 2 --wire fp8 --overlap 2"))
+    assert (row["wire"], row["overlap"]) == ("fp8", 2) and row["parts_ms"]["communication"] > 0
+
+
 def test_loopback_is_refused_on_several_ranks(moerig: Moerig, mpirun: Callable[[int], list[str]]) -> None:
     assert "run it on one rank" in moerig.refusal("bench step cpu --loopback --ranks 2")
     assert "run it on one rank" in moerig.refusal("bench layer cpu --loopback", launcher=mpirun(2))

@@ -176,6 +176,18 @@ def test_predict_hides_the_shorter_of_the_link_and_the_experts(even: Predictor) 
         assert chunked == pytest.approx(max(compute, link), rel=0.02)
 
 
+@pytest.mark.parametrize("change", [{"recompute": True}, {"gradient_wire": "bf16"}])
+def test_predict_leaves_out_the_steps_before_a_change_of_memory_options(
+    runner: Runner, change: dict[str, Any]
+) -> None:
+    runner.device = "cpu"
+    runner.train("run", steps=8)
+    for steps in (11, 14):
+        runner.train("run", resume=True, steps=steps, **change)
+    answer = Predictor(Path(runner.program), runner.folder / "run").answer("--link 1GB/s --ranks 2")
+    assert "4 of steps 11 to 14" in answer["measured"][0]
+
+
 def test_predict_takes_a_runs_own_settings_and_only_the_steps_that_had_them(runner: Runner) -> None:
     runner.device = "cpu"
     runner.train("run", ranks=2, batch=8, steps=8)
