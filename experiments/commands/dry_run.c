@@ -1,7 +1,9 @@
 #include "experiments/commands/dry_run.h"
 
+#include "experiments/report/remedy.h"
 #include "experiments/report/units.h"
 #include "experiments/training/footprint.h"
+#include "router/placement.h"
 
 enum { MOST_MICRO_BATCH = 1 << 24 };
 
@@ -128,6 +130,13 @@ static void print_traffic(const forecast *plan)
     print_bytes("new weights", (double)plan->traffic.model.weight_bytes, "");
 }
 
+static bool has_larger_group(const moe_run_shape *run)
+{
+    int largest = 0;
+    return moe_choose_expert_ranks(run->ranks, run->model.config.experts, 0, &largest) == MOE_OK &&
+           largest > run->expert_ranks;
+}
+
 static void print_verdict(const forecast *plan)
 {
     printf("\nIt needs %s, and %s in %s.\n", moe_bytes_words((double)plan->footprint.needed_bytes).text,
@@ -140,7 +149,8 @@ static void print_verdict(const forecast *plan)
     else if (plan->largest_recomputed > 0)
         printf("It fits only with --recompute, up to --micro-batch %d.\n", plan->largest_recomputed);
     else
-        printf("No micro-batch fits, even with --recompute; give more --ranks, or shrink the model.\n");
+        printf("No micro-batch fits, even with --recompute; %s.\n",
+               moe_misfit_remedy(plan->run.ranks, has_larger_group(&plan->run)));
 }
 
 static moe_status print(const forecast *plan)

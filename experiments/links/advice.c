@@ -1,6 +1,7 @@
 #include "experiments/links/advice.h"
 
 #include "experts/journey.h"
+#include "router/placement.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -169,14 +170,14 @@ static moe_status rank_settings(search by, moe_setting usual)
     const moe_question *question = by.answer->question;
     const int ranks = usual.ranks;
     by.usual_micro_batch = usual.micro_batch;
-    by.largest_group = MIN(ranks, question->work->config.experts);
-    while (ranks % by.largest_group != 0)
-        by.largest_group--;
+    MOE_TRY(moe_choose_expert_ranks(ranks, question->work->config.experts, 0, &by.largest_group));
     for (int link = 0; link < question->links.count; link++) {
-        by.rankings[link] = (moe_ranking){.link = &question->links.items[link],
-                                          .ranks = ranks,
-                                          .batch = usual.batch,
-                                          .least_bytes = INFINITY};
+        by.rankings[link] =
+            (moe_ranking){.link = &question->links.items[link],
+                          .ranks = ranks,
+                          .batch = usual.batch,
+                          .least_bytes = INFINITY,
+                          .has_larger_group = !moe_list_allows(&by.given->groups, by.largest_group)};
         moe_wiring_make(&by.wirings[link], by.rankings[link].link, question->topology, ranks);
     }
     for (int places = 1; places <= by.largest_group; places++)

@@ -33,6 +33,7 @@ typedef struct {
     int count;
     const moe_candidate *best, *same_loss; /* each NULL if there is none; they may be one */
     double least_bytes;                    /* if nothing fits, what the smallest setting needs */
+    bool has_larger_group;                 /* than those that the search was narrowed to */
 } moe_ranking;
 
 typedef struct {

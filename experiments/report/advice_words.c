@@ -1,5 +1,6 @@
 #include "experiments/report/advice_words.h"
 
+#include "experiments/report/remedy.h"
 #include "experiments/report/units.h"
 
 #include <stdarg.h>
@@ -54,10 +55,9 @@ void moe_write_advice(FILE *stream, const moe_advice *advice)
         fprintf(stream, "  On %s, with %d rank%s at batch %d\n", one->link->name, one->ranks,
                 one->ranks == 1 ? "" : "s", one->batch);
         if (!one->best) {
-            fprintf(stream,
-                    "    nothing fits in %s: the smallest setting needs %s; try more --ranks, or a smaller "
-                    "model\n",
-                    moe_bytes_words(work->memory_bytes).text, moe_bytes_words(one->least_bytes).text);
+            fprintf(stream, "    nothing fits in %s: the smallest setting needs %s; %s\n",
+                    moe_bytes_words(work->memory_bytes).text, moe_bytes_words(one->least_bytes).text,
+                    moe_misfit_remedy(one->ranks, one->has_larger_group));
             continue;
         }
         write_choice(stream, work, one->best->keeps_loss ? "best, same loss" : "best", one->best);

@@ -185,7 +185,7 @@ static void write_batch_verdict(FILE *stream, const moe_answer *answer, int batc
     if (!has_default_wire(best->setting))
         snprintf(wire.text, sizeof wire.text, " --wire %s --overlap %d", moe_wire_name(best->setting.wire),
                  best->setting.overlap);
-    fprintf(stream, "At batch %d, expect %s hours for a billion tokens at best, from %s", batch,
+    fprintf(stream, "At batch %d, expect %s hours for a billion tokens from the table's best, %s", batch,
             hours_words(best->hours_per_billion_tokens).text, ranks_phrase(answer, ranks).text);
     if (ranks > 1)
         fprintf(stream, " on %s with --expert-ranks %d%s, where the link takes %.0f%% of the time",

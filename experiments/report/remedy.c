@@ -3,6 +3,7 @@
 #include "experiments/model/model.h"
 #include "experiments/report/units.h"
 #include "experts/journey.h"
+#include "kernels/gates/table.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -62,8 +63,12 @@ static void lower_waits(moe_remedy *remedy, const moe_communication *run)
             run->is_on_gpus ? "card, with moerig doctor" : "core");
         return;
     }
-    say(remedy, "The experts' imbalance is %.2f; %s evens the load.", run->imbalance,
-        run->options->balance_loss > 0 ? "a higher --balance-loss" : "--balance-loss 0.01");
+    if (moe_gate_selection(run->options->router) == MOE_BY_HASH)
+        say(remedy, "The experts' imbalance is %.2f; only a --router that learns can even the load.",
+            run->imbalance);
+    else
+        say(remedy, "The experts' imbalance is %.2f; %s evens the load.", run->imbalance,
+            run->options->balance_loss > 0 ? "a higher --balance-loss" : "--balance-loss 0.01");
     if (run->expert_ranks > 1)
         say(remedy, "--expert-ranks 1 gives every rank the same work, if all experts fit in its memory.");
 }
@@ -104,4 +109,11 @@ moe_remedy moe_find_remedy(const moe_communication *run)
     (is_waits ? lower_waits : is_tokens ? lower_tokens : lower_gradients)(&remedy, run);
     say(&remedy, "moerig predict RUN --link LINK ranks all the settings for a link.");
     return remedy;
+}
+
+const char *moe_misfit_remedy(int ranks, bool has_larger_group)
+{
+    return has_larger_group        ? "raise --expert-ranks, or shrink the model"
+           : ranks < MOE_MAX_RANKS ? "give more --ranks, or shrink the model"
+                                   : "shrink the model";
 }

@@ -1,5 +1,4 @@
-/* What would lower a run's communication share, from its own figures. The summary and the report both say it.
- */
+/* What would lower a run's communication share, from its own figures, or make it fit in memory. */
 #pragma once
 
 #include "experiments/formats/options.h"
@@ -20,3 +19,6 @@ typedef struct {
 } moe_remedy;
 
 moe_remedy moe_find_remedy(const moe_communication *run);
+
+/* What to do when no micro-batch fits in memory, as a clause. */
+const char *moe_misfit_remedy(int ranks, bool has_larger_group);

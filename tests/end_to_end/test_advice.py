@@ -106,6 +106,10 @@ def test_as_memory_shrinks_the_micro_batch_falls_then_it_recomputes_then_nothing
         assert plan(choice["flags"])["peak_bytes"] == choice["memory_bytes"] <= one
     assert best(least - 1) is None
     assert "nothing fits in" in predict.text(f"{FREE} --gpu-memory {least - 1}")
+    assert "give more --ranks" in predict.text(f"{FREE} --gpu-memory {least - 1}")
+    assert "raise --expert-ranks" in predict.text(
+        f"--link 1GB/s --ranks 2 --expert-ranks 1 --gpu-memory {least // 2}"
+    )
     assert "gpu-memory" in predict.refusal(f"{FREE} --gpu-memory lots")
 
 
@@ -154,6 +158,7 @@ WAITS: dict[str, Any] = {**TOKENS, "comm/wait_seconds": 0.004}
         (GRADIENTS, "gradient-wire = bf16", ["--batch"], ["--gradient-wire"]),
         (WAITS, "", ["is waiting", "load is even"], ["--wire", "--balance-loss"]),
         ({**WAITS, "load/tokens": [700, 100, 100, 100]}, "", ["is 1.80", "--balance-loss"], ["--wire"]),
+        ({**WAITS, "load/tokens": [700, 100, 100, 100]}, "router = hash", ["--router"], ["--balance-loss"]),
         ({**TOKENS, "comm/exposed_seconds": 0.03}, "", [], ["Communication"]),
     ],
 )

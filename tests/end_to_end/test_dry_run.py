@@ -75,6 +75,14 @@ def test_preset_1b_has_a_billion_parameters_and_fits_eight_24_gb_cards(moerig: M
     assert (plan["fits"], plan["gpu_bytes"], plan["expert_ranks"]) == (True, 24 * 2**30, 8)
 
 
+def test_where_nothing_fits_it_names_the_option_that_would_help(moerig: Moerig) -> None:
+    command = "train --dry-run --device cuda --preset 1b --gpu-memory 6GB"
+    assert b"raise --expert-ranks" in moerig.output(f"{command} --ranks 8 --expert-ranks 1")
+    assert b"give more --ranks" in moerig.output(f"{command} --ranks 2")
+    assert b"; shrink the model" in moerig.output(f"{command} --ranks 64 --gpu-memory 1GB")
+    assert moerig.json(f"{command} --ranks 8")["largest_micro_batch"] > 0
+
+
 def test_a_run_is_planned_for_other_ranks_without_being_touched(moerig: Moerig) -> None:
     (moerig.folder / "data.txt").write_text(prose(20_000))
     run = moerig.json(f"train {SMALL_MODEL} --ranks 1 --steps 1 --data data.txt --out run")
