@@ -62,6 +62,13 @@ moe_status moe_hdf5_create_dataset(moe_hdf5_file *file, const moe_hdf5_layout *l
     return layout->units ? moe_hdf5_set_text(file, layout->name, "units", layout->units) : MOE_OK;
 }
 
+moe_status moe_hdf5_has_dataset(moe_hdf5_file *file, const char *name, bool *exists)
+{
+    const htri_t found = H5Lexists(file->id, name, H5P_DEFAULT);
+    *exists = found > 0;
+    return found < 0 ? moe_hdf5_failure(file, name) : MOE_OK;
+}
+
 moe_status moe_hdf5_open_dataset(moe_hdf5_file *file, const char *name, moe_hdf5_type type,
                                  moe_hdf5_dataset *dataset)
 {

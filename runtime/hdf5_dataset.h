@@ -29,6 +29,9 @@ typedef struct {
     int64_t start[MOE_HDF5_MAX_DIMENSIONS], count[MOE_HDF5_MAX_DIMENSIONS];
 } moe_hdf5_block;
 
+/* For one that older files lack, in a group that all have. Damage is a failure, and not an absence. */
+moe_status moe_hdf5_has_dataset(moe_hdf5_file *file, const char *name, bool *exists);
+
 /* moe_hdf5_close_dataset follows either of these, even after a failure. Unwritten values read as 0. */
 moe_status moe_hdf5_create_dataset(moe_hdf5_file *file, const moe_hdf5_layout *layout,
                                    moe_hdf5_dataset *dataset);

@@ -161,6 +161,15 @@ static moe_status write_timings(profile_writer *writer, const char *group, size_
                        bus);
 }
 
+/* `offset` is that of a double in a path's profile. */
+static moe_status write_figure(profile_writer *writer, const char *name, const char *units, size_t offset)
+{
+    for (int path = 0; path < length_of(writer, PATH); path++)
+        memcpy(&writer->values[path], (const char *)writer->measured[path] + offset, sizeof(double));
+    return write_array(writer, (array){"/all_to_all", name, units, MOE_HDF5_FLOAT64, 1, {PATH}},
+                       writer->values);
+}
+
 static moe_status write_pairs(profile_writer *writer)
 {
     const int ranks = writer->profile->ranks, count = length_of(writer, PATH) * ranks * ranks;
@@ -250,11 +259,9 @@ static moe_status write_contents(profile_writer *writer, const char *replayed_ru
                           moe_all_to_all_bus_gb_per_s));
     MOE_TRY(write_timings(writer, "/all_reduce", offsetof(moe_path_profile, all_reduce), SIZE,
                           moe_all_reduce_bus_gb_per_s));
-    for (int path = 0; path < length_of(writer, PATH); path++)
-        writer->values[path] = writer->measured[path]->head_start_seconds;
-    MOE_TRY(write_array(writer,
-                        (array){"/all_to_all", "head_start_seconds", "s", MOE_HDF5_FLOAT64, 1, {PATH}},
-                        writer->values));
+    MOE_TRY(write_figure(writer, "head_start_seconds", "s", offsetof(moe_path_profile, head_start_seconds)));
+    MOE_TRY(write_figure(writer, "toll_seconds", "s", offsetof(moe_path_profile, toll_seconds)));
+    MOE_TRY(write_figure(writer, "toll_share", "1", offsetof(moe_path_profile, toll_share)));
     MOE_TRY(write_pairs(writer));
     if (writer->profile->has_replay)
         MOE_TRY(write_replay(writer, replayed_run ? replayed_run : ""));

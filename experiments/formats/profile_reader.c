@@ -60,16 +60,30 @@ static moe_status read_timings(profile_reader *reader, const char *group, size_t
     return MOE_OK;
 }
 
-static moe_status read_head_starts(profile_reader *reader)
+/* `offset` is that of a double in a path's profile. */
+static moe_status read_figure(profile_reader *reader, const char *name, size_t offset)
 {
-    static const char name[] = "/all_to_all/head_start_seconds";
     MOE_TRY(read_array(reader, name, MOE_HDF5_FLOAT64, 0, 0, reader->values));
     for (int index = 0; index < reader->profile->path_count; index++) {
         if (!(reader->values[index] >= 0 && isfinite(reader->values[index])))
             return refuse_damage(reader, name);
-        reader->profile->paths[index].head_start_seconds = reader->values[index];
+        memcpy((char *)&reader->profile->paths[index] + offset, &reader->values[index], sizeof(double));
     }
     return MOE_OK;
+}
+
+/* A file may lack the toll, which is then 0. */
+static moe_status read_figures(profile_reader *reader)
+{
+    static const char toll_name[] = "/all_to_all/toll_seconds";
+    MOE_TRY(read_figure(reader, "/all_to_all/head_start_seconds",
+                        offsetof(moe_path_profile, head_start_seconds)));
+    bool has_toll = false;
+    MOE_TRY(moe_hdf5_has_dataset(reader->file, toll_name, &has_toll));
+    if (!has_toll)
+        return MOE_OK;
+    MOE_TRY(read_figure(reader, toll_name, offsetof(moe_path_profile, toll_seconds)));
+    return read_figure(reader, "/all_to_all/toll_share", offsetof(moe_path_profile, toll_share));
 }
 
 static moe_status read_pairs(profile_reader *reader)
@@ -142,7 +156,7 @@ static moe_status read_contents(profile_reader *reader)
     MOE_TRY(read_timings(reader, "/all_to_all", offsetof(moe_path_profile, even), (int)sizes));
     MOE_TRY(read_timings(reader, "/skewed", offsetof(moe_path_profile, skewed), (int)sizes));
     MOE_TRY(read_timings(reader, "/all_reduce", offsetof(moe_path_profile, all_reduce), (int)sizes));
-    MOE_TRY(read_head_starts(reader));
+    MOE_TRY(read_figures(reader));
     return read_pairs(reader);
 }
 

@@ -14,6 +14,7 @@ static const double COLD_START_SECONDS = 0.25;   /* a first transfer that is lon
 static const double LONG_MESSAGE_SECONDS = 0.03; /* beside which a link's latency and burst vanish */
 static const double ALL_PAIRS_SECONDS = 1, REPLAY_SECONDS = 10;
 static const double BURST_SECONDS = 0.002;
+static const double WAKING_SECONDS = 0.001; /* for the exchange's thread to begin and end a transfer */
 static const double SLOW_SHARE = 0.6;
 
 /* An all-to-all, or without `pairs` an all-reduce. */
@@ -119,6 +120,45 @@ static moe_status measure_head_start(moe_probe *probe, moe_path_profile *profile
         MOE_TRY(moe_probe_all_to_all(probe, &pairs, &samples[index]));
     }
     profile->head_start_seconds = fmax(0, busy->seconds - summarise(0, samples, REPEATS).seconds);
+    return MOE_OK;
+}
+
+static moe_status lower_lost_time(moe_probe *probe, int64_t bytes, double seconds, moe_lost_time *least)
+{
+    moe_pair_bytes pairs;
+    moe_lost_time lost;
+    share_out(bytes, probe->rank->world->ranks, 1, &pairs);
+    MOE_TRY(moe_probe_toll(probe, &pairs, seconds + WAKING_SECONDS, &lost));
+    least->alone_seconds = fmin(least->alone_seconds, lost.alone_seconds);
+    least->beside_seconds = fmin(least->beside_seconds, lost.beside_seconds);
+    return MOE_OK;
+}
+
+static double toll_of(moe_lost_time lost)
+{
+    return fmax(0, lost.beside_seconds - lost.alone_seconds);
+}
+
+/* Between hosts, CPU ranks run the network's stack and the exchange's thread on the cores that compute.
+ * Other jobs only add to the time that a core loses, so the least counts, and the two sizes take turns. */
+static moe_status measure_toll(moe_probe *probe, moe_path_profile *profile)
+{
+    enum { REPEATS = 7 };
+    const moe_world *world = probe->rank->world;
+    const moe_timing *timed = profile->even;
+    while (timed < profile->even + profile->sizes - 1 && timed[1].seconds < REPEAT_SECONDS)
+        timed++;
+    profile->toll_seconds = profile->toll_share = 0;
+    if (world->host_ranks == world->ranks || probe->rank->device->kind != MOE_DEVICE_CPU ||
+        timed->seconds > REPEAT_SECONDS)
+        return MOE_OK;
+    moe_lost_time small = {INFINITY, INFINITY}, large = small;
+    for (int index = 0; index < REPEATS; index++) {
+        MOE_TRY(lower_lost_time(probe, GRAIN_BYTES, 0, &small));
+        MOE_TRY(lower_lost_time(probe, timed->bytes, timed->seconds, &large));
+    }
+    profile->toll_seconds = toll_of(small);
+    profile->toll_share = fmin(1, fmax(0, toll_of(large) - toll_of(small)) / timed->seconds);
     return MOE_OK;
 }
 
@@ -262,6 +302,7 @@ moe_status moe_measure_path(moe_rank *rank, const moe_measure_options *options, 
     probe.on_progress = options->on_progress;
     MOE_TRY(measure_sizes(&probe, options, profile));
     MOE_TRY(measure_head_start(&probe, profile));
+    MOE_TRY(measure_toll(&probe, profile));
     MOE_TRY(measure_pairs(&probe, options, profile));
     profile->replayed_step_seconds = NAN;
     if (options->replay)

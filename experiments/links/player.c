@@ -6,8 +6,11 @@
 
 void moe_play_compute(moe_player *play, int rank, double seconds)
 {
-    play->computed[rank] += seconds;
-    play->totals.compute_seconds += seconds / play->ranks;
+    const double owed = play->owed[rank], room = play->exchanged[rank] - play->computed[rank] - owed;
+    const double paid = seconds < room ? owed * seconds / room : owed;
+    play->owed[rank] -= paid;
+    play->computed[rank] += seconds + paid;
+    play->totals.compute_seconds += (seconds + paid) / play->ranks;
 }
 
 void moe_play_tokens(moe_player *play, double seconds_each)
@@ -42,10 +45,18 @@ void moe_play_experts(moe_player *play, int layer, moe_work_shares shares)
     }
 }
 
+void moe_play_wait(moe_player *play, int rank, double until)
+{
+    if (until <= play->computed[rank])
+        return;
+    play->owed[rank] *= (play->exchanged[rank] - until) / (play->exchanged[rank] - play->computed[rank]);
+    play->computed[rank] = until;
+}
+
 void moe_play_finish(moe_player *play)
 {
     for (int rank = 0; rank < play->ranks; rank++)
-        play->computed[rank] = fmax(play->computed[rank], play->exchanged[rank]);
+        moe_play_wait(play, rank, play->exchanged[rank]);
 }
 
 void moe_play_start_transfer(moe_player *play, int members, int stride, double seconds)
@@ -55,6 +66,8 @@ void moe_play_start_transfer(moe_player *play, int members, int stride, double s
     const moe_wiring *wiring = play->input->wiring;
     const double head_start = wiring ? wiring->link->head_start_seconds : 0;
     const double least_seconds = wiring ? moe_latency_seconds(wiring->link, play->input->outlook) : 0;
+    const bool shares_cores = wiring && !play->input->work->trace->is_on_gpus;
+    const double toll = shares_cores ? wiring->link->toll_seconds + wiring->link->toll_share * seconds : 0;
     for (int team = 0; team < play->ranks / members; team++) {
         const int first = stride == 1 ? team * members : team, end = first + members * stride;
         double begins = 0;
@@ -64,6 +77,7 @@ void moe_play_start_transfer(moe_player *play, int members, int stride, double s
             const double credit = fmin(head_start, play->credit[rank] + begins - play->exchanged[rank]);
             const double gained = fmax(0, fmin(credit, seconds - least_seconds));
             play->credit[rank] = credit - gained;
+            play->owed[rank] += toll;
             play->exchanged[rank] = begins + seconds - gained;
         }
     }

@@ -20,8 +20,9 @@ typedef struct {
     const moe_layer_routing *routing; /* [layers], of this step */
     double tokens[MOE_MAX_RANKS];     /* of this pass */
     double computed[MOE_MAX_RANKS], exchanged[MOE_MAX_RANKS];
-    double
-        credit[MOE_MAX_RANKS]; /* the part of the link's head start that was left after the last transfer */
+    double credit[MOE_MAX_RANKS]; /* what the last transfer left of the link's head start */
+    double owed[MOE_MAX_RANKS];   /* the toll that transfers under way will take, evenly until they end */
+    double reduced[MOE_TEAMS][MOE_MAX_RANKS]; /* when the latest bucket of bf16 gradients has arrived */
     moe_step_estimate totals;
 } moe_player;
 
@@ -36,6 +37,7 @@ void moe_play_compute(moe_player *play, int rank, double seconds);
 void moe_play_tokens(moe_player *play, double seconds_each);
 double moe_play_group_tokens(const moe_player *play, int rank);
 void moe_play_experts(moe_player *play, int layer, moe_work_shares shares);
+void moe_play_wait(moe_player *play, int rank, double until);
 void moe_play_finish(moe_player *play);
 
 /* A team is `members` ranks that lie `stride` apart. Its transfer begins once the last of them is ready. */

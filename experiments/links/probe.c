@@ -165,7 +165,28 @@ static size_t send_offset(const moe_probe *probe, const moe_pair_bytes *pairs, i
     return offset;
 }
 
-moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, double *seconds)
+/* Keeps the rank's threads busy, and gives the most time that one lost. Counting the gaps in its clock, and
+ * not its work, makes that independent of a core's speed. */
+static double spin(double seconds)
+{
+    static const double GAP_SECONDS = 1e-6;
+    const double end = moe_seconds() + seconds;
+    double lost = 0;
+#pragma omp parallel reduction(max : lost)
+    {
+        lost = 0;
+        for (double last = moe_seconds(); last < end;) {
+            const double now = moe_seconds();
+            lost += now - last > GAP_SECONDS ? now - last : 0;
+            last = now;
+        }
+    }
+    return lost;
+}
+
+/* `*lost_seconds` is this rank's alone. */
+static moe_status all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, double busy_seconds,
+                             double *seconds, double *lost_seconds)
 {
     const moe_world *world = probe->rank->world;
     const int me = world->rank;
@@ -185,6 +206,7 @@ moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, d
     MOE_TRY(start_clock(probe));
     MOE_TRY(moe_exchange_start(probe->rank->exchange,
                                &(moe_all_to_all){ALL_TO_ALL, sends, receives, count, count}, &ticket));
+    *lost_seconds = busy_seconds > 0 ? spin(busy_seconds) : 0;
     MOE_TRY(stop_clock(probe, ticket, seconds));
 
     moe_status checked = MOE_OK;
@@ -193,6 +215,22 @@ moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, d
         checked = check_values(probe, in->data, in->bytes / sizeof(float), expected, in->place);
     }
     return conclude(probe, checked);
+}
+
+moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, double *seconds)
+{
+    double lost_seconds = 0;
+    return all_to_all(probe, pairs, 0, seconds, &lost_seconds);
+}
+
+moe_status moe_probe_toll(moe_probe *probe, const moe_pair_bytes *pairs, double busy_seconds,
+                          moe_lost_time *lost)
+{
+    double seconds = 0, lost_seconds[2] = {spin(busy_seconds)};
+    MOE_TRY(all_to_all(probe, pairs, busy_seconds, &seconds, &lost_seconds[1]));
+    MOE_TRY(moe_world_max(probe->rank->world, MOE_TEAM_ALL, lost_seconds, 2));
+    *lost = (moe_lost_time){.alone_seconds = lost_seconds[0], .beside_seconds = lost_seconds[1]};
+    return MOE_OK;
 }
 
 moe_status moe_probe_all_reduce(moe_probe *probe, size_t bytes, double *seconds)

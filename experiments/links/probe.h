@@ -26,6 +26,15 @@ void moe_probe_close(moe_probe *probe);
 
 moe_status moe_probe_all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, double *seconds);
 
+/* The time that the busiest core loses to other work: by itself, and beside an all-to-all. */
+typedef struct {
+    double alone_seconds, beside_seconds;
+} moe_lost_time;
+
+/* The cores compute for `busy_seconds`, twice. */
+moe_status moe_probe_toll(moe_probe *probe, const moe_pair_bytes *pairs, double busy_seconds,
+                          moe_lost_time *lost);
+
 /* `bytes` must fit both kinds of room. */
 moe_status moe_probe_all_reduce(moe_probe *probe, size_t bytes, double *seconds);
 

@@ -53,13 +53,31 @@ static void start_shares(moe_player *play, int stride, double bytes)
                             input->wiring ? moe_exchange_seconds(input->wiring, input->outlook, shares) : 0);
 }
 
-/* A bucket's gradients go to the holders of its shares, or its weights come from them. In fp32 the former is
- * half of a sum. In bf16 it is sent straight, once the bucket before it has arrived. */
-static void start_bucket(moe_player *play, int stride, double values, bool is_gather, double weight_bytes)
+/* A team has room for one bucket in bf16, so it first waits for the one before. */
+static void start_halves(moe_player *play, moe_team team, int stride, double values)
 {
-    const bool is_narrow = play->input->setting.gradient_wire == MOE_GRADIENT_WIRE_BF16;
-    if (is_gather || is_narrow)
-        start_shares(play, stride, values * (is_gather ? weight_bytes : sizeof(uint16_t)));
+    const moe_step_input *input = play->input;
+    const double rounding =
+        moe_workload_halves_seconds(input->work, &input->costs, values, play->ranks / stride);
+    for (int rank = 0; rank < play->ranks; rank++) {
+        moe_play_wait(play, rank, play->reduced[team][rank]);
+        moe_play_compute(play, rank, rounding);
+    }
+    start_shares(play, stride, values * sizeof(uint16_t));
+    memcpy(play->reduced[team], play->exchanged, sizeof play->exchanged);
+}
+
+/* A bucket's gradients go to the holders of its shares, or its weights come from them. In fp32 the former is
+ * half of a sum. */
+static void start_bucket(moe_player *play, moe_team team, double values, bool is_gather, double weight_bytes)
+{
+    const int stride = team == MOE_TEAM_PLACE ? play->places : 1;
+    if (stride == play->ranks)
+        return;
+    if (is_gather)
+        start_shares(play, stride, values * weight_bytes);
+    else if (play->input->setting.gradient_wire == MOE_GRADIENT_WIRE_BF16)
+        start_halves(play, team, stride, values);
     else
         moe_play_start_sum(play, stride, values / 2);
 }
@@ -78,11 +96,9 @@ static void start_buckets(moe_player *play, int layer, bool is_gather)
     const double dense =
         layer < 0 ? work->dense_parameters - work->head_parameters - config->layers * work->block_parameters
                   : work->block_parameters + (layer == config->layers - 1 ? work->head_parameters : 0);
-    if (is_narrow && !is_gather)
-        moe_play_finish(play);
-    start_bucket(play, 1, dense, is_gather, weight_bytes);
+    start_bucket(play, MOE_TEAM_ALL, dense, is_gather, weight_bytes);
     if (layer >= 0)
-        start_bucket(play, play->places, expert * moe_placement_count(play->stack->plan_shape.placement, 0),
+        start_bucket(play, MOE_TEAM_PLACE, expert * moe_placement_count(play->stack->plan_shape.placement, 0),
                      is_gather, weight_bytes);
     play->totals.sum_bytes +=
         value_bytes * (dense * (play->ranks - 1) + expert * config->experts * (groups - 1));
@@ -174,7 +190,7 @@ static void play_chunks(moe_player *play, int layer, const pipeline *work, bool 
         moe_play_experts(play, layer, part_of(work->before, round_share));
         for (int chunk = 0; chunk < plan.chunks; chunk++) {
             for (int rank = 0; rank < play->ranks; rank++)
-                play->computed[rank] = fmax(play->computed[rank], arrived[chunk][rank]);
+                moe_play_wait(play, rank, arrived[chunk][rank]);
             moe_play_experts(play, layer, part_of(work->during, chunk_share));
             moe_play_start_exchange(play, homeward);
         }
@@ -256,7 +272,8 @@ static moe_step_estimate play_step(moe_player *play)
     const int earlier_passes = (input->setting.batch - 1) / pass_sequences;
     play->totals = (moe_step_estimate){0};
     for (int rank = 0; rank < play->ranks; rank++)
-        play->computed[rank] = play->exchanged[rank] = play->credit[rank] = 0;
+        play->computed[rank] = play->exchanged[rank] = play->credit[rank] = play->owed[rank] = 0;
+    memset(play->reduced, 0, sizeof play->reduced);
     if (earlier_passes > 0)
         play_pass(play, pass_sequences, false);
     const double earlier_seconds = (earlier_passes - 1) * latest(play);

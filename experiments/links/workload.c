@@ -1,5 +1,6 @@
 #include "experiments/links/workload.h"
 
+#include "experiments/model/model.h"
 #include "experiments/model/parameters.h"
 #include "experts/journey.h"
 #include "router/placement.h"
@@ -84,12 +85,27 @@ double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wir
            journey_moves;
 }
 
-/* It reads the experts' weights both ways, and reads and writes their gradients. */
+static double byte_seconds(const moe_workload *work, const moe_costs *costs)
+{
+    return costs->journey / (journey_moves * work->config.width * work->real_bytes);
+}
+
+/* It reads the experts' weights both ways, and reads and writes their gradients. On the CPU, BLAS first
+ * copies the weights into an order of its own, so they move three times. */
 double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *costs, double experts)
 {
-    const double byte_seconds = costs->journey / (journey_moves * work->config.width * work->real_bytes);
+    const double weight_bytes = (work->trace->is_on_gpus ? 1 : 3) * work->real_bytes;
     return costs->layer +
-           experts * work->expert_parameters * 2 * (work->real_bytes + sizeof(float)) * byte_seconds;
+           experts * work->expert_parameters * 2 * (weight_bytes + sizeof(float)) * byte_seconds(work, costs);
+}
+
+/* Every value is read and written as a half. The own share is read and written, and the others' read. */
+double moe_workload_halves_seconds(const moe_workload *work, const moe_costs *costs, double values,
+                                   int holders)
+{
+    const double whole = sizeof(float), half = sizeof(uint16_t);
+    const double bytes = whole + half + (2 * whole + (holders - 1) * half) / holders;
+    return holders > 1 ? values * bytes * byte_seconds(work, costs) : 0;
 }
 
 static moe_status count_parameters(moe_workload *work)
@@ -168,9 +184,13 @@ static void measure_costs(moe_workload *work)
         costs->layer +
         further_chunks * moe_workload_chunk_seconds(work, costs, (double)config->experts / places);
     const double journey_seconds = costs->journey * moe_workload_journey_factor(work, trace->options.wire);
-    const double sending = places > 1 ? journey_seconds * traced_journeys(work, tokens) +
-                                            layer_seconds * config->layers * passes * ranks
-                                      : 0;
+    double sending = 0;
+    if (places > 1)
+        sending +=
+            journey_seconds * traced_journeys(work, tokens) + layer_seconds * config->layers * passes * ranks;
+    if (trace->options.gradient_wire == MOE_GRADIENT_WIRE_BF16)
+        sending += ranks * (moe_workload_halves_seconds(work, costs, work->dense_parameters, ranks) +
+                            moe_workload_halves_seconds(work, costs, experts / places, ranks / places));
     const double kept = sending > parts[MOE_PART_EXPERTS] / 2 ? parts[MOE_PART_EXPERTS] / 2 / sending : 1;
     costs->journey *= kept;
     costs->layer *= kept;

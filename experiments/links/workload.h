@@ -57,5 +57,9 @@ double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wir
 /* What each further chunk of a layer costs a rank that holds `experts`, forward and backward. */
 double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *costs, double experts);
 
+/* What a holder of `values` gradients pays to round them to bf16, and to add up those that it gets. */
+double moe_workload_halves_seconds(const moe_workload *work, const moe_costs *costs, double values,
+                                   int holders);
+
 /* The parameters that the rank at `place` updates: its shares among their holders. */
 double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place);

@@ -116,6 +116,58 @@ def test_bf16_gradients_send_6_bytes_a_parameter_in_place_of_8(make: Make) -> No
     assert row["step_seconds"] == pytest.approx(row["allreduce_bytes"] / 2 / 1e5, rel=1e-3)
 
 
+def test_rounding_gradients_and_further_chunks_move_memory(make: Make) -> None:
+    """Memory moves a byte a second, and the link takes no time."""
+    parameters = small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
+    (advice,) = make(APART, optimiser=32 * parameters).answer("--link pcie5x16 --ranks 2 --wire native")[
+        "advice"
+    ]
+    seconds = {
+        (one["expert_ranks"], one["overlap"], one["gradient_wire"]): one["step_seconds"]
+        for one in advice["ranking"]
+    }
+    rounding, adding = (4 + 2) * parameters, (4 + 2 + 4) * parameters / 2
+    assert seconds[1, 1, "bf16"] - seconds[1, 1, "native"] == pytest.approx(rounding + adding)
+    # Each way, BLAS reads a weight, writes a copy and reads that. A gradient is read and written.
+    chunk = (2 * 3 * 4 + 2 * 4) * small.EXPERT_PARAMETERS / 2
+    assert seconds[2, 4, "native"] - seconds[2, 1, "native"] == pytest.approx(4 * chunk)
+
+
+def test_bf16_gradients_do_not_wait_for_a_layers_chunks(make: Make) -> None:
+    (advice,) = make(APART, experts=1200).answer(
+        "--link 0.1MB/s --ranks 2 --expert-ranks 2 --wire native --overlap 4"
+    )["advice"]
+    seconds = {one["gradient_wire"]: one["step_seconds"] for one in advice["ranking"]}
+    last_buckets = small.DENSE_PARAMETERS - small.BLOCK_PARAMETERS - small.VOCAB * small.WIDTH
+    assert seconds["native"] - seconds["bf16"] == pytest.approx(last_buckets / 1e5, rel=0.01)
+
+
+def test_only_a_hidden_transfer_takes_its_toll_and_only_from_cpu_ranks(moerig: Moerig, make: Make) -> None:
+    moerig.output("profile --device cpu --ranks 2 --max-bytes 4K --out links")
+    profile = moerig.folder / "links/profile.h5"
+    on_cpus, on_gpus = make(APART, experts=200), make(APART, "nccl", experts=200)
+    small.set_attributes(on_gpus.run, **H100)
+
+    def seconds() -> list[float]:
+        return [predict.seconds("--expert-ranks 1 --link", profile) for predict in (on_cpus, on_gpus)]
+
+    with h5py.File(profile, "r+") as file:  # two hosts at 0.1 MB/s, in a file that lacks the toll
+        assert (file["all_to_all/toll_seconds"][0], file["all_to_all/toll_share"][0]) == (0, 0)
+        del file["all_to_all/toll_seconds"], file["all_to_all/toll_share"]
+        file.attrs["hosts"] = 2
+        file["all_to_all/seconds"][...] = file["all_to_all/bytes"][...] / 2 / 1e5
+        file["all_reduce/seconds"][...] = file["all_reduce/bytes"][...] / 1e5
+    free = seconds()
+    with h5py.File(profile, "r+") as file:
+        file["all_to_all/toll_seconds"], file["all_to_all/toll_share"] = [0.01], [0.25]
+    later_layer = 2 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
+    assert seconds() == pytest.approx([free[0] + 2 * 0.01 + 0.25 * later_layer, free[1]], abs=1e-3)
+    with h5py.File(profile, "r+") as file:
+        del file["all_to_all/toll_seconds"]
+        file["all_to_all/toll_seconds"] = 0.01  # with no dimension
+    assert "toll_seconds" in on_cpus.refusal(f"--link {profile}")
+
+
 def test_a_run_that_recomputes_gets_its_own_time_back_and_dispatches_twice(make: Make) -> None:
     predict = with_option(make(APART, attention=4, experts=11), "recompute = false", "recompute = true")
     assert predict.seconds("--link pcie5x16 --ranks 1") == pytest.approx(15)
@@ -285,3 +337,6 @@ def test_step_time_on_a_slowed_link(build: Path, tmp_path: Path) -> None:
     ]
     errors = [abs(rig.check(f"case-{index}", case).error) for index, case in enumerate(cases)]
     assert statistics.median(errors) <= 0.10 and max(errors) <= 0.20, errors
+    with h5py.File(rig.profile("100mbit") / "profile.h5") as profile:
+        toll = profile["all_to_all/toll_seconds"][0] + profile["all_to_all/toll_share"][0]
+    assert toll > 0 or len(os.sched_getaffinity(0)) > 2  # a spare core may take all of it

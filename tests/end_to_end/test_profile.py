@@ -56,6 +56,8 @@ def test_every_path_is_measured_or_absent_and_the_file_follows_nccl_tests(
         )
         assert (seconds > 0).all() and (seconds <= data[f"{group}/tail_seconds"]).all()
         assert seconds.tolist() == [[row["seconds"] for row in path[group]] for path in measured]
+    for name in ["head_start_seconds", "toll_seconds", "toll_share"]:
+        assert data[f"all_to_all/{name}"].tolist() == [path[name] for path in measured]
     for name in ["pairs/gb_per_s", "pairs/latency_seconds"]:
         assert ((data[name] > 0) == ~np.eye(3, dtype=bool)).all()
     assert (data["host_copies/alone_gb_per_s"] > 0).all() and (
