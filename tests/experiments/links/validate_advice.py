@@ -15,7 +15,17 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 
-from tests.experiments.links.validate_predict import MEDIAN_BAR, REPEATS, WORST_BAR, Case, Rig, step_seconds
+from tests.experiments.links.validate_predict import (
+    MEDIAN_BAR,
+    REPEATS,
+    TRIES,
+    WORST_BAR,
+    Case,
+    Rig,
+    Trial,
+    attention_seconds,
+    step_seconds,
+)
 
 CHOICE_BAR = 0.10
 SLOW_STEPS = 10
@@ -29,6 +39,9 @@ CASES = [
     # Few experts' weights and many tokens, which favours plain data parallelism.
     Case("200mbit", "shallow", 4, 2, 32, "--batch 48"),
     Case("400mbit", "shallow", 4, 4, 64, "--batch 48 --micro-batch 8"),
+    # Those above showed what the model lacked. These were fixed before it was tried again.
+    Case("300mbit", "small", 8, 2, 192),
+    Case("600mbit", "wide", 4, 2, 128, "--batch 12"),
 ]
 
 
@@ -51,6 +64,7 @@ class Setting(NamedTuple):
 
 SPREAD = [
     Setting(2),
+    Setting(2, overlap=2),
     Setting(2, overlap=4),
     Setting(2, "bf16", 2, "bf16"),
     Setting(2, "fp8", 1, "bf16"),
@@ -79,14 +93,15 @@ class Outcome:
         return self.measured[choice] / self.measured[self.fastest(may_round)] - 1
 
 
-def measure(rig: Rig, name: str, case: Case, setting: Setting) -> float:
+def slow_trial(name: str, case: Case, setting: Setting) -> Trial:
     tried = replace(case, more=f"{case.more} {setting.flags} --steps {SLOW_STEPS}")
-    return step_seconds(rig.train("_".join(map(str, (name, *setting))), case.rate, tried))
+    return Trial("_".join(map(str, (name, *setting))), case.rate, tried)
 
 
 def check(rig: Rig, name: str, case: Case) -> Outcome:
-    profile = rig.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", rig.profiled_bytes)
-    fast = rig.train(f"{name}-fast", None, case)
+    profile = rig.profile(case.rate)
+    trials = [Trial(f"{name}-fast", None, case), *(slow_trial(name, case, setting) for setting in SPREAD)]
+    fast, *slow = rig.fastest(trials)
     answer = json.loads(rig.run(None, "predict", fast, "--link", profile, "--json"))
     (advice,) = answer["advice"]
 
@@ -97,7 +112,10 @@ def check(rig: Rig, name: str, case: Case) -> Outcome:
 
     predicted = {setting_of(choice): choice["step_seconds"] for choice in advice["ranking"]}
     choices = setting_of(advice["best"]), setting_of(advice["same_loss"])
-    measured = {setting: measure(rig, name, case, setting) for setting in dict.fromkeys([*SPREAD, *choices])}
+    further = [setting for setting in dict.fromkeys(choices) if setting not in SPREAD]
+    calm = min(map(attention_seconds, [fast, *slow]))
+    slow += rig.fastest([slow_trial(name, case, setting) for setting in further], calm)
+    measured = dict(zip([*SPREAD, *further], map(step_seconds, slow), strict=True))
     return Outcome(measured, predicted, *choices)
 
 
@@ -135,9 +153,10 @@ def main() -> int:
     parser.add_argument("text", type=Path, help="a text file to train on")
     parser.add_argument("folder", type=Path, help="for the runs; those already in it are kept")
     parser.add_argument("--case", type=int, choices=range(1, len(CASES) + 1), help="only this one")
+    parser.add_argument("--tries", type=int, default=TRIES, metavar="N", help="of a disturbed run, at most")
     arguments = parser.parse_args()
     paths = (arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
-    rig = Rig(*paths, profiled_bytes="2M", repeats=REPEATS)
+    rig = Rig(*paths, profiled_bytes="2M", repeats=REPEATS, tries=arguments.tries)
     rig.folder.mkdir(parents=True, exist_ok=True)
     cases = {index: case for index, case in enumerate(CASES, 1) if arguments.case in (None, index)}
 

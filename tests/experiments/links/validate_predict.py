@@ -6,20 +6,24 @@ predict sees only the first run's trace and a profile of the slow link. It needs
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
+import numpy as np
 
 ROOT = Path(__file__).resolve().parents[3]
 SLOWED_HOSTS = ROOT / "experiments/links/slowed-hosts.sh"
 MEDIAN_BAR, WORST_BAR = 0.10, 0.20
 STEPS, WARM_STEPS = 16, 2
-REPEATS = 2
+REPEATS, TRIES = 2, 8
+DISTURBED = 0.10
 
 MODELS = {
     "small": "--layers 4 --width 128 --heads 4 --context 64 --batch 12",
@@ -90,6 +94,25 @@ def step_seconds(run: Path) -> float:
         return float(statistics.median(trace["train/seconds"][WARM_STEPS:]))
 
 
+def attention_seconds(run: Path) -> float:
+    """The slowest rank's. A link or a setting adds little to this work, so it shows the cores' speed."""
+    with h5py.File(run / "trace.h5") as trace:
+        return float(np.median(trace["compute/seconds"][WARM_STEPS:, 0].max(axis=-1)))
+
+
+def disturbance(run: Path, calm_attention_seconds: float) -> float:
+    """The part of its step that a run lost to slow cores, against another of the same model and batch."""
+    with h5py.File(run / "trace.h5") as trace:
+        compute = float(np.median(trace["compute/seconds"][WARM_STEPS:].sum(axis=1).max(axis=-1)))
+    return compute * (1 - calm_attention_seconds / attention_seconds(run)) / step_seconds(run)
+
+
+class Trial(NamedTuple):
+    name: str
+    rate: str | None
+    case: Case
+
+
 @dataclass(frozen=True)
 class Rig:
     """Runs the program. What is already in `folder` is not measured again."""
@@ -100,6 +123,7 @@ class Rig:
     profiled_bytes: str = "4M"
     traced_ranks: int = 2
     repeats: int = 1
+    tries: int = 1
 
     def run(self, rate: str | None, *words: object) -> str:
         hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
@@ -118,17 +142,34 @@ class Rig:
             (out / "done").touch()
         return out
 
-    def train(self, name: str, rate: str | None, case: Case) -> Path:
-        """The fastest of the repeats, since a disturbance only ever slows a run."""
+    def profile(self, rate: str) -> Path:
+        return self.once(f"profile-{rate}", rate, "profile", "--max-bytes", self.profiled_bytes)
+
+    def train(self, trial: Trial, number: int) -> Path:
         length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint")
-        words = ("train", "--data", self.text, *length, *case.options())
-        names = [name, *(f"{name}-{repeat}" for repeat in range(2, self.repeats + 1))]
-        return min((self.once(one, rate, *words) for one in names), key=step_seconds)
+        words = ("train", "--data", self.text, *length, *trial.case.options())
+        return self.once(trial.name + (f"-{number}" if number > 1 else ""), trial.rate, *words)
+
+    def fastest(self, trials: list[Trial], calm: float = math.inf) -> list[Path]:
+        """The fastest run of each trial, since a disturbance only ever slows one. Trials take turns, as a
+        disturbance lasts for seconds. Beyond `repeats`, those that slow cores held up are made again,
+        whatever was predicted, and with them the traced one, so that it has as many chances of calm.
+        `calm` is the least time that attention is known to take."""
+        runs: dict[Trial, list[Path]] = {trial: [] for trial in trials}
+        kept: dict[Trial, Path] = {}
+        for turn in range(max(self.repeats, self.tries)):
+            calm = min([calm, *map(attention_seconds, kept.values())])
+            due = [one for one in trials if turn < self.repeats or disturbance(kept[one], calm) > DISTURBED]
+            for trial in trials:
+                if trial in due or (due and trial.rate is None):
+                    runs[trial].append(self.train(trial, len(runs[trial]) + 1))
+                    kept[trial] = min(runs[trial], key=step_seconds)
+        return list(kept.values())
 
     def check(self, name: str, case: Case) -> Result:
-        profile = self.once(f"profile-{case.rate}", case.rate, "profile", "--max-bytes", self.profiled_bytes)
-        fast = self.train(f"{name}-fast" if self.traced_ranks == 2 else f"{name}-alone", None, case)
-        slow = self.train(f"{name}-slow", case.rate, case)
+        profile = self.profile(case.rate)
+        traced = Trial(f"{name}-fast" if self.traced_ranks == 2 else f"{name}-alone", None, case)
+        fast, slow = self.fastest([traced, Trial(f"{name}-slow", case.rate, case)])
         with h5py.File(slow / "trace.h5") as trace:
             seconds = trace["train/seconds"][WARM_STEPS:]
             share = trace["comm/exposed_seconds"][WARM_STEPS:].mean() / seconds.mean()
@@ -161,9 +202,13 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="for the runs; those already in it are kept")
     parser.add_argument("--first", type=int, default=len(CASES), metavar="N", help="stop after N cases")
     parser.add_argument("--from-one-rank", action="store_true", help="predict from a run on one rank")
+    parser.add_argument("--tries", type=int, default=TRIES, metavar="N", help="of a disturbed run, at most")
     arguments = parser.parse_args()
     paths = (arguments.program.resolve(), arguments.text.resolve(), arguments.folder.resolve())
-    rig = Rig(*paths, traced_ranks=1 if arguments.from_one_rank else 2, repeats=REPEATS)
+    if arguments.from_one_rank:  # whose attention cannot be compared with that of two
+        rig = Rig(*paths, traced_ranks=1, repeats=REPEATS)
+    else:
+        rig = Rig(*paths, repeats=REPEATS, tries=arguments.tries)
     rig.folder.mkdir(parents=True, exist_ok=True)
 
     print("| link | model | experts | k | share | predicted share | step, ms | predicted, ms | error |")
