@@ -1,6 +1,7 @@
 /* moerig bench: the median time of an expert layer or of a training step, as a row of JSON for each shape. */
 #include "experiments/commands/bench.h"
 
+#include "experiments/formats/median.h"
 #include "experiments/formats/trace_digest.h"
 #include "experts/trace_costs.h"
 #include "router/placement.h"

@@ -71,10 +71,7 @@ static json_t *as_json(const forecast *plan)
 {
     const moe_run_shape *run = &plan->run;
     const moe_step_traffic *traffic = &plan->traffic;
-    const struct {
-        const char *key;
-        json_t *value;
-    } members[] = {
+    const moe_json_member members[] = {
         {"parameters", json_integer(plan->parameters)},
         {"active_parameters", json_integer(plan->active_parameters)},
         {"vocab", json_integer(run->model.config.vocab)},
@@ -94,10 +91,7 @@ static json_t *as_json(const forecast *plan)
                                  "gradients", json_size(traffic->model.gradient_bytes), "weights",
                                  json_size(traffic->model.weight_bytes))},
     };
-    json_t *object = json_object();
-    for (size_t index = 0; index < sizeof members / sizeof *members; index++)
-        json_object_set_new(object, members[index].key, members[index].value);
-    return object;
+    return moe_json_object(members, sizeof members / sizeof *members);
 }
 
 static void print_bytes(const char *name, double bytes, const char *remark)

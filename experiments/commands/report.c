@@ -1,7 +1,8 @@
 /* moerig report: one HTML page from runs, sweeps and profiles. */
 #include "experiments/commands/report.h"
 
-#include "experiments/commands/predict.h"
+#include "experiments/commands/command.h"
+#include "experiments/commands/inquiry.h"
 #include "experiments/report/topics.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* A training run's data: the held-out split, and the order in which windows are visited. */
 #pragma once
 
-#include "experiments/data/corpus.h"
+#include "experiments/data/span.h"
 #include "experiments/formats/tokenizer.h"
 
 typedef struct {

@@ -1,5 +1,7 @@
 #include "experiments/data/file_list.h"
 
+#include "experiments/formats/folders.h"
+
 #include <errno.h>
 #include <fts.h>
 #include <glob.h>
@@ -7,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MOST_ALTERNATIVES = 4096 };
@@ -53,12 +54,6 @@ static moe_status list_folder(char *folder, moe_strings *files)
     return status;
 }
 
-static bool is_folder(const char *path)
-{
-    struct stat facts;
-    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
-}
-
 /* How many patterns its braces stand for; more, if they nest. */
 static double count_alternatives(const char *pattern)
 {
@@ -89,7 +84,7 @@ static moe_status list_matches(const char *pattern, moe_strings *files)
         status = MOE_REFUSE("no file matches %s; check the pattern", pattern);
     for (size_t i = 0; status == MOE_OK && i < matches.gl_pathc; i++) {
         char *match = matches.gl_pathv[i];
-        status = is_folder(match) ? list_folder(match, files) : moe_strings_add(files, match);
+        status = moe_is_folder(match) ? list_folder(match, files) : moe_strings_add(files, match);
     }
     globfree(&matches);
     return status;
@@ -106,7 +101,7 @@ moe_status moe_list_files(const char *path, moe_strings *files, bool *was_named)
     *was_named = false;
     if (is_pattern(path))
         return list_matches(path, files);
-    if (is_folder(path))
+    if (moe_is_folder(path))
         return list_folder((char *)path, files);
     *was_named = true;
     return moe_strings_add(files, path);

@@ -27,6 +27,20 @@ bool moe_file_exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
+bool moe_is_folder(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+void moe_file_or_inside(const char *given, const char *name, char path[PATH_MAX])
+{
+    if (moe_is_folder(given))
+        snprintf(path, PATH_MAX, "%s/%s", given, name);
+    else
+        snprintf(path, PATH_MAX, "%s", given);
+}
+
 bool moe_same_file(const char *first, const char *second)
 {
     struct stat a, b;

@@ -13,6 +13,10 @@ bool moe_folder_holds(const char *folder, const char *name);
 moe_status moe_make_folders(const char *path, const char *option);
 
 bool moe_file_exists(const char *path);
+bool moe_is_folder(const char *path);
+
+/* For a file that may be given by its folder: `given` itself, or `name` in it if it is a folder. */
+void moe_file_or_inside(const char *given, const char *name, char path[PATH_MAX]);
 
 /* Whether two paths lead to one file or folder, which exists. */
 bool moe_same_file(const char *first, const char *second);

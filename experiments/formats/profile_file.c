@@ -5,6 +5,7 @@
 #include "runtime/hdf5_dataset.h"
 #include "runtime/version.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +38,18 @@ const moe_path_profile *moe_profile_best_path(const moe_profile *profile)
             (!best || path->even[path->sizes - 1].seconds < best->even[best->sizes - 1].seconds))
             best = path;
     return best;
+}
+
+bool moe_pair_is_slow(const moe_path_profile *profile, int source, int destination)
+{
+    static const double SLOW_SHARE = 0.6;
+    const moe_routes *routes = &profile->outcome.routes;
+    double best = 0;
+    for (int a = 0; a < routes->ranks; a++)
+        for (int b = 0; b < routes->ranks; b++)
+            if (routes->between[a][b] == routes->between[source][destination])
+                best = fmax(best, profile->pair_gb_per_s[a][b]);
+    return !routes->shares_gpu && profile->pair_gb_per_s[source][destination] < SLOW_SHARE * best;
 }
 
 typedef enum { PATH, SIZE, PHASE, SOURCE, DESTINATION, DEVICE, DIRECTION, AXES } axis;

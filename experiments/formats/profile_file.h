@@ -94,6 +94,9 @@ double moe_all_reduce_bus_gb_per_s(moe_timing timing, int ranks);
 /* The right path that is quickest at the largest size, or NULL if none was measured. */
 const moe_path_profile *moe_profile_best_path(const moe_profile *profile);
 
+/* Whether a pair has under 60% of the rate of the best pair on the same route. Never on a shared GPU. */
+bool moe_pair_is_slow(const moe_path_profile *profile, int source, int destination);
+
 /* `replayed_run` may be NULL. */
 moe_status moe_profile_write(const char *path, const moe_profile *profile, const char *replayed_run);
 

@@ -1,4 +1,5 @@
 /* Reading profile.h5. A file may come from anywhere, so every shape and figure is checked. */
+#include "experiments/formats/folders.h"
 #include "experiments/formats/profile_file.h"
 #include "runtime/hdf5_dataset.h"
 
@@ -7,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 typedef struct {
     const char *path;
@@ -162,10 +162,8 @@ static moe_status read_contents(profile_reader *reader)
 
 moe_status moe_profile_read(const char *path, moe_profile **profile)
 {
-    struct stat facts;
     char file[PATH_MAX];
-    snprintf(file, sizeof file, "%s%s", path,
-             stat(path, &facts) == 0 && S_ISDIR(facts.st_mode) ? "/profile.h5" : "");
+    moe_file_or_inside(path, "profile.h5", file);
     profile_reader *reader = calloc(1, sizeof *reader);
     *profile = calloc(1, sizeof **profile);
     moe_status status = reader && *profile ? MOE_OK : MOE_FAIL("out of host memory");

@@ -1,4 +1,5 @@
 /* Reads a tokenizer.json: its vocabulary, merges and added tokens. */
+#include "experiments/formats/folders.h"
 #include "experiments/formats/json_text.h"
 #include "experiments/formats/text_file.h"
 #include "experiments/formats/tokenizer_parts.h"
@@ -8,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <sys/stat.h>
 #include <utf8proc.h>
 
 enum { LARGEST_ID = (1 << 24) - 1, ALPHABET_END = 256 + 68 };
@@ -284,9 +284,8 @@ moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer)
         .most_mib = MOE_JSON_MOST_MIB,
         .fix = "give the " MOE_TOKENIZER_NAME
                " of a byte-level BPE; for SentencePiece and others, make a token file as docs/data.md shows"};
-    struct stat facts;
     char inside[PATH_MAX];
-    if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)) {
+    if (moe_is_folder(path)) {
         snprintf(inside, sizeof inside, "%s/" MOE_TOKENIZER_NAME, path);
         path = inside;
     }

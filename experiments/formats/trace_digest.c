@@ -1,5 +1,7 @@
 #include "experiments/formats/trace_digest.h"
 
+#include "experiments/formats/folders.h"
+#include "experiments/formats/median.h"
 #include "experts/trace_history.h"
 
 #include <limits.h>
@@ -8,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <sys/stat.h>
 
 static moe_status read_row(moe_trace_history *trace, moe_series series, int64_t row, void *values)
 {
@@ -150,17 +151,6 @@ static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, in
     return status;
 }
 
-static int compare_seconds(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-double moe_median(double *seconds, int count)
-{
-    qsort(seconds, count, sizeof *seconds, compare_seconds);
-    return (seconds[(count - 1) / 2] + seconds[count / 2]) / 2;
-}
-
 static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t sample_count)
 {
     bool sound = isfinite(digest->busy_seconds) && digest->busy_seconds > 0 &&
@@ -224,11 +214,9 @@ moe_status moe_trace_digest_read(const char *path, moe_trace_digest *digest)
 {
     *digest = (moe_trace_digest){0};
     moe_options_init(&digest->options);
-    struct stat found;
     char trace_path[PATH_MAX];
-    const bool is_folder = stat(path, &found) == 0 && S_ISDIR(found.st_mode);
-    snprintf(trace_path, sizeof trace_path, "%s%s", path, is_folder ? "/trace.h5" : "");
-    if (stat(trace_path, &found) != 0)
+    moe_file_or_inside(path, "trace.h5", trace_path);
+    if (!moe_file_exists(trace_path))
         return MOE_REFUSE("there is no %s; give the --out folder of a training run", trace_path);
 
     moe_hdf5_file *file = NULL;

@@ -30,6 +30,3 @@ typedef struct {
  * failure. */
 moe_status moe_trace_digest_read(const char *path, moe_trace_digest *digest);
 void moe_trace_digest_free(moe_trace_digest *digest);
-
-/* Sorts `seconds`. */
-double moe_median(double *seconds, int count);

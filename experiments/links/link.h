@@ -38,7 +38,7 @@ typedef struct {
     bool was_timed_alone; /* its figures are of one pair at a time, and so leave out what pairs share */
     bool has_bridges;     /* +nvlink */
     bool is_network;      /* the counts, which go from host to host, pay its latency too */
-    bool is_profiled, is_mpi;
+    bool is_mpi;
 } moe_link;
 
 typedef struct {

@@ -1,4 +1,5 @@
 /* From the text of a --link to a link: a name, a bus bandwidth, a profile, or another tool's output. */
+#include "experiments/formats/folders.h"
 #include "experiments/formats/nccl_log.h"
 #include "experiments/formats/p2p_log.h"
 #include "experiments/formats/pasted_text.h"
@@ -236,7 +237,7 @@ static moe_status read_profiled_path(const moe_profile *profile, const moe_path_
     link->head_start_seconds = path->head_start_seconds;
     link->toll_seconds = path->toll_seconds;
     link->toll_share = path->toll_share;
-    link->has_measured_sum = link->is_profiled = true;
+    link->has_measured_sum = true;
     link->is_mpi = path->outcome.asked == MOE_PATH_MPI || !profile->is_on_gpus;
     link->is_network = profile->hosts > 1;
     link->is_through_host = !link->is_network && (link->is_mpi || path->outcome.asked == MOE_PATH_PCIE_HOST);
@@ -295,12 +296,6 @@ static moe_status add_profile(moe_links *links, const char *file, const char *wa
     return status;
 }
 
-static bool exists(const char *path)
-{
-    struct stat found;
-    return stat(path, &found) == 0;
-}
-
 /* A pipe is left unread, for the reader of text. */
 static bool is_profile(const char *path)
 {
@@ -340,22 +335,22 @@ moe_status moe_links_add(moe_links *links, const char *text)
     bool has_peers = false;
     snprintf(link.name, sizeof link.name, "%s", text);
     snprintf(base, sizeof base, "%s", text);
-    for (int suffix = 0; suffix < 2 && !exists(base); suffix++) {
+    for (int suffix = 0; suffix < 2 && !moe_file_exists(base); suffix++) {
         link.has_bridges |= cut_suffix(base, "+nvlink");
         has_peers |= cut_suffix(base, "+p2p");
     }
-    char *colon = exists(base) ? NULL : strrchr(base, ':');
+    char *colon = moe_file_exists(base) ? NULL : strrchr(base, ':');
     if (colon)
         *colon = '\0';
-    const bool is_name = !exists(base) && !colon && strncasecmp(base, "pcie", 4) == 0;
+    const bool is_name = !moe_file_exists(base) && !colon && strncasecmp(base, "pcie", 4) == 0;
     if (has_peers && !is_name)
         return MOE_REFUSE("link is '%s', but +p2p follows only a name, as in pcie4x16+p2p", text);
     if (is_profile(base))
         return add_profile(links, base, colon ? colon + 1 : NULL, &link);
     if (colon)
         return MOE_REFUSE("link is '%s', but there is no such file, and no profile at '%s'", text, base);
-    MOE_TRY(exists(base) ? read_output(base, &link)
-            : is_name    ? read_pcie_name(base, has_peers, &link)
-                         : read_bandwidth(base, &link));
+    MOE_TRY(moe_file_exists(base) ? read_output(base, &link)
+            : is_name             ? read_pcie_name(base, has_peers, &link)
+                                  : read_bandwidth(base, &link));
     return add_link(links, &link);
 }

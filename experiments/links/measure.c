@@ -1,6 +1,8 @@
 /* A measurement repeats until its time is spent, so a slow link gets fewer repeats, not a longer wait. */
 #include "experiments/links/measure.h"
 
+#include "experiments/formats/median.h"
+
 #include <math.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -15,7 +17,6 @@ static const double LONG_MESSAGE_SECONDS = 0.03; /* beside which a link's latenc
 static const double ALL_PAIRS_SECONDS = 1, REPLAY_SECONDS = 10;
 static const double BURST_SECONDS = 0.002;
 static const double WAKING_SECONDS = 0.001; /* for the exchange's thread to begin and end a transfer */
-static const double SLOW_SHARE = 0.6;
 
 /* An all-to-all, or without `pairs` an all-reduce. */
 typedef struct {
@@ -24,16 +25,11 @@ typedef struct {
     double budget_seconds;
 } timed_transfer;
 
-static int compare_seconds(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static moe_timing summarise(int64_t bytes, double *samples, int count)
 {
-    qsort(samples, count, sizeof *samples, compare_seconds);
+    const double median = moe_median(samples, count); /* which sorts them */
     return (moe_timing){.bytes = bytes,
-                        .seconds = (samples[(count - 1) / 2] + samples[count / 2]) / 2,
+                        .seconds = median,
                         .tail_seconds = samples[(95 * count + 99) / 100 - 1],
                         .repeats = count};
 }
@@ -119,7 +115,7 @@ static moe_status measure_head_start(moe_probe *probe, moe_path_profile *profile
             sched_yield();
         MOE_TRY(moe_probe_all_to_all(probe, &pairs, &samples[index]));
     }
-    profile->head_start_seconds = fmax(0, busy->seconds - summarise(0, samples, REPEATS).seconds);
+    profile->head_start_seconds = fmax(0, busy->seconds - moe_median(samples, REPEATS));
     return MOE_OK;
 }
 
@@ -197,7 +193,7 @@ static moe_status measure_latency(moe_probe *probe, int first, int second, doubl
     const int trips = (int)fmin(MOE_PROBE_MOST_TRIPS, 1 + pair_seconds(probe) / (2 * *seconds));
     for (int batch = 0; batch < BATCHES; batch++)
         MOE_TRY(moe_probe_round_trips(probe, first, second, trips, &samples[batch]));
-    *seconds = summarise(0, samples, BATCHES).seconds;
+    *seconds = moe_median(samples, BATCHES);
     return MOE_OK;
 }
 
@@ -324,15 +320,4 @@ moe_status moe_check_path(moe_rank *rank)
     }
     moe_probe_close(&probe);
     return MOE_OK;
-}
-
-bool moe_pair_is_slow(const moe_path_profile *profile, int source, int destination)
-{
-    const moe_routes *routes = &profile->outcome.routes;
-    double best = 0;
-    for (int a = 0; a < routes->ranks; a++)
-        for (int b = 0; b < routes->ranks; b++)
-            if (routes->between[a][b] == routes->between[source][destination])
-                best = fmax(best, profile->pair_gb_per_s[a][b]);
-    return !routes->shares_gpu && profile->pair_gb_per_s[source][destination] < SLOW_SHARE * best;
 }

@@ -18,6 +18,3 @@ moe_status moe_check_path(moe_rank *rank);
 
 /* Of ranks that share a GPU, the first takes part. */
 moe_status moe_measure_copies(moe_rank *rank, const moe_measure_options *options, moe_host_copies *copies);
-
-/* Whether a pair has under 60% of the rate of the best pair on the same route. Never on a shared GPU. */
-bool moe_pair_is_slow(const moe_path_profile *profile, int source, int destination);

@@ -1,12 +1,11 @@
 #include "experiments/links/replay.h"
 
+#include "experiments/formats/folders.h"
 #include "experts/trace_layout.h"
 
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
-#include <sys/stat.h>
 
 enum { MOST_STEPS = 16 };
 static const int64_t MOST_BYTES = 1LL << 50;
@@ -87,10 +86,8 @@ static moe_status read_trace(trace_reader *trace, const char *path, moe_replay *
 moe_status moe_replay_read(const char *run, moe_replay *replay)
 {
     *replay = (moe_replay){.passes = 1};
-    struct stat facts;
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s%s", run,
-             stat(run, &facts) == 0 && S_ISDIR(facts.st_mode) ? "/trace.h5" : "");
+    moe_file_or_inside(run, "trace.h5", path);
     trace_reader trace = {0};
     moe_status status = read_trace(&trace, path, replay);
     status = moe_hdf5_close_dataset(&trace.steps, status);

@@ -1,5 +1,6 @@
 #include "experiments/links/step_model.h"
 
+#include "experiments/formats/median.h"
 #include "experiments/links/player.h"
 
 #include <math.h>

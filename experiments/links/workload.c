@@ -26,7 +26,8 @@ static const double narrow_vector_moves = 12, narrow_record_moves = 8;
 static const double norm_bytes = 64;
 static const double memory_spread[MOE_OUTLOOKS] = {0.85, 1, 1.15};
 
-void moe_workload_route(const moe_workload *work, int step, int layer, int places, moe_layer_routing *routing)
+/* `step` counts the trace's digested steps. */
+static void route_layer(const moe_workload *work, int step, int layer, int places, moe_layer_routing *routing)
 {
     const moe_trace_shape shape = work->trace->shape;
     const size_t index = (size_t)step * shape.layers + layer;
@@ -64,7 +65,7 @@ void moe_workload_route_all(const moe_workload *work, int places, moe_layer_rout
 {
     for (int step = 0; step < work->trace->steps; step++)
         for (int layer = 0; layer < work->config.layers; layer++)
-            moe_workload_route(work, step, layer, places, routing++);
+            route_layer(work, step, layer, places, routing++);
 }
 
 double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place)
@@ -134,7 +135,7 @@ static double traced_journeys(const moe_workload *work, double tokens)
     for (int step = 0; step < work->trace->steps; step++)
         for (int layer = 0; layer < work->config.layers; layer++) {
             moe_layer_routing routing;
-            moe_workload_route(work, step, layer, places, &routing);
+            route_layer(work, step, layer, places, &routing);
             for (int place = 0; place < places; place++)
                 visits += routing.visits[place];
         }

@@ -44,10 +44,6 @@ typedef struct {
     double rows[MOE_MAX_RANKS], visits[MOE_MAX_RANKS];
 } moe_layer_routing;
 
-/* `step` counts the trace's digested steps. */
-void moe_workload_route(const moe_workload *work, int step, int layer, int places,
-                        moe_layer_routing *routing);
-
 /* Fills [the trace's digested steps, layers]. */
 void moe_workload_route_all(const moe_workload *work, int places, moe_layer_routing *routing);
 

@@ -1,6 +1,5 @@
 #include "experiments/report/profile_text.h"
 
-#include "experiments/links/measure.h"
 #include "experiments/report/units.h"
 #include "experts/trace_costs.h"
 

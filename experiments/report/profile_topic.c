@@ -1,6 +1,5 @@
 /* A profile's part of a report. */
 #include "experiments/formats/profile_file.h"
-#include "experiments/links/measure.h"
 #include "experiments/report/topics.h"
 
 #include <math.h>

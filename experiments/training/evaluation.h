@@ -1,7 +1,7 @@
 /* A model's loss over a run of tokens, in consecutive windows of its context. */
 #pragma once
 
-#include "experiments/data/corpus.h"
+#include "experiments/data/span.h"
 #include "experiments/training/routing_log.h"
 
 typedef struct {

@@ -1,6 +1,8 @@
 /* Parts: a command's words, one to a line, and run.ini, which they may name. It covers flags, configs,
  * --vary, the names of links and cards, predict's lists and a prompt of ids. */
-#include "experiments/commands/predict.h"
+#include "experiments/commands/command.h"
+#include "experiments/commands/inquiry.h"
+#include "experiments/commands/predict_lists.h"
 #include "experiments/commands/sweep_grid.h"
 #include "experiments/formats/tokenizer.h"
 #include "experiments/links/card.h"

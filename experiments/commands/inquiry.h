@@ -1,7 +1,6 @@
 /* The question that `moerig predict` answers, which a report may ask too. */
 #pragma once
 
-#include "experiments/commands/command.h"
 #include "experiments/links/advice.h"
 
 /* Its parts point at each other, so it stays where it is made. */
@@ -23,7 +22,3 @@ void moe_inquiry_free(moe_inquiry *asked);
 
 /* --link takes all the words after it, so in `--link LINK RUN` it took the run. */
 moe_status moe_take_run_from_links(moe_options *options);
-
-/* These read "3,4,8" and "native,fp8", and drop repeats. NULL and "auto" are an empty list. */
-moe_status moe_read_list(const char *name, const char *text, int most, moe_number_list *list);
-moe_status moe_read_wires(const char *text, moe_number_list *list);

@@ -1,0 +1,4 @@
+#pragma once
+
+/* Sorts `seconds`. */
+double moe_median(double *seconds, int count);
