@@ -1,8 +1,10 @@
 """Profiles and training on links whose rates are known."""
 
 import json
+import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,20 @@ def test_ctrl_c_leaves_a_checkpoint_and_no_namespace(build: Path, tmp_path: Path
         assert process.wait(60) == 130
     assert (tmp_path / "run/checkpoint.h5").exists()
     assert not [name for name in namespaces() if name.startswith(hub.removesuffix("hub"))]
+
+
+def test_ctrl_c_on_a_measuring_script_leaves_no_namespace(tmp_path: Path) -> None:
+    name = tmp_path / "namespace"
+    slow_to_stop = ["sh", "-c", 'trap "" USR1; ip netns identify >"$0"; exec sleep 60', str(name)]
+    script = "import sys; from tests.experiments.links.running import output; output(*sys.argv[1:])"
+    command = [sys.executable, "-c", script, *slowed_hosts("--hosts 1"), *slow_to_stop]
+    with subprocess.Popen(command, cwd=SCRIPT.parents[2], text=True, start_new_session=True) as process:
+        try:
+            wait_until(process, lambda: name.exists() and name.read_text().strip() in namespaces())
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+    assert name.read_text().strip() not in namespaces()
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ then trains on two hosts that tc slows to it, with and without overlap. It needs
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -17,7 +15,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-SLOWED_HOSTS = Path(__file__).resolve().parents[3] / "experiments/links/slowed-hosts.sh"
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
+
+from tests.experiments.links.running import SLOWED_HOSTS, output
+
 MODEL = "--layers 2 --width 128 --heads 4 --context 64 --batch 32 --experts 4 --top-k 2 --expert-width 1024"
 STEPS, WARM_STEPS = 12, 2
 BAR = 1.3
@@ -34,15 +35,6 @@ class Run:
     experts_share: float
     sent_bytes: float  # by one rank
     losses: list[float]
-
-
-def output(*words: object) -> str:
-    command = [str(word) for word in words]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)}\n{done.stderr}")
-    return done.stdout
 
 
 def read_run(folder: Path) -> Run:
@@ -122,7 +114,10 @@ def main() -> int:
     parser.add_argument("text", type=Path, help="a text file to train on")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        gain = measure(arguments.program.resolve(), arguments.text.resolve(), Path(folder))
+        try:
+            gain = measure(arguments.program.resolve(), arguments.text.resolve(), Path(folder))
+        except RuntimeError as failure:
+            sys.exit(str(failure))
     print(f"\nFour chunks alone make a step {gain:.2f} times as fast; the bar is {BAR}.")
     return 0 if gain >= BAR else 1
 

@@ -7,9 +7,7 @@ predict sees only the first run's trace and a profile of the slow link. It needs
 import argparse
 import json
 import math
-import os
 import statistics
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +16,10 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-ROOT = Path(__file__).resolve().parents[3]
-SLOWED_HOSTS = ROOT / "experiments/links/slowed-hosts.sh"
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
+
+from tests.experiments.links.running import SLOWED_HOSTS, output
+
 MEDIAN_BAR, WORST_BAR = 0.10, 0.20
 STEPS, WARM_STEPS = 16, 2
 REPEATS, TRIES = 2, 8
@@ -127,12 +127,7 @@ class Rig:
 
     def run(self, rate: str | None, *words: object) -> str:
         hosts = [] if rate is None else [SLOWED_HOSTS, "--rate", rate, "--"]
-        command = [str(word) for word in (*hosts, self.program, *words)]
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-        if done.returncode != 0:
-            raise RuntimeError(f"{' '.join(command)}\n{done.stderr}")
-        return done.stdout
+        return output(*hosts, self.program, *words)
 
     def once(self, name: str, rate: str | None, *words: object) -> Path:
         ranks = self.traced_ranks if rate is None else 2
