@@ -1,8 +1,9 @@
 #include "experiments/commands/json_values.h"
 
-#include "experiments/formats/words.h"
+#include "experiments/formats/encoding.h"
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,5 +1,6 @@
 #include "experiments/commands/sweep_grid.h"
 
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/sweep_file.h"
 #include "experiments/presets/presets.h"
 

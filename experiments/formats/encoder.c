@@ -1,7 +1,7 @@
 /* From text to ids. Each step hands the pieces that it makes to the next: runs of UTF-8, added tokens, NFC,
  * the added tokens that follow NFC, each pattern in turn, and last the merges within a word. */
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/tokenizer_parts.h"
-#include "experiments/formats/words.h"
 
 #include <stdlib.h>
 #include <string.h>

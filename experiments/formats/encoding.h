@@ -1,4 +1,4 @@
-/* Text in UTF-16 or UTF-32, as Windows saves it. */
+/* Text in UTF-8, or in UTF-16 or UTF-32 as Windows saves it. */
 #pragma once
 
 #include "runtime/status.h"
@@ -16,3 +16,6 @@ moe_status moe_recode(const char *name, const char *encoding, const char *wide, 
 
 /* The length of the byte-order marks that begin UTF-8 text. */
 size_t moe_mark_bytes(const char *text, size_t length);
+
+/* The length of the UTF-8 character that begins `length` bytes, or 0 if they begin with none. */
+size_t moe_utf8_bytes(const char *bytes, size_t length);

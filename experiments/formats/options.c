@@ -1,10 +1,10 @@
 /* The options as a whole: defaults, flags, resuming, and where each value came from. */
+#include "experiments/formats/folders.h"
 #include "experiments/formats/option_table.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 void moe_options_init(moe_options *options)
 {
@@ -38,8 +38,7 @@ static bool is_flag(const char *word)
 {
     if (word[0] != '-' || (word[1] != '-' && !isalpha((unsigned char)word[1])))
         return false;
-    return strcmp(word, "-h") == 0 || (word[1] == '-' && moe_option_find(word + 2)) ||
-           access(word, F_OK) != 0;
+    return strcmp(word, "-h") == 0 || (word[1] == '-' && moe_option_find(word + 2)) || !moe_file_exists(word);
 }
 
 /* Reads the flag at words[*at], and moves past its value. */

@@ -1,7 +1,7 @@
 #include "experiments/formats/pasted_text.h"
 
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/text_file.h"
-#include "experiments/formats/words.h"
 
 #include <ctype.h>
 #include <stdio.h>

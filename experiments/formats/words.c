@@ -123,22 +123,3 @@ void moe_suggestion_consider(moe_suggestion *suggestion, const char *candidate)
         suggestion->distance = distance;
     }
 }
-
-size_t moe_utf8_bytes(const char *bytes, size_t length)
-{
-    static const unsigned least_of_length[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char *at = (const unsigned char *)bytes;
-    if (length == 0 || at[0] < 0x80)
-        return length > 0;
-    const size_t count = 2U + (at[0] >= 0xe0) + (at[0] >= 0xf0);
-    if (at[0] < 0xc0 || at[0] >= 0xf8 || count > length)
-        return 0;
-    unsigned code = at[0] & (0x7fU >> count);
-    for (size_t i = 1; i < count; i++) {
-        if ((at[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (at[i] & 0x3fU);
-    }
-    const bool is_surrogate = code >= 0xd800 && code < 0xe000;
-    return code >= least_of_length[count] && code <= 0x10ffff && !is_surrogate ? count : 0;
-}

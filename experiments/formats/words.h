@@ -30,6 +30,3 @@ typedef struct {
 } moe_suggestion;
 
 void moe_suggestion_consider(moe_suggestion *suggestion, const char *candidate);
-
-/* The length of the UTF-8 character that begins `length` bytes, or 0 if they begin with none. */
-size_t moe_utf8_bytes(const char *bytes, size_t length);

@@ -1,4 +1,5 @@
 /* A figure's numbers, a row for each point or cell. The headings are its axes' labels. */
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/sweep_csv.h"
 #include "experiments/report/figure.h"
 

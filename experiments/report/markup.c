@@ -1,7 +1,8 @@
 #include "experiments/report/markup.h"
 
-#include "experiments/formats/words.h"
+#include "experiments/formats/encoding.h"
 
+#include <stdbool.h>
 #include <string.h>
 #include <sys/param.h>
 
