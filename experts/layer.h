@@ -39,7 +39,7 @@ typedef struct {
     const void *shared_up, *shared_down; /* as those of one expert, shared_experts times as wide */
 
     const void *y_gradient;
-    void *x_gradient;
+    void *x_gradient;                                   /* apart from x and y_gradient */
     float *gate_gradient, *up_gradient, *down_gradient; /* from the tokens of this rank, and of its group */
     float *shared_up_gradient, *shared_down_gradient;
     bool accumulate; /* for those five */

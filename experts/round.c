@@ -117,14 +117,12 @@ moe_status moe_chunk_up(const moe_round_view *view, int chunk)
 }
 
 /* The sort is stable, so one expert has its tokens in their order. If it is the model's only one and takes
- * them all, its results go straight to their place, unless that is an input of the products that run beside.
- */
+ * them all, its results go straight to their place. */
 static bool rows_are_tokens(const moe_round_view *view)
 {
     const moe_stack *stack = view->stack;
     return stack->shape.experts == 1 && !moe_stack_sends_tokens(stack) && !view->overlaps &&
-           !moe_router_drops(&stack->layers[view->layer].router, stack->is_saving) &&
-           (!view->io.x_gradient || view->io.x_gradient != view->io.y_gradient);
+           !moe_router_drops(&stack->layers[view->layer].router, stack->is_saving);
 }
 
 moe_status moe_chunk_down(const moe_round_view *view, int chunk)

@@ -150,7 +150,7 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
     scratch->guest_vectors = moe_arena_take(arena, limit.guests, vector_bytes);
-    scratch->guest_sums = moe_stack_overlaps(stack) && shape->training
+    scratch->guest_sums = moe_stack_overlaps(stack) && shape->training && shape->experts > shape->places
                               ? moe_arena_take(arena, limit.guests, vector_bytes)
                               : scratch->guest_vectors;
     scratch->packed_records = moe_arena_take(arena, packed, stack->record_bytes);

@@ -36,7 +36,7 @@ typedef struct {
     void *hidden, *out; /* as in moe_experts_args */
     float *parts;
     void *packed_vectors, *guest_vectors; /* width reals each */
-    void *guest_sums; /* what goes home; guest_vectors too, unless backward reads those afterwards */
+    void *guest_sums; /* of several experts; guest_vectors too, unless backward reads those afterwards */
     void *packed_records, *guest_records;                    /* on a narrow wire; record_bytes each */
     moe_choice *packed_choices, *guest_choices;              /* top_k each */
     float *packed_weight_gradients, *guest_weight_gradients; /* top_k each */

@@ -3,7 +3,7 @@
  *
  *   outward   dispatch            tokens and their choices    into rows->guest_x and guest_choices
  *             combine backward    the outputs' gradients      into guest_vectors
- *   homeward  combine             guest_sums                  into packed_vectors
+ *   homeward  combine             the guests' sums            into packed_vectors
  *             dispatch backward   the same, and the weights' gradients
  *
  * On a narrow wire a start encodes what leaves, and a finish decodes what came. */

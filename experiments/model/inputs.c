@@ -45,12 +45,17 @@ static moe_status upload_forced(const moe_pass *pass, const int32_t *experts)
     const moe_model_config *config = &pass->model->options.config;
     moe_device *device = pass->backend->device;
     const bool is_training = pass->training != NULL;
-    const size_t count = (size_t)config->layers * pass->tokens * moe_model_choices_each(config, is_training);
+    const size_t each = moe_model_choices_each(config, is_training);
+    const size_t count = each * config->layers * pass->tokens;
     const int lowest =
         moe_routing_selection(config->routing, config->experts, is_training) == MOE_BY_EXPERTS ? -1 : 0;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         if (experts[i] < lowest || experts[i] >= config->experts)
             return MOE_REFUSE("a forced routing names expert %d of %d", experts[i], config->experts);
+        for (size_t earlier = i - i % each; experts[i] >= 0 && earlier < i; earlier++)
+            if (experts[earlier] == experts[i])
+                return MOE_REFUSE("a forced routing names expert %d twice for one token", experts[i]);
+    }
     MOE_TRY(
         moe_device_copy(device, MOE_STREAM_COMPUTE, pass->model->forced, experts, count * sizeof(int32_t)));
     return moe_device_finish(device);

@@ -2,9 +2,9 @@
  * tiles of 128 x 256 (or 192) as they come. Its warps have three jobs.
  *
  * - Two or four load. They gather A's lines by cp.async, which the copy engine cannot do, start the copy
- * engine on the rest, and claim each tile just in time, since the experts' tiles differ in cost.
+ *   engine on the rest, and claim each tile just in time, since the experts' tiles differ in cost.
  * - Eight multiply, 16 rows each, and hand their sums over in patches.
- * - As many finish the patches, while the next tile is multiplied. */
+ * - Two or four finish the patches, while the next tile is multiplied. */
 #include "kernels/cuda/experts_finishers.cuh"
 #include "kernels/cuda/hopper.cuh"
 
@@ -47,7 +47,7 @@ using sm90_finisher = std::conditional_t<Kind::reads_gate_up && Shape::strips ==
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int multiply_warps = 8;
-constexpr int queue_length = 8; /* claims run at most stages + 2 tiles ahead of the one being finished */
+constexpr int queue_length = 8; /* claims run at most stages + 3 tiles ahead of the one being finished */
 constexpr int token_lead = 3;   /* the steps by which tokens are copied ahead of their lines */
 constexpr int token_slots = 8;
 

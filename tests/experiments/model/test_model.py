@@ -395,3 +395,9 @@ def test_evaluation_sums_the_losses_of_its_targets_without_dropout(
     expected = (log_sum_exp(logits) - logits[np.arange(len(targets)), targets]).sum()
     sums = [result.read("evaluated", rank, np.float64).item() for rank in range(world.ranks)]
     assert sums == pytest.approx([0] * (world.ranks - 1) + [expected], rel=TOLERANCE / 4)
+
+
+def test_a_forced_routing_that_repeats_an_expert_is_refused(launcher: Launcher) -> None:
+    finished = launcher({"twice": Case(force=lambda _: np.array([1, 1]))}).finished
+    assert finished.returncode != 0
+    assert "names expert 1 twice" in finished.stdout
