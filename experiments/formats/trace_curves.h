@@ -50,7 +50,7 @@ typedef struct {
 typedef struct {
     int rows, ranks;
     int64_t first_step, last_step;
-    int64_t other_ranks_until; /* the last traced step on another number of ranks, or 0 */
+    int64_t other_ranks_until; /* the last traced step on other ranks or in other groups, or 0 */
     double part_seconds[MOE_PARTS][MOE_MAX_RANKS];
     double exposed_seconds[MOE_MAX_RANKS], wait_seconds[MOE_MAX_RANKS];
     double allreduce_bytes; /* of all ranks */

@@ -2,7 +2,7 @@
 
 #include "experiments/formats/folders.h"
 #include "experiments/formats/median.h"
-#include "experts/trace_history.h"
+#include "experiments/formats/trace_steady.h"
 
 #include <limits.h>
 #include <math.h>
@@ -56,27 +56,6 @@ static moe_status read_description(moe_hdf5_file *file, const char *path, moe_tr
     if (status == MOE_OK && (digest->shape.experts < 1 || digest->shape.top_k < 1 || sample.shape[2] < 1))
         status = MOE_REFUSE("%s is damaged: it has no experts, or no sample of tokens", path);
     return moe_hdf5_close_dataset(&sample, status);
-}
-
-/* Finds the first of the traced rows that, like the last, are on `shape`'s ranks. */
-static moe_status find_latest_ranks(moe_trace_history *trace, moe_trace_shape *shape, int64_t *first)
-{
-    const int64_t rows = trace->rows[MOE_EACH_TRACED_STEP];
-    int32_t *ranks = calloc(2 * rows, sizeof *ranks);
-    if (!ranks)
-        return MOE_FAIL("out of memory for the trace");
-    int32_t *expert_ranks = ranks + rows;
-    const moe_hdf5_block all = moe_hdf5_rows(&trace->series[MOE_SERIES_RANKS], 0, rows);
-    moe_status status = moe_hdf5_read(&trace->series[MOE_SERIES_RANKS], all, ranks);
-    if (status == MOE_OK)
-        status = moe_hdf5_read(&trace->series[MOE_SERIES_EXPERT_RANKS], all, expert_ranks);
-    shape->ranks = ranks[rows - 1];
-    shape->expert_ranks = expert_ranks[rows - 1];
-    for (*first = rows - 1; *first > 0; --*first)
-        if (ranks[*first - 1] != shape->ranks || expert_ranks[*first - 1] != shape->expert_ranks)
-            break;
-    free(ranks);
-    return status;
 }
 
 /* The first row, among `rows`, whose step is at least `step`; the last if there is none. */
@@ -164,23 +143,24 @@ static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t s
 
 static moe_status read_steps(moe_trace_history *trace, const char *path, moe_trace_digest *digest)
 {
-    const int64_t end = trace->rows[MOE_EACH_TRACED_STEP];
-    if (end == 0)
+    if (trace->rows[MOE_EACH_TRACED_STEP] == 0)
         return MOE_REFUSE("%s has no step with timings yet; train for longer, or lower --trace-every", path);
     if (trace->rows[MOE_EACH_EVALUATION] == 0)
         return MOE_REFUSE("%s has no routing sample, which an evaluation writes; let the run reach its first "
                           "evaluation (--eval-every)",
                           path);
-    int64_t first = 0;
-    MOE_TRY(find_latest_ranks(trace, &digest->shape, &first));
+    moe_steady_rows steady;
+    MOE_TRY(moe_find_latest_ranks(trace, &steady));
+    digest->shape.ranks = steady.ranks;
+    digest->shape.expert_ranks = steady.expert_ranks;
     const moe_trace_shape shape = digest->shape;
     if (shape.ranks < 1 || shape.ranks > trace->ranks || shape.expert_ranks < 1 ||
         shape.expert_ranks > shape.experts || shape.ranks % shape.expert_ranks != 0)
         return MOE_REFUSE("%s is damaged: it has groups of %d among %d ranks", path, shape.expert_ranks,
                           shape.ranks);
-    MOE_TRY(skip_other_wires(trace, path, &first));
-    first += MIN(MAX(2, (end - first) / 10), (end - first) / 2);
-    digest->steps = (int)MIN(MOE_DIGEST_STEPS, end - first);
+    MOE_TRY(skip_other_wires(trace, path, &steady.first));
+    moe_skip_warm_up(&steady);
+    digest->steps = (int)MIN(MOE_DIGEST_STEPS, steady.end - steady.first);
 
     const size_t load_count = (size_t)shape.layers * shape.experts;
     const size_t sample_count = (size_t)shape.layers * shape.sample_tokens * shape.top_k;
@@ -190,7 +170,7 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
         return MOE_FAIL("out of memory for the trace");
     step_times times = {0};
     for (int index = 0; index < digest->steps; index++) {
-        const int64_t row = first + (end - 1 - first) * index / MAX(1, digest->steps - 1);
+        const int64_t row = moe_spread_row(steady, index, digest->steps);
         int64_t step = 0, train_row = 0;
         MOE_TRY(read_row(trace, MOE_SERIES_COMPUTE_STEP, row, &step));
         MOE_TRY(find_step(trace, MOE_SERIES_TRAIN_STEP, trace->rows[MOE_EACH_STEP], step, &train_row));

@@ -1,27 +1,11 @@
 /* The mean times and bytes of a step in a moe_trace_curves, on the run's latest ranks. */
 #include "experiments/formats/trace_reading.h"
+#include "experiments/formats/trace_steady.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { BLOCK_ROWS = 256, MOST_TIMED_ROWS = 256, TIMED_VALUES = 1 << 23 };
-
-/* Finds the first of the traced rows that, like the last, are on the latest number of ranks. */
-static moe_status find_latest_ranks(moe_trace_history *file, moe_trace_times *times, int64_t *first)
-{
-    int32_t ranks[BLOCK_ROWS];
-    *first = file->rows[MOE_EACH_TRACED_STEP];
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_RANKS], *first - 1, 1, &times->ranks));
-    while (*first > 0) {
-        const int64_t start = MAX(0, *first - BLOCK_ROWS);
-        MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_RANKS], start, *first - start, ranks));
-        for (; *first > start; --*first)
-            if (ranks[*first - 1 - start] != times->ranks)
-                return moe_read_rows(&file->series[MOE_SERIES_COMM_STEP], *first - 1, 1,
-                                     &times->other_ranks_until);
-    }
-    return MOE_OK;
-}
+enum { MOST_TIMED_ROWS = 256, TIMED_VALUES = 1 << 23 };
 
 /* `room` holds a row of /comm/bytes. The file's rank dimensions may be larger than the latest ranks. */
 static moe_status add_times(moe_trace_history *file, int64_t row, int exchanges, void *room,
@@ -56,22 +40,24 @@ static moe_status add_times(moe_trace_history *file, int64_t row, int exchanges,
 moe_status moe_trace_read_times(moe_trace_history *file, const char *path, moe_trace_curves *trace)
 {
     moe_trace_times *times = &trace->times;
-    const int64_t end = file->rows[MOE_EACH_TRACED_STEP];
-    int64_t first = 0;
-    MOE_TRY(find_latest_ranks(file, times, &first));
+    moe_steady_rows steady;
+    MOE_TRY(moe_find_latest_ranks(file, &steady));
+    times->ranks = steady.ranks;
     if (times->ranks < 1 || times->ranks > file->ranks)
         return MOE_REFUSE("%s is damaged: a step had %d of its %d ranks", path, times->ranks, file->ranks);
-    first += MIN(MAX(2, (end - first) / 10), (end - first) / 2);
+    if (steady.first > 0)
+        MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_COMM_STEP], steady.first - 1, 1,
+                              &times->other_ranks_until));
+    moe_skip_warm_up(&steady);
 
     const int exchanges = trace->options.layers * MOE_PHASES;
     const int64_t values = (int64_t)exchanges * file->ranks * file->ranks + (int64_t)MOE_PARTS * file->ranks;
-    times->rows = (int)MIN(end - first, MIN(MOST_TIMED_ROWS, 1 + TIMED_VALUES / values));
+    times->rows = (int)MIN(steady.end - steady.first, MIN(MOST_TIMED_ROWS, 1 + TIMED_VALUES / values));
     times->bytes = calloc((size_t)times->ranks * times->ranks, sizeof *times->bytes);
     void *room = calloc((size_t)values, sizeof(double));
     moe_status status = times->bytes && room ? MOE_OK : MOE_FAIL("out of memory for the trace");
     for (int index = 0; index < times->rows && status == MOE_OK; index++) {
-        const int64_t row = first + (end - 1 - first) * index / MAX(1, times->rows - 1);
-        status = add_times(file, row, exchanges, room, times);
+        status = add_times(file, moe_spread_row(steady, index, times->rows), exchanges, room, times);
         times->first_step = index == 0 ? times->last_step : times->first_step;
     }
     free(room);

@@ -207,8 +207,8 @@ static void find_speed(moe_contents *contents, const moe_reported_run *run)
                  ranks, trace->is_on_gpus ? "GPU" : "CPU rank", moe_plural(ranks), trace->device_name);
     if (trace->times.other_ranks_until > 0)
         moe_note(contents, "resumed", run->name,
-                 "The run was resumed on another number of ranks. Its speed and traffic are those after step "
-                 "%lld.",
+                 "The run was resumed on another number of ranks, or in groups of another size. Its speed "
+                 "and traffic are those after step %lld.",
                  (long long)trace->times.other_ranks_until);
     if (trace->times.rows > 0)
         find_time_shares(contents, run);

@@ -1,6 +1,5 @@
 /* Reading the runs of a report, and the figures that several of its parts need. */
 #include "experiments/formats/median.h"
-#include "experiments/formats/trace_digest.h"
 #include "experiments/report/topics.h"
 
 #include <fcntl.h>

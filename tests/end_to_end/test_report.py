@@ -74,6 +74,28 @@ def test_it_says_where_time_and_bytes_go_on_the_latest_ranks(report: Reporter) -
     assert report.numbers("traffic")[:, 2] == pytest.approx([np.nan, 0.02, 0.06, np.nan], nan_ok=True)
 
 
+@pytest.mark.parametrize(
+    ("before", "first"), [(40, 97), (343, 369), (344, 370), (590, 593), (597, 599), (599, 600)]
+)
+def test_a_change_of_groups_alone_restarts_the_timing_as_it_does_for_predict(
+    report: Reporter, before: int, first: int
+) -> None:
+    """`first` is the step after the warm-up: a tenth of the later steps, at least two, at most half."""
+    is_before = np.arange(600) < before
+    data: dict[str, Any] = {
+        "comm/expert_ranks": np.where(is_before, 1, 2),
+        "train/seconds": np.where(is_before, 9, 0.1),
+        "compute/seconds": np.where(is_before, 1.8, 0.02)[:, None, None],
+    }
+    run = make_run(report.folder / "run", data, steps=600)
+    assert f"after step {before}." in report.findings(run, "--out", "page.html")["resumed"]
+    assert f"from {first} to 600." in (report.folder / "page.html").read_text()
+    report.figures(run)
+    assert {float(row[2]) for row in report.rows("time")[1:] if row[0] == "experts"} == {20}
+    words = [str(report.program), "predict", str(run), "--link", "pcie4x4"]
+    assert f"steps {first} to 600" in subprocess.check_output(words, text=True)
+
+
 def test_divergence_and_a_rising_validation_loss_are_warnings(report: Reporter) -> None:
     data: dict[str, Any] = {"train/loss": [2] * 199 + [np.nan], "eval/loss": [2.1, 1.9, 2.2, np.nan]}
     run = make_run(report.folder / "run", data, planned=500)

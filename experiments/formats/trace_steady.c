@@ -1,0 +1,39 @@
+#include "experiments/formats/trace_steady.h"
+
+#include <sys/param.h>
+
+enum { BLOCK_ROWS = 256 };
+
+static moe_status read_ranks(moe_trace_history *trace, int64_t first, int64_t count, int32_t *ranks,
+                             int32_t *expert_ranks)
+{
+    const moe_hdf5_block block = moe_hdf5_rows(&trace->series[MOE_SERIES_RANKS], first, count);
+    MOE_TRY(moe_hdf5_read(&trace->series[MOE_SERIES_RANKS], block, ranks));
+    return moe_hdf5_read(&trace->series[MOE_SERIES_EXPERT_RANKS], block, expert_ranks);
+}
+
+moe_status moe_find_latest_ranks(moe_trace_history *trace, moe_steady_rows *rows)
+{
+    rows->first = rows->end = trace->rows[MOE_EACH_TRACED_STEP];
+    MOE_TRY(read_ranks(trace, rows->end - 1, 1, &rows->ranks, &rows->expert_ranks));
+    while (rows->first > 0) {
+        int32_t ranks[BLOCK_ROWS], expert_ranks[BLOCK_ROWS];
+        const int64_t count = MIN(BLOCK_ROWS, rows->first);
+        MOE_TRY(read_ranks(trace, rows->first - count, count, ranks, expert_ranks));
+        for (int64_t row = count - 1; row >= 0; row--, rows->first--)
+            if (ranks[row] != rows->ranks || expert_ranks[row] != rows->expert_ranks)
+                return MOE_OK;
+    }
+    return MOE_OK;
+}
+
+void moe_skip_warm_up(moe_steady_rows *rows)
+{
+    const int64_t count = rows->end - rows->first;
+    rows->first += MIN(MAX(2, count / 10), count / 2);
+}
+
+int64_t moe_spread_row(moe_steady_rows rows, int index, int count)
+{
+    return rows.first + (rows.end - 1 - rows.first) * index / MAX(1, count - 1);
+}
