@@ -156,14 +156,13 @@ moe_status moe_options_parse(moe_options *options, unsigned command, int count, 
 moe_status moe_options_read_text(moe_options *options, const char *text, const char *name, moe_source source);
 
 /* The options that describe a training run, as INI text that reads back exactly. The caller frees it.
- * It leaves out --out, --resume, --force, --json, --config and --preset. */
+ * It leaves out those that option_table.c marks UNSAVED, such as --out and --resume. */
 moe_status moe_options_write_text(const moe_options *options, char **text);
 
 /* Takes from a run's stored config all that the user did not give, and refuses, by name, a change to an
- * option that a run keeps for life. These may change: where and how it runs (ranks, device, transport, path,
- * kernels, timeout, restarts, verify-exchange, expert-ranks, wire, overlap, micro-batch), its length and
- * learning rate (steps, train-tokens, lr, min-lr, schedule), how often it records (*-every), and the paths of
- * its data, which are judged by their fingerprint instead. */
+ * option that a run keeps for life. Those that option_table.c marks FREE may change: where and how it runs,
+ * its length and learning rate, how often it records, and the paths of its data, which are judged by their
+ * fingerprint instead. */
 moe_status moe_options_resume(moe_options *options, const char *stored_text, const char *name);
 
 /* Sets `steps` from --steps or --train-tokens, whichever has the stronger source, and clears the latter. */

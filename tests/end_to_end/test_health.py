@@ -12,11 +12,6 @@ from tests.end_to_end.stand_in import fit
 from tests.end_to_end.training_runs import ENDLESS, Runner, wait_until
 
 
-@pytest.fixture
-def runner(build: Path, device: str, tmp_path: Path) -> Runner:
-    return Runner(build, device, tmp_path)
-
-
 def on_rig(runner: Runner, program: Path) -> None:
     runner.program, runner.device = str(program), "cuda"
 

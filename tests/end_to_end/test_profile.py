@@ -21,11 +21,6 @@ PATHS = ["nvlink", "pcie-p2p", "pcie-host", "sockets", "mpi"]
 BRIEF = "--min-bytes 64K --max-bytes 64K"
 
 
-@pytest.fixture
-def runner(build: Path, device: str, tmp_path: Path) -> Runner:
-    return Runner(build, device, tmp_path)
-
-
 def by_path(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {path["asked"]: path for path in report["paths"]}
 

@@ -6,8 +6,8 @@
  *
  *     fill ITEM NUMBER [FIRST [COUNT]]
  *     shape ITEM [SIZE...]     the old numbers repeat; a large dataset is left unwritten, and so reads as 0
- *     text ITEM TEXT           in an attribute, it replaces only the line that begins with its first word, if
- * any remove ITEM
+ *     text ITEM TEXT           in an attribute, a line with the same first word is all that it replaces
+ *     remove ITEM
  */
 #pragma once
 
