@@ -12,12 +12,10 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/param.h>
 
 enum {
     PIECE_BYTES = 32 * 1024,
-    LEAST_HOST_PIECE_BYTES = 128 * 1024,
-    MOST_HOST_PIECE_BYTES = 1 << 20,
+    HOST_PIECE_BYTES = 1 << 20, /* on some processors, smaller ones cost a tenth more */
     LARGE_PIECE_BYTES = 1 << 26,
     WINDOW = 8, /* pieces under way in one lane */
     MAX_LANES = 2 * MOE_MAX_RANKS,
@@ -80,9 +78,7 @@ static size_t piece_limit(const message_traffic *traffic, const moe_host_message
 {
     if (traffic->fast_peers >> message->rank & 1)
         return LARGE_PIECE_BYTES;
-    if (traffic->host_peers >> message->rank & 1)
-        return MIN(MAX(message->bytes / WINDOW, LEAST_HOST_PIECE_BYTES), MOST_HOST_PIECE_BYTES);
-    return PIECE_BYTES;
+    return traffic->host_peers >> message->rank & 1 ? HOST_PIECE_BYTES : PIECE_BYTES;
 }
 
 static moe_status post_piece(message_traffic *traffic, message_lane *lane, int request)
