@@ -8,7 +8,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def test_the_docs_hold_what_the_script_prints(build: Path) -> None:
-    command = [sys.executable, HERE / "worked_answer.py", build / "moerig", HERE / "base_run"]
+    command = [Path(sys.executable), HERE / "worked_answer.py", build / "moerig", HERE / "base_run"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert "Does x4 cost only 5 to 10%?" in printed
     assert printed in (HERE.parents[2] / "docs/predict.md").read_text()
