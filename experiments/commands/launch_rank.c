@@ -19,17 +19,25 @@ static volatile sig_atomic_t stop_signal;
 static moe_board *board;
 static moe_seat *own_seat; /* NULL without a launcher */
 
+/* Maps the whole of an open file. Gives MAP_FAILED, with errno set, if it cannot. */
+static void *map_file(int file, int sharing, off_t *bytes)
+{
+    struct stat facts;
+    if (fstat(file, &facts) != 0)
+        return MAP_FAILED;
+    *bytes = facts.st_size;
+    return mmap(NULL, facts.st_size, PROT_READ | PROT_WRITE, sharing, file, 0);
+}
+
 /* Like any process's arguments, they last until it ends. */
 static moe_status load_arguments(int file, int *argc, char ***argv)
 {
-    struct stat facts;
-    char *text = MAP_FAILED;
-    if (fstat(file, &facts) == 0)
-        text = mmap(NULL, facts.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+    off_t bytes = 0;
+    char *text = map_file(file, MAP_PRIVATE, &bytes);
     if (text == MAP_FAILED)
         return MOE_FAIL("this rank cannot read its arguments: %s", strerror(errno));
     int count = 0;
-    for (off_t i = 0; i < facts.st_size; i++)
+    for (off_t i = 0; i < bytes; i++)
         count += text[i] == '\0';
     char **arguments = calloc(count + 1, sizeof *arguments);
     if (!arguments)
@@ -43,10 +51,8 @@ static moe_status load_arguments(int file, int *argc, char ***argv)
 
 static moe_status take_seat(int file)
 {
-    struct stat facts;
-    void *memory = MAP_FAILED;
-    if (fstat(file, &facts) == 0)
-        memory = mmap(NULL, facts.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    off_t bytes = 0;
+    void *memory = map_file(file, MAP_SHARED, &bytes);
     if (memory == MAP_FAILED)
         return MOE_FAIL("this rank cannot share memory with its launcher: %s", strerror(errno));
     board = memory;
