@@ -159,6 +159,7 @@ moe_status moe_layer_finish_backward(moe_stack *stack, int layer, const moe_laye
     if (!moe_stack_overlaps(stack))
         MOE_TRY(moe_shared_start_backward(stack, layer, io));
     MOE_TRY(moe_shared_finish_backward(stack, layer, io));
+    MOE_TRY(moe_rounds_sum_squares(stack, layer, io));
     const moe_router_io routed = router_io(stack, io);
     MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
     return moe_router_backward(&stack->layers[layer].router, stack->rank->backend, &routed);

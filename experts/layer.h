@@ -42,7 +42,8 @@ typedef struct {
     void *x_gradient;                                   /* apart from x and y_gradient */
     float *gate_gradient, *up_gradient, *down_gradient; /* from the tokens of this rank, and of its group */
     float *shared_up_gradient, *shared_down_gradient;
-    bool accumulate; /* for those five */
+    bool accumulate;         /* for those five */
+    float *gradient_squares; /* gains the squares of what up_gradient and down_gradient become; may be NULL */
     /* The loss also holds `token_scale` times, for each token, balance_loss E sum_e share[e] probability[e]
      * + z_loss logsumexp^2, where share[e] is expert e's part of the choices of all `pass_tokens` tokens. */
     float balance_loss, z_loss, token_scale;

@@ -77,8 +77,9 @@ static moe_experts_args experts_args(const moe_round_view *view, int chunk)
         .x = {view->io.x, moe_skip(rows->guest_x, at.first_guest, vector_bytes), at.tokens},
         .y_gradient = {view->io.y_gradient,
                        moe_skip(stack->scratch.guest_vectors, at.first_guest, vector_bytes), at.tokens},
-        .gate_up = moe_skip(rows->gate_up, at.first_row, 2 * hidden_bytes),
-        .hidden = moe_skip(stack->scratch.hidden, at.first_row, hidden_bytes),
+        .silu_input = moe_skip(rows->silu_input, at.first_row, hidden_bytes),
+        .hidden = moe_skip(rows->hidden, at.first_row, hidden_bytes),
+        .gate_up_gradient = moe_skip(stack->scratch.gate_up_gradient, at.first_row, 2 * hidden_bytes),
         .out = moe_skip(stack->scratch.out, at.first_row, vector_bytes),
         .parts = moe_skip(stack->scratch.parts, at.first_row, part_bytes),
         .up_gradient = view->io.up_gradient,
@@ -98,7 +99,7 @@ moe_status moe_round_clear_spare_rows(const moe_round_view *view)
     const moe_experts_args experts = experts_args(view, 0);
     const size_t hidden_bytes = stack->shape.real_bytes * experts.rows * experts.expert_width;
     MOE_TRY(moe_device_fill(stack->rank->device, experts.hidden, 0, hidden_bytes));
-    return moe_device_fill(stack->rank->device, experts.gate_up, 0, 2 * hidden_bytes);
+    return moe_device_fill(stack->rank->device, experts.gate_up_gradient, 0, 2 * hidden_bytes);
 }
 
 moe_status moe_chunk_up(const moe_round_view *view, int chunk)
@@ -139,12 +140,41 @@ moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk)
     return view->backend->kernels->experts_down_backward(view->backend, &experts);
 }
 
+/* A product that gives the whole of a gradient also sums its squares, which spares reading it again. */
+static bool products_sum_squares(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    return io->gradient_squares && !io->accumulate && stack->layers[layer].round_count == 1 &&
+           !moe_stack_overlaps(stack);
+}
+
 moe_status moe_chunk_gradients(const moe_round_view *view, int chunk)
 {
     moe_experts_args experts = experts_args(view, chunk);
+    if (products_sum_squares(view->stack, view->layer, &view->io)) {
+        experts.up_squares = view->stack->scratch.squares;
+        experts.down_squares =
+            experts.up_squares + experts.experts * moe_block_count(2 * experts.expert_width, experts.width);
+    }
     MOE_TRY(view->backend->kernels->experts_down_gradient(view->backend, &experts));
     experts.is_independent = true;
     return view->backend->kernels->experts_up_gradient(view->backend, &experts);
+}
+
+moe_status moe_rounds_sum_squares(const moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    moe_backend *backend = stack->rank->backend;
+    const size_t count = (size_t)stack->held_experts * stack->shape.width * stack->shape.expert_width;
+    if (!io->gradient_squares)
+        return MOE_OK;
+    if (products_sum_squares(stack, layer, io))
+        return MOE_RUN(backend, sum, .values = stack->scratch.squares,
+                       .count = moe_stack_block_count(stack, stack->held_experts),
+                       .total = io->gradient_squares);
+    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_OPTIMISER));
+    MOE_TRY(MOE_RUN(backend, sum, .values = io->up_gradient, .count = 2 * count,
+                    .total = io->gradient_squares, .squares = true));
+    return MOE_RUN(backend, sum, .values = io->down_gradient, .count = count, .total = io->gradient_squares,
+                   .squares = true);
 }
 
 moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk)

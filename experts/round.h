@@ -39,6 +39,10 @@ moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk);
 moe_status moe_chunk_gradients(const moe_round_view *view, int chunk);
 moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk);
 
+/* Adds to io->gradient_squares, after a layer's last round. Reading the gradients again, if it must, counts
+ * as the optimiser's time. */
+moe_status moe_rounds_sum_squares(const moe_stack *stack, int layer, const moe_layer_io *io);
+
 /* Sums each guest's rows, into the place that the second gives. Backward, it gives their weights' gradients
  * too. */
 moe_status moe_chunk_sum_guests(const moe_round_view *view, int chunk, bool is_backward);

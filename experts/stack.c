@@ -20,7 +20,8 @@ static moe_rows lay_out_rows(const moe_stack *stack, moe_arena *arena, moe_load 
     rows.starts = moe_arena_take(arena, chunks, (most_held + 1) * sizeof(int32_t));
     rows.row_token = moe_arena_take(arena, load.rows, sizeof(int32_t));
     rows.row_weight = moe_arena_take(arena, load.rows, sizeof(float));
-    rows.gate_up = moe_arena_take(arena, load.rows, shape->expert_width * shape->real_bytes * 2);
+    rows.silu_input = moe_arena_take(arena, load.rows, shape->expert_width * shape->real_bytes);
+    rows.hidden = moe_arena_take(arena, load.rows, shape->expert_width * shape->real_bytes);
     return rows;
 }
 
@@ -146,7 +147,6 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
     moe_arena pool = {.base = stack->pool};
     scratch->unsaved =
         lay_out_rows(stack, shape->places == 1 && stack->pool_bytes > 0 ? &pool : arena, limit);
-    scratch->hidden = moe_arena_take(arena, limit.rows, shape->expert_width * shape->real_bytes);
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
     scratch->guest_vectors = moe_arena_take(arena, limit.guests, vector_bytes);
@@ -162,7 +162,11 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
         moe_arena_take(arena, moe_plan_pieces(stack->plan_shape), shape->places * sizeof(moe_traffic));
     if (!shape->training)
         return;
+    scratch->gate_up_gradient =
+        moe_arena_take(arena, limit.rows, shape->expert_width * shape->real_bytes * 2);
     scratch->parts = moe_arena_take(arena, limit.rows, moe_part_count(shape->expert_width) * sizeof(float));
+    const int most_held = moe_placement_count(stack->plan_shape.placement, 0);
+    scratch->squares = moe_arena_take(arena, moe_stack_block_count(stack, most_held), sizeof(float));
     scratch->packed_weight_gradients =
         moe_arena_take(arena, packed, stack->most_choices_each * sizeof(float));
     scratch->guest_weight_gradients =

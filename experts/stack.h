@@ -9,13 +9,13 @@
 /* One round's rows at this rank: all that backward needs of it. Its tokens are this rank's own, then the
  * guests. Slots, starts and row_token count from the start of their chunk. */
 typedef struct {
-    void *guest_x;      /* [guests, width] */
-    int32_t *slots;     /* [tokens + guests, top_k]: each choice's row */
-    int32_t *starts;    /* [held experts + 1], for each chunk */
-    int32_t *row_token; /* [rows] */
-    float *row_weight;  /* [rows] */
-    void *gate_up;      /* [rows, 2 * expert_width] */
-    bool is_saved;      /* in the pool; otherwise in scratch, and backward makes them again */
+    void *guest_x;             /* [guests, width] */
+    int32_t *slots;            /* [tokens + guests, top_k]: each choice's row */
+    int32_t *starts;           /* [held experts + 1], for each chunk */
+    int32_t *row_token;        /* [rows] */
+    float *row_weight;         /* [rows] */
+    void *silu_input, *hidden; /* [rows, expert_width] */
+    bool is_saved;             /* in the pool; otherwise in scratch, and backward makes them again */
 } moe_rows;
 
 typedef struct {
@@ -33,8 +33,9 @@ typedef struct {
  * it gets or sends back for its guests. */
 typedef struct {
     moe_rows unsaved;
-    void *hidden, *out; /* as in moe_experts_args */
+    void *gate_up_gradient, *out; /* as in moe_experts_args */
     float *parts;
+    float *squares;                       /* up_squares, then down_squares */
     void *packed_vectors, *guest_vectors; /* width reals each */
     void *guest_sums; /* of several experts; guest_vectors too, unless backward reads those afterwards */
     void *packed_records, *guest_records;                    /* on a narrow wire; record_bytes each */
@@ -86,6 +87,14 @@ static inline bool moe_stack_sends_tokens(const moe_stack *stack)
 static inline bool moe_stack_overlaps(const moe_stack *stack)
 {
     return stack->plan_shape.chunks > 1;
+}
+
+/* The sums of squares of some experts' two gradients. */
+static inline size_t moe_stack_block_count(const moe_stack *stack, int experts)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    return experts * (moe_block_count(2 * shape->expert_width, shape->width) +
+                      moe_block_count(shape->expert_width, shape->width));
 }
 
 /* Room for a round's rows: in the pool if the pass saves and every place has room, otherwise in scratch. */

@@ -9,7 +9,8 @@
 enum {
     MOE_MAX_EXPERTS = 1024,
     MOE_MAX_TOP_K = 32,
-    MOE_PART_COLUMNS = 64, /* a row's weight gradient is summed in parts of this many hidden columns */
+    MOE_PART_COLUMNS = 64,  /* a row's weight gradient is summed in parts of this many hidden columns */
+    MOE_SQUARED_WIDTH = 32, /* a gradient's squares, in blocks of as many hidden columns by this much width */
 };
 
 /* One of a token's top_k choices. Expert -1 is no choice. */
@@ -30,7 +31,7 @@ typedef struct {
 typedef struct {
     const void *x;         /* [tokens, width] */
     const void *gate;      /* [experts, width] */
-    const int32_t *forced; /* [tokens, top_k] experts to choose instead; usually NULL */
+    const int32_t *forced; /* [tokens, top_k] distinct experts to choose instead; usually NULL */
     float *logits;         /* [tokens, experts] */
     moe_choice *choices;   /* [tokens, top_k] */
     /* [2 * experts + 1]: each expert's choices; each one's summed probability; the sum of logsumexp^2 */
@@ -108,28 +109,38 @@ typedef struct {
 } moe_combine_args;
 
 /* The six products of SwiGLU experts. Row r belongs to expert e if starts[e] <= r < starts[e + 1]; its token
- * is t = row_token[r], its weight w = row_weight[r], and (g, u) are the two halves of gate_up[r].
+ * is t = row_token[r], its weight w = row_weight[r], and (g, u) are the two halves of up[e] x[t].
  *
- * experts_up             gate_up[r] = up[e] x[t];  hidden[r] = w silu(g) u
+ * experts_up             silu_input[r] = g;  hidden[r] = w silu(g) u
  * experts_down           out[r] = down[e] hidden[r]
- * experts_down_backward  with d = down[e]^T y_gradient[t]: hidden[r] as above; parts[r, p] = the dot product
- *                        of d and silu(g) u over part p's columns; gate_up[r] becomes its own gradient
+ * experts_down_backward  with d = down[e]^T y_gradient[t]: gate_up_gradient[r] = that of (g, u);
+ *                        parts[r, p] = the dot product of d and silu(g) u over part p's columns
  * experts_down_gradient  down_gradient[e] = the sum over its rows of y_gradient[t] hidden[r]^T
- * experts_up_backward    out[r] = up[e]^T gate_up[r]
- * experts_up_gradient    up_gradient[e] = the sum over its rows of gate_up[r] x[t]^T */
+ * experts_up_backward    out[r] = up[e]^T gate_up_gradient[r]
+ * experts_up_gradient    up_gradient[e] = the sum over its rows of gate_up_gradient[r] x[t]^T
+ *
+ * u is never stored, which spares a write in each direction. Backward needs it only as a factor of `hidden`:
+ * g's gradient is d hidden (1 / g + 1 - sigmoid(g)), and a part is the sum of d hidden / w. So that a g of 0
+ * does not erase u, both passes may move g by MOE_SILU_NUDGE. A weight of 0 gets parts of 0, which is
+ * harmless, as the slope of a gate's weight vanishes with it. */
+#define MOE_SILU_NUDGE 1e-12F /* no bf16 value cancels it */
+
 typedef struct {
     int experts, width, expert_width;
-    int rows; /* starts[experts]; or more, if gate_up and hidden are finite in the rows to spare */
+    int rows; /* starts[experts]; or more, if hidden and gate_up_gradient are finite in the spare rows */
     const int32_t *starts, *row_token;
     const float *row_weight;
     const void *up;   /* [experts, 2 * expert_width, width]: the gate's rows, then the up projection's */
     const void *down; /* [experts, width, expert_width] */
     moe_tokens x, y_gradient;
-    void *gate_up; /* [rows, 2 * expert_width] */
-    void *hidden;  /* [rows, expert_width] */
-    void *out;     /* [rows, width] */
-    float *parts;  /* [rows, moe_part_count(expert_width)] */
+    void *silu_input, *hidden; /* [rows, expert_width] */
+    void *gate_up_gradient;    /* [rows, 2 * expert_width] */
+    void *out;                 /* [rows, width] */
+    float *parts;              /* [rows, moe_part_count(expert_width)] */
     float *up_gradient, *down_gradient;
+    /* Each gradient's sums of squares, by block: [experts, parts of its hidden columns, runs of the width].
+     * NULL if not wanted, as they must be with `accumulate`. */
+    float *up_squares, *down_squares;
     bool accumulate;
     /* The two gradients and experts_up_backward need nothing of each other. One of them that directly follows
      * another, with the same arguments, may say so here, and then begin before that one ends. */
@@ -139,4 +150,11 @@ typedef struct {
 static inline int moe_part_count(int expert_width)
 {
     return (expert_width + MOE_PART_COLUMNS - 1) / MOE_PART_COLUMNS;
+}
+
+/* The blocks of one expert's gradient, which has 2 * expert_width hidden columns or, for `down`, half that.
+ */
+static inline size_t moe_block_count(int hidden_columns, int width)
+{
+    return (size_t)moe_part_count(hidden_columns) * ((width + MOE_SQUARED_WIDTH - 1) / MOE_SQUARED_WIDTH);
 }

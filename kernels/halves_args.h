@@ -2,10 +2,9 @@
  * for both back ends. A half is the bits of a bf16 value, even where reals are floats. */
 #pragma once
 
-#include "kernels/random.h"
+#include "kernels/float_bits.h"
 
 #include <stddef.h>
-#include <string.h>
 
 /* halves[i] = values[i], rounded to the nearest, and ties to even. */
 typedef struct {
@@ -24,21 +23,13 @@ typedef struct {
 
 MOE_INLINE void moe_to_half_at(moe_to_halves_args args, size_t i)
 {
-    const float value = args.values[i];
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
-    const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U; /* which rounding could turn into a number */
-    args.halves[i] = (uint16_t)(is_nan ? 0x7fc0U : (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16);
+    args.halves[i] = (uint16_t)moe_to_bf16(args.values[i]);
 }
 
 MOE_INLINE void moe_add_halves_at(moe_add_halves_args args, size_t i)
 {
     float sum = args.values[i];
-    for (int part = 0; part < args.parts; part++) {
-        const uint32_t bits = (uint32_t)args.halves[(size_t)part * args.count + i] << 16;
-        float value = 0;
-        memcpy(&value, &bits, sizeof value);
-        sum += value;
-    }
+    for (int part = 0; part < args.parts; part++)
+        sum += moe_from_bf16(args.halves[(size_t)part * args.count + i]);
     args.values[i] = sum;
 }

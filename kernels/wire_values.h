@@ -6,49 +6,10 @@
  * scaling is exact. A block with a NaN or an infinity gets the scale 0xff, and arrives as NaN throughout. */
 #pragma once
 
-#include "kernels/random.h"
+#include "kernels/float_bits.h"
 #include "kernels/wire_args.h"
 
-#include <string.h>
-
-enum { MOE_FLOAT_INFINITY = 0x7f800000, MOE_FLOAT_NAN = 0x7fc00000, MOE_SCALE_NAN = 0xff };
-
-MOE_INLINE uint32_t moe_wire_bits(float value)
-{
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-MOE_INLINE float moe_wire_float(uint32_t bits)
-{
-    float value = 0;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* These order as the sizes do, with infinity and NaN on top. */
-MOE_INLINE uint32_t moe_magnitude_bits(float value)
-{
-    return moe_wire_bits(value) & 0x7fffffffU;
-}
-
-/* bits / 2^shift, for a shift of 2 to 31. */
-MOE_INLINE uint32_t moe_round_shift(uint32_t bits, uint32_t shift)
-{
-    return (bits + (0xffffffffU >> (33 - shift)) + (bits >> shift & 1)) >> shift;
-}
-
-MOE_INLINE uint32_t moe_to_bf16(float value)
-{
-    const uint32_t nan_mask = 0U - (uint32_t)(moe_magnitude_bits(value) > MOE_FLOAT_INFINITY);
-    return moe_round_shift((moe_wire_bits(value) & ~nan_mask) | (MOE_FLOAT_NAN & nan_mask), 16);
-}
-
-MOE_INLINE float moe_from_bf16(uint32_t code)
-{
-    return moe_wire_float(code << 16);
-}
+enum { MOE_SCALE_NAN = 0xff };
 
 /* The least scale, from 2^-126 up, that brings a block's largest magnitude within 448 = 1.75 * 2^8. */
 MOE_INLINE uint32_t moe_fp8_scale(uint32_t most_bits)
@@ -62,12 +23,12 @@ MOE_INLINE uint32_t moe_fp8_scale(uint32_t most_bits)
 /* `scale` is that of the value's block. */
 MOE_INLINE uint32_t moe_to_fp8(float value, uint32_t scale)
 {
-    const uint32_t size = moe_magnitude_bits(value * moe_wire_float((254 - scale) << 23));
+    const uint32_t size = moe_magnitude_bits(value * moe_float_of((254 - scale) << 23));
     const uint32_t exponent = size >> 23; /* 121 is that of 2^-6, the least normal value */
     const uint32_t normal = moe_round_shift(size - (120U << 23), 20);
     const uint32_t clamped = exponent < 116 ? 116 : exponent > 120 ? 120 : exponent;
     const uint32_t subnormal = moe_round_shift((size & 0x7fffffU) | 0x800000U, 141 - clamped);
-    const uint32_t code = (moe_wire_bits(value) >> 24 & 0x80) | (exponent > 120 ? normal : subnormal);
+    const uint32_t code = (moe_bits_of(value) >> 24 & 0x80) | (exponent > 120 ? normal : subnormal);
     return scale == MOE_SCALE_NAN ? 0x7f : code;
 }
 
@@ -75,10 +36,10 @@ MOE_INLINE float moe_from_fp8(uint32_t code, uint32_t scale)
 {
     /* A subnormal is read as if it had the least normal exponent, less the leading 1 that this gives it. */
     const uint32_t size = code & 0x7f, is_subnormal = size < 8;
-    const float read = moe_wire_float((size << 20) + ((120 + is_subnormal) << 23));
-    const float value = (read - moe_wire_float(is_subnormal * (121U << 23))) * moe_wire_float(scale << 23);
+    const float read = moe_float_of((size << 20) + ((120 + is_subnormal) << 23));
+    const float value = (read - moe_float_of(is_subnormal * (121U << 23))) * moe_float_of(scale << 23);
     const uint32_t is_nan = (uint32_t)(size == 0x7f) | (uint32_t)(scale == MOE_SCALE_NAN);
-    return moe_wire_float(moe_wire_bits(value) | (code & 0x80) << 24 | is_nan * MOE_FLOAT_NAN);
+    return moe_float_of(moe_bits_of(value) | (code & 0x80) << 24 | is_nan * MOE_FLOAT_NAN);
 }
 
 MOE_INLINE void moe_put_pair(uint8_t *to, uint32_t code)

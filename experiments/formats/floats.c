@@ -1,5 +1,7 @@
 #include "experiments/formats/floats.h"
 
+#include "kernels/float_bits.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
@@ -14,7 +16,6 @@ enum {
     FP16_LEAST_NORMAL = 0x0400,
     FP16_INFINITY = 0x7c00,
     FP16_NAN = 0x7e00,
-    BF16_NAN = 0x7fff,
     FP16_LOST_BITS = 13,
     FP16_BIAS_GAP = (127 - 15) << 23,
 };
@@ -29,11 +30,6 @@ static const struct {
     [MOE_FP16] = {"fp16", 2, 0x1.ffep15F},
 };
 
-typedef union {
-    float value;
-    uint32_t bits;
-} word;
-
 size_t moe_float_bytes(moe_float_type type)
 {
     return types[type].bytes;
@@ -44,31 +40,21 @@ const char *moe_float_type_name(moe_float_type type)
     return types[type].name;
 }
 
-static uint32_t round_off(uint32_t bits, int lost)
-{
-    return (bits + (1U << (lost - 1)) - 1 + (bits >> lost & 1)) >> lost;
-}
-
-static uint16_t to_bf16(float value)
-{
-    return isnan(value) ? BF16_NAN : round_off((word){.value = value}.bits, 16);
-}
-
 static uint16_t to_fp16(float value)
 {
     const uint32_t sign = signbit(value) ? FP16_SIGN : 0;
-    const word size = {.value = fabsf(value)};
-    if (!(size.value < types[MOE_FP16].limit))
+    const float size = fabsf(value);
+    if (!(size < types[MOE_FP16].limit))
         return isnan(value) ? FP16_NAN : sign | FP16_INFINITY;
-    if (size.value < 0x1p-14F)
-        return sign | (uint32_t)lrintf(size.value * 0x1p24F);
-    return sign | round_off(size.bits - FP16_BIAS_GAP, FP16_LOST_BITS);
+    if (size < 0x1p-14F)
+        return sign | (uint32_t)lrintf(size * 0x1p24F);
+    return sign | moe_round_shift(moe_bits_of(size) - FP16_BIAS_GAP, FP16_LOST_BITS);
 }
 
 static float from_fp16(uint16_t bits)
 {
     const uint32_t size = bits & (FP16_SIGN - 1);
-    float value = (word){.bits = (size << FP16_LOST_BITS) + FP16_BIAS_GAP}.value;
+    float value = moe_float_of((size << FP16_LOST_BITS) + FP16_BIAS_GAP);
     if (size < FP16_LEAST_NORMAL)
         value = (float)size * 0x1p-24F;
     if (size >= FP16_INFINITY)
@@ -84,7 +70,7 @@ void moe_floats_narrow(moe_float_type type, float *values, size_t count)
         if (type == MOE_BF16) {
 #pragma omp simd
             for (size_t i = 0; i < length; i++)
-                block[i] = to_bf16(values[first + i]);
+                block[i] = moe_to_bf16(values[first + i]);
         } else {
             for (size_t i = 0; i < length; i++)
                 block[i] = to_fp16(values[first + i]);
@@ -103,7 +89,7 @@ void moe_floats_widen(moe_float_type type, float *values, size_t count)
         if (type == MOE_BF16) {
 #pragma omp simd
             for (size_t i = 0; i < length; i++)
-                values[first + i] = (word){.bits = (uint32_t)block[i] << 16}.value;
+                values[first + i] = moe_from_bf16(block[i]);
         } else {
             for (size_t i = 0; i < length; i++)
                 values[first + i] = from_fp16(block[i]);
@@ -122,13 +108,19 @@ bool moe_floats_fit(moe_float_type type, const float *values, size_t count)
     return !misfits;
 }
 
-double moe_float_as_written(float value)
+double moe_round_to_digits(double value, int digits)
 {
     char text[32];
+    snprintf(text, sizeof text, "%.*g", digits, value);
+    return strtod(text, NULL);
+}
+
+double moe_float_as_written(float value)
+{
     for (int digits = 1; digits <= FLT_DECIMAL_DIG; digits++) {
-        snprintf(text, sizeof text, "%.*g", digits, value);
-        if ((float)strtod(text, NULL) == value)
-            return strtod(text, NULL);
+        const double written = moe_round_to_digits(value, digits);
+        if ((float)written == value)
+            return written;
     }
     return value;
 }

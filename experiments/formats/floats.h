@@ -1,4 +1,4 @@
-/* The floating-point types that weights are stored in, converted on the host. */
+/* The floating-point types that weights are stored in, converted on the host; and reals as decimals. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,6 +18,9 @@ void moe_floats_widen(moe_float_type type, float *values, size_t count);
 
 /* Whether every value is finite, and stays so as a `type`. */
 bool moe_floats_fit(moe_float_type type, const float *values, size_t count);
+
+/* What `value` reads back as, once printed with that many significant digits. */
+double moe_round_to_digits(double value, int digits);
 
 /* The double that prints as briefly as `value` does: 1e-05, where a cast gives 9.99999974737875e-06. */
 double moe_float_as_written(float value);

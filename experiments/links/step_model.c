@@ -283,10 +283,11 @@ static moe_step_estimate play_step(moe_player *play)
 
     play_pass(play, input->setting.batch - earlier_passes * pass_sequences, true);
     sum_statistics(play, sizeof(moe_step_totals) / (double)sizeof(float));
+    const moe_step_layout step = {play->ranks, play->places, earlier_passes + 1, input->setting.overlap};
     for (int rank = 0; rank < play->ranks; rank++)
         moe_play_compute(play, rank,
-                         input->costs.parameter * moe_workload_parameters(input->work, play->ranks,
-                                                                          play->places, rank % play->places));
+                         input->costs.parameter *
+                             moe_workload_parameters(input->work, step, rank % play->places));
     for (int layer = -1; layer < input->work->config.layers; layer++)
         start_buckets(play, layer, true);
     moe_play_finish(play);

@@ -68,10 +68,24 @@ void moe_workload_route_all(const moe_workload *work, int places, moe_layer_rout
             route_layer(work, step, layer, places, routing++);
 }
 
-double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place)
+static double parameter_bytes(const moe_workload *work)
 {
-    const int held = moe_placement_count((moe_placement){work->config.experts, places}, place);
-    return (work->dense_parameters + work->expert_parameters * held * work->config.layers * places) / ranks;
+    return optimiser_bytes + (work->trace->is_on_gpus ? work->real_bytes : 0);
+}
+
+/* What an expert's parameter costs the optimiser, as a share of a dense one's. A lone holder's gradient is
+ * read only once, if one product gave it whole. */
+static double expert_update_share(const moe_workload *work, moe_step_layout step)
+{
+    const bool is_whole = step.passes == 1 && (step.places == 1 || step.overlap <= 1);
+    return step.ranks == step.places && is_whole ? 1 - sizeof(float) / parameter_bytes(work) : 1;
+}
+
+double moe_workload_parameters(const moe_workload *work, moe_step_layout step, int place)
+{
+    const int held = moe_placement_count((moe_placement){work->config.experts, step.places}, place);
+    const double experts = work->expert_parameters * held * work->config.layers * step.places;
+    return (work->dense_parameters + experts * expert_update_share(work, step)) / step.ranks;
 }
 
 double moe_workload_journey_factor(const moe_workload *work, moe_wire_format wire)
@@ -154,7 +168,7 @@ static double traced_rows(const moe_workload *work, double tokens)
 
 static double memory_rate(const moe_workload *work)
 {
-    return (optimiser_bytes + (work->trace->is_on_gpus ? work->real_bytes : 0)) / work->measured.parameter;
+    return parameter_bytes(work) / work->measured.parameter;
 }
 
 static void measure_costs(moe_workload *work)
@@ -169,8 +183,10 @@ static void measure_costs(moe_workload *work)
     /* A run whose config lacks this option is from before sharding, and every holder updated all it held. */
     const bool is_sharded = moe_options_source(&trace->options, "gradient-wire") != MOE_SOURCE_DEFAULT;
     const double experts = work->expert_parameters * config->experts * config->layers;
-    const double parameters =
-        is_sharded ? work->dense_parameters + experts : (work->dense_parameters + experts / places) * ranks;
+    const int passes = (int)ceil((double)trace->options.batch / ranks / work->trace_micro_batch);
+    const moe_step_layout step = {ranks, places, passes, trace->options.overlap};
+    const double parameters = is_sharded ? work->dense_parameters + experts * expert_update_share(work, step)
+                                         : (work->dense_parameters + experts / places) * ranks;
     costs->parameter = parts[MOE_PART_OPTIMISER] / parameters;
     costs->attention = parts[MOE_PART_ATTENTION] / tokens / config->layers;
     costs->router = parts[MOE_PART_ROUTER] / tokens / config->layers;
@@ -179,7 +195,6 @@ static void measure_costs(moe_workload *work)
     costs->layer = trace->is_on_gpus ? gpu_layer_seconds : 0;
 
     /* What the trace paid for sending is taken out of its experts' time, and paid again where it is due. */
-    const double passes = ceil((double)trace->options.batch / ranks / work->trace_micro_batch);
     const int further_chunks = trace->options.overlap > 1 ? trace->options.overlap : 0;
     const double layer_seconds =
         costs->layer +

@@ -57,5 +57,9 @@ double moe_workload_chunk_seconds(const moe_workload *work, const moe_costs *cos
 double moe_workload_halves_seconds(const moe_workload *work, const moe_costs *costs, double values,
                                    int holders);
 
-/* The parameters that the rank at `place` updates: its shares among their holders. */
-double moe_workload_parameters(const moe_workload *work, int ranks, int places, int place);
+typedef struct {
+    int ranks, places, passes, overlap;
+} moe_step_layout;
+
+/* The parameters that the rank at `place` updates, its shares among their holders, counted as dense ones. */
+double moe_workload_parameters(const moe_workload *work, moe_step_layout step, int place);

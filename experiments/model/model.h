@@ -110,6 +110,8 @@ typedef struct {
     moe_dropout dropout;              /* keyed by the step */
     bool is_first, is_last;           /* the first pass sets the gradients; the last sums each share */
     float *loss_sum;                  /* device memory, to which this rank's losses are added */
+    /* The same, or NULL, for the squares of the step's gradients in a bucket of lone experts. */
+    float *gradient_squares;
     /* From moe_device_allocate_host. Once the pass has run, it holds the statistics of
      * experts/statistics.h, summed over all ranks. */
     float *statistics;

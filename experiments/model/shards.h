@@ -25,6 +25,12 @@ static inline size_t moe_extent_count(moe_extent range)
     return range.end - range.begin;
 }
 
+/* Experts that no other rank holds: their gradients are final as soon as their layer has made them. */
+static inline bool moe_bucket_is_lone_experts(const moe_bucket *bucket)
+{
+    return bucket->team == MOE_TEAM_PLACE && bucket->holders == 1;
+}
+
 /* What two ranges have in common, which may be empty. */
 moe_extent moe_extent_overlap(moe_extent a, moe_extent b);
 

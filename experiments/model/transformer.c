@@ -170,6 +170,9 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     io.shared_up_gradient = moe_gradient(model, tensors->shared_up);
     io.shared_down_gradient = moe_gradient(model, tensors->shared_down);
     io.accumulate = !pass->training->is_first;
+    const moe_bucket *experts = &model->parameters.buckets[model->parameters.bucket_count - 1];
+    if (pass->training->is_last && moe_bucket_is_lone_experts(experts))
+        io.gradient_squares = pass->training->gradient_squares;
     io.balance_loss = pass->training->balance_loss;
     io.z_loss = pass->training->z_loss;
     io.token_scale = 1.0F / ((float)pass->training->step_tokens * (float)config->layers);

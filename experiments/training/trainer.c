@@ -202,6 +202,7 @@ static moe_status queue_pass(moe_trainer *trainer, step_report *report, int inde
         .is_first = index == 0,
         .is_last = index == trainer->passes - 1,
         .loss_sum = &trainer->state->totals.loss_sum,
+        .gradient_squares = &trainer->state->totals.gradient_squares,
         .statistics = report->statistics + index * trainer->layout.count,
         .wants_entropy = report->is_traced,
         .load = trainer->device_load,
@@ -231,7 +232,8 @@ static moe_status update(moe_trainer *trainer, const step_report *report, const 
                    .correction2 = (float)(1 - pow(options->beta2, (double)report->step)));
 }
 
-/* Each gradient is in one rank's share, so the sum over all ranks is the whole norm's square. */
+/* Each gradient is in one rank's share, so the sum over all ranks is the whole norm's square. The layers have
+ * added their lone experts'. */
 static moe_status sum_totals(moe_trainer *trainer)
 {
     const moe_rank *rank = trainer->rank;
@@ -240,6 +242,8 @@ static moe_status sum_totals(moe_trainer *trainer)
     moe_ticket ticket = 0;
     for (int index = 0; index < parameters->bucket_count; index++) {
         const moe_extent own = parameters->buckets[index].own;
+        if (moe_bucket_is_lone_experts(&parameters->buckets[index]))
+            continue;
         MOE_TRY(MOE_RUN(rank->backend, sum, .values = parameters->gradients + own.begin,
                         .count = moe_extent_count(own), .total = &totals->gradient_squares, .squares = true));
     }

@@ -4,9 +4,10 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/vectors.h"
 
+#include <float.h>
 #include <omp.h>
 
-enum { TILE_ROWS = 512, ROW_GRAIN = 8, LEAST_STRIP = 32 };
+enum { TILE_ROWS = 512, ROW_GRAIN = 8, LEAST_STRIP = MOE_SQUARED_WIDTH };
 
 /* Some rows of one expert, and some columns of the width. */
 typedef struct {
@@ -93,9 +94,14 @@ static size_t matrix_start(const moe_experts_args *args, tile at)
     return (size_t)at.expert * args->width * args->expert_width;
 }
 
-static float *gate_up_row(const moe_experts_args *args, size_t row)
+static float *gradient_row(const moe_experts_args *args, size_t row)
 {
-    return (float *)args->gate_up + row * 2 * args->expert_width;
+    return (float *)args->gate_up_gradient + row * 2 * args->expert_width;
+}
+
+static float *silu_input_row(const moe_experts_args *args, size_t row)
+{
+    return (float *)args->silu_input + row * args->expert_width;
 }
 
 static float *hidden_row(const moe_experts_args *args, size_t row)
@@ -108,29 +114,33 @@ static bool adds_to_gradient(const moe_experts_args *args, tile at)
     return args->accumulate || at.first > (size_t)args->starts[at.expert];
 }
 
-static float sigmoid(float x)
+static float nudged(float g)
 {
-    return 1.0F / (1.0F + moe_exp(-x));
+    return moe_pick(fabsf(g) < MOE_SILU_NUDGE, MOE_SILU_NUDGE, g);
 }
 
 static void up(const moe_experts_args *args, tile at)
 {
-    const int expert_width = args->expert_width;
-    moe_cpu_multiply((moe_matmul_args){.a = gather(args, args->x, at),
-                                       .b = (const float *)args->up + 2 * matrix_start(args, at),
-                                       .c = gate_up_row(args, at.first),
-                                       .rows = at.rows,
-                                       .columns = 2 * expert_width,
-                                       .depth = args->width,
-                                       .b_transposed = true});
+    const float *x = gather(args, args->x, at);
+    const size_t half_count = (size_t)args->width * args->expert_width;
+    for (int half = 0; half < 2; half++)
+        moe_cpu_multiply(
+            (moe_matmul_args){.a = x,
+                              .b = (const float *)args->up + 2 * matrix_start(args, at) + half * half_count,
+                              .c = (half == 0 ? silu_input_row : hidden_row)(args, at.first),
+                              .rows = at.rows,
+                              .columns = args->expert_width,
+                              .depth = args->width,
+                              .b_transposed = true});
     for (size_t row = at.first; row < at.first + at.rows; row++) {
         const float weight = args->row_weight[row];
-        const float *g = gate_up_row(args, row);
-        const float *u = g + expert_width;
+        const float *inputs = silu_input_row(args, row);
         float *hidden = hidden_row(args, row);
 #pragma omp simd
-        for (int i = 0; i < expert_width; i++)
-            hidden[i] = weight * (g[i] * sigmoid(g[i]) * u[i]);
+        for (int i = 0; i < args->expert_width; i++) {
+            const float g = nudged(inputs[i]);
+            hidden[i] = weight * (g * moe_sigmoid(g) * hidden[i]);
+        }
     }
 }
 
@@ -145,29 +155,25 @@ static void down(const moe_experts_args *args, tile at)
                                        .b_transposed = true});
 }
 
-/* On entry the row of `hidden` holds its own gradient. */
+/* On entry the first half of the row's gradient holds that of `hidden`. */
 static void swiglu_backward(const moe_experts_args *args, size_t row)
 {
     const int part_count = moe_part_count(args->expert_width);
     const float weight = args->row_weight[row];
-    float *g = gate_up_row(args, row);
-    float *u = g + args->expert_width;
-    float *hidden = hidden_row(args, row);
+    const float *inputs = silu_input_row(args, row), *hidden = hidden_row(args, row);
+    float *g_gradient = gradient_row(args, row), *u_gradient = g_gradient + args->expert_width;
     for (int part = 0; part < part_count; part++) {
         const int end = moe_least((part + 1) * MOE_PART_COLUMNS, args->expert_width);
         float dot = 0;
 #pragma omp simd reduction(+ : dot)
         for (int i = part * MOE_PART_COLUMNS; i < end; i++) {
-            const float gradient = hidden[i];
-            const float open = sigmoid(g[i]);
-            const float silu = g[i] * open;
-            const float activation = silu * u[i];
-            dot += gradient * activation;
-            hidden[i] = weight * activation;
-            g[i] = weight * gradient * u[i] * (open + silu * (1.0F - open));
-            u[i] = weight * gradient * silu;
+            const float g = nudged(inputs[i]), open = moe_sigmoid(g);
+            const float pull = g_gradient[i], term = pull * hidden[i];
+            dot += term;
+            g_gradient[i] = term * (1.0F / g + (1.0F - open));
+            u_gradient[i] = weight * pull * g * open;
         }
-        args->parts[row * part_count + part] = dot;
+        args->parts[row * part_count + part] = fabsf(weight) < FLT_MIN ? 0 : dot / weight;
     }
 }
 
@@ -175,12 +181,48 @@ static void down_backward(const moe_experts_args *args, tile at)
 {
     moe_cpu_multiply((moe_matmul_args){.a = gather(args, args->y_gradient, at),
                                        .b = (const float *)args->down + matrix_start(args, at),
-                                       .c = hidden_row(args, at.first),
+                                       .c = gradient_row(args, at.first),
                                        .rows = at.rows,
                                        .columns = args->expert_width,
-                                       .depth = args->width});
+                                       .depth = args->width,
+                                       .c_stride = 2 * args->expert_width});
     for (size_t row = at.first; row < at.first + at.rows; row++)
         swiglu_backward(args, row);
+}
+
+/* One expert's gradient, by hidden column and by place along the width; one of the strides is 1. */
+typedef struct {
+    const float *values;
+    int hidden_columns;
+    size_t hidden_stride, width_stride;
+} gradient_view;
+
+static float block_squares(gradient_view gradient, moe_span hidden, moe_span width)
+{
+    const float *first =
+        gradient.values + hidden.first * gradient.hidden_stride + width.first * gradient.width_stride;
+    const bool is_by_hidden = gradient.width_stride == 1;
+    const moe_span lines = is_by_hidden ? hidden : width, along = is_by_hidden ? width : hidden;
+    float sum = 0;
+    for (int line = 0; line < lines.end - lines.first; line++) {
+        const float *values = first + line * (is_by_hidden ? gradient.hidden_stride : gradient.width_stride);
+        sum += moe_dot(values, values, along.end - along.first);
+    }
+    return sum;
+}
+
+/* Acts after the last tile of a strip. */
+static void sum_squares(const moe_experts_args *args, tile at, gradient_view gradient, float *squares)
+{
+    if (!squares || at.first + at.rows < (size_t)args->starts[at.expert + 1])
+        return;
+    const int end = at.first_column + at.columns;
+    squares += at.expert * moe_block_count(gradient.hidden_columns, args->width);
+    for (int hidden = 0; hidden < gradient.hidden_columns; hidden += MOE_PART_COLUMNS)
+        for (int column = at.first_column; column < end; column += MOE_SQUARED_WIDTH)
+            squares[moe_block_count(hidden, args->width) + column / MOE_SQUARED_WIDTH] = block_squares(
+                gradient, (moe_span){hidden, moe_least(hidden + MOE_PART_COLUMNS, gradient.hidden_columns)},
+                (moe_span){column, moe_least(column + MOE_SQUARED_WIDTH, end)});
 }
 
 static void down_gradient(const moe_experts_args *args, tile at)
@@ -194,11 +236,14 @@ static void down_gradient(const moe_experts_args *args, tile at)
                                        .depth = at.rows,
                                        .a_transposed = true,
                                        .accumulate = adds_to_gradient(args, at)});
+    const gradient_view gradient = {args->down_gradient + matrix_start(args, at), args->expert_width, 1,
+                                    args->expert_width};
+    sum_squares(args, at, gradient, args->down_squares);
 }
 
 static void up_backward(const moe_experts_args *args, tile at)
 {
-    moe_cpu_multiply((moe_matmul_args){.a = gate_up_row(args, at.first),
+    moe_cpu_multiply((moe_matmul_args){.a = gradient_row(args, at.first),
                                        .b = (const float *)args->up + 2 * matrix_start(args, at),
                                        .c = (float *)args->out + at.first * args->width,
                                        .rows = at.rows,
@@ -208,7 +253,7 @@ static void up_backward(const moe_experts_args *args, tile at)
 
 static void up_gradient(const moe_experts_args *args, tile at)
 {
-    moe_cpu_multiply((moe_matmul_args){.a = gate_up_row(args, at.first),
+    moe_cpu_multiply((moe_matmul_args){.a = gradient_row(args, at.first),
                                        .b = gather(args, args->x, at),
                                        .c = args->up_gradient + 2 * matrix_start(args, at) + at.first_column,
                                        .rows = 2 * args->expert_width,
@@ -217,6 +262,9 @@ static void up_gradient(const moe_experts_args *args, tile at)
                                        .c_stride = args->width,
                                        .a_transposed = true,
                                        .accumulate = adds_to_gradient(args, at)});
+    const gradient_view gradient = {args->up_gradient + 2 * matrix_start(args, at), 2 * args->expert_width,
+                                    args->width, 1};
+    sum_squares(args, at, gradient, args->up_squares);
 }
 
 moe_status moe_cpu_experts_up(moe_backend *backend, const moe_experts_args *args)

@@ -1,38 +1,5 @@
-/* Sums and AdamW, both bound by memory. */
+/* AdamW, bound by memory. */
 #include "kernels/cpu/backend.h"
-
-enum { SUM_PARTS = 64 };
-
-static double sum_run(const float *values, size_t count, bool squares)
-{
-    double sum = 0;
-    if (squares) {
-#pragma omp simd reduction(+ : sum)
-        for (size_t i = 0; i < count; i++)
-            sum += (double)values[i] * values[i];
-    } else {
-#pragma omp simd reduction(+ : sum)
-        for (size_t i = 0; i < count; i++)
-            sum += values[i];
-    }
-    return sum;
-}
-
-moe_status moe_cpu_sum(moe_backend *backend, const moe_sum_args *args)
-{
-    double sums[SUM_PARTS];
-#pragma omp parallel for num_threads(moe_cpu_threads(backend))
-    for (size_t part = 0; part < SUM_PARTS; part++) {
-        const size_t first = args->count * part / SUM_PARTS;
-        const size_t end = args->count * (part + 1) / SUM_PARTS;
-        sums[part] = sum_run(args->values + first, end - first, args->squares);
-    }
-    double total = *args->total;
-    for (int part = 0; part < SUM_PARTS; part++)
-        total += sums[part];
-    *args->total = (float)total;
-    return MOE_OK;
-}
 
 /* Updates weights `first` to `end`, after scaling them by `kept`. */
 static void update(const moe_backend *backend, const moe_adamw_args *args, size_t first, size_t end,

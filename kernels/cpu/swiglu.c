@@ -11,7 +11,7 @@ moe_status moe_cpu_swiglu(moe_backend *backend, const moe_swiglu_args *args)
         float *hidden = (float *)args->hidden + columns * token;
 #pragma omp simd
         for (size_t i = 0; i < columns; i++)
-            hidden[i] = gate[i] / (1 + moe_exp(-gate[i])) * up[i];
+            hidden[i] = gate[i] * moe_sigmoid(gate[i]) * up[i];
     }
     return MOE_OK;
 }
@@ -25,7 +25,7 @@ moe_status moe_cpu_swiglu_backward(moe_backend *backend, const moe_swiglu_args *
         const float *above = (const float *)args->hidden + columns * token;
 #pragma omp simd
         for (size_t i = 0; i < columns; i++) {
-            const float sigmoid = 1 / (1 + moe_exp(-gate[i]));
+            const float sigmoid = moe_sigmoid(gate[i]);
             const float silu = gate[i] * sigmoid;
             gate[i] = above[i] * up[i] * (sigmoid + silu * (1 - sigmoid));
             up[i] = above[i] * silu;

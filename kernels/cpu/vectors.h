@@ -1,27 +1,9 @@
 /* Arithmetic on runs of floats, written so that the compiler can vectorise it without fast-math. */
 #pragma once
 
-#include "kernels/random.h"
+#include "kernels/float_bits.h"
 
 #include <string.h>
-
-static inline uint32_t moe_bits_of(float value)
-{
-    const union {
-        float value;
-        uint32_t bits;
-    } both = {.value = value};
-    return both.bits;
-}
-
-static inline float moe_float_of(uint32_t bits)
-{
-    const union {
-        uint32_t bits;
-        float value;
-    } both = {.bits = bits};
-    return both.value;
-}
 
 /* A choice by masks: the compiler will not turn a branch over float arithmetic into vector code. */
 static inline float moe_pick(bool condition, float if_true, float if_false)
@@ -47,6 +29,11 @@ static inline float moe_exp(float x)
     series = series * rest + 1.0F;
     const float result = series * moe_float_of((moe_bits_of(shifted) + 127U) << 23);
     return moe_pick(x < -87.0F, 0.0F, moe_pick(x > 88.0F, INFINITY, result));
+}
+
+static inline float moe_sigmoid(float x)
+{
+    return 1.0F / (1.0F + moe_exp(-x));
 }
 
 static inline float moe_dot(const float *a, const float *b, int count)

@@ -42,14 +42,8 @@ static moe_status open(moe_backend *backend)
     cuda_state &state = state_of(backend);
     state.stream = static_cast<cudaStream_t>(device->streams[MOE_STREAM_COMPUTE]);
 
-    int major = 0;
-    MOE_TRY(check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device->index), "open"));
     MOE_TRY(check(cudaDeviceGetAttribute(&state.processors, cudaDevAttrMultiProcessorCount, device->index),
                   "open"));
-    if (major < 8)
-        return MOE_REFUSE("%s has no bf16 tensor cores; use an RTX 30-series or newer card, or --device cpu",
-                          device->name);
-
     MOE_TRY(moe_device_allocate(device, scratch_bytes, &state.scratch));
     MOE_TRY(moe_device_allocate(device, counter_bytes, reinterpret_cast<void **>(&state.tile_counters)));
     MOE_TRY(moe_device_fill(device, state.tile_counters, 0, counter_bytes));

@@ -48,13 +48,13 @@ moe_status experts_down_gradient(moe_backend *backend, const moe_experts_args *a
 
 moe_status experts_up_backward(moe_backend *backend, const moe_experts_args *args)
 {
-    return multiply<up_backward_kind>(backend, *args, by_row(args->gate_up), 2 * args->expert_width, args->up,
-                                      args->width);
+    return multiply<up_backward_kind>(backend, *args, by_row(args->gate_up_gradient), 2 * args->expert_width,
+                                      args->up, args->width);
 }
 
 moe_status experts_up_gradient(moe_backend *backend, const moe_experts_args *args)
 {
-    return multiply<up_gradient_kind>(backend, *args, args->x, args->width, args->gate_up,
+    return multiply<up_gradient_kind>(backend, *args, args->x, args->width, args->gate_up_gradient,
                                       2 * args->expert_width);
 }
 

@@ -55,8 +55,9 @@ template <class Kind, int BATCH> struct finisher {
     }
 };
 
-/* The same for a kind that reads gate_up, with a whole patch's worth under way to a shelf in shared memory.
- * Where there is room for that it is quicker, since a wait for such copies is not a wait for later ones. */
+/* The same for a kind that reads saved rows, with a whole patch's worth under way to a shelf in shared
+ * memory. Where there is room for that it is quicker, since a wait for such copies is not a wait for later
+ * ones. */
 template <class Kind, int BATCH> struct shelved_finisher {
     using outlet = typename Kind::outlet;
     static constexpr int shelf_bytes = 2 * Kind::patch_bytes;
@@ -73,9 +74,9 @@ template <class Kind, int BATCH> struct shelved_finisher {
             fetch_batch(out, unit);
     }
 
-    __device__ __forceinline__ uint32_t slot(int unit, bool is_up) const
+    __device__ __forceinline__ uint32_t slot(int unit, bool is_hidden) const
     {
-        return shelf + (2 * unit + is_up) * 16 * warp_size;
+        return shelf + (2 * unit + is_hidden) * 16 * warp_size;
     }
 
     __device__ __forceinline__ void fetch_batch(const outlet &from, int first) const
@@ -93,7 +94,7 @@ template <class Kind, int BATCH> struct shelved_finisher {
 #pragma unroll
         for (int first = 0; first < Kind::units; first += BATCH) {
             packed_reals<8> sums[BATCH];
-            gate_and_up saved[BATCH];
+            saved_unit saved[BATCH];
             wait_for_copies<Kind::units / BATCH - 1>();
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {

@@ -7,10 +7,13 @@
 
 #include "kernels/cuda/experts.cuh"
 
+#include <cfloat>
+
 namespace moe
 {
 
 constexpr int patch_rows = 32;
+static_assert(patch_rows == MOE_SQUARED_WIDTH, "a patch of a gradient gives one sum of squares");
 
 struct patch_place {
     int expert, first_row, strip;
@@ -36,7 +39,7 @@ __device__ __forceinline__ patch_place place_in(const tile &at, int row, int str
  * products, so an outlet works out its addresses once, and has no branches. */
 struct product_kind {
     static constexpr bool gathers = true, is_gradient = false, has_deep_b = false, pairs_halves = false;
-    static constexpr bool reads_gate_up = false;
+    static constexpr bool reads_saved = false;
     static constexpr int claims = 0; /* its pair of tile_counters: products that run side by side differ */
 };
 
@@ -156,19 +159,25 @@ struct up_backward_kind : down_kind {
 struct gate_curve {
     float half, tanh;
 
-    __device__ __forceinline__ explicit gate_curve(float gate) : half(gate / 2), tanh(quick_tanh(half))
+    __device__ __forceinline__ explicit gate_curve(float gate)
+        : half(fmaf(0.5F, gate, MOE_SILU_NUDGE / 2)), tanh(quick_tanh(half))
     {
-    }
-
-    __device__ __forceinline__ float sigmoid() const
-    {
-        return fmaf(0.5F, tanh, 0.5F);
     }
 
     __device__ __forceinline__ float silu() const
     {
         return fmaf(half, tanh, half);
     }
+
+    /* silu's slope over its value. */
+    __device__ __forceinline__ float growth() const
+    {
+        return fmaf(0.5F, quick_inverse(half), fmaf(-0.5F, tanh, 0.5F));
+    }
+};
+
+struct saved_unit {
+    packed_reals<8> silu_input, hidden;
 };
 
 struct gate_and_up {
@@ -195,13 +204,13 @@ struct up_kind : row_product {
 
     struct outlet : plain_outlet {
         lane_rows<8> own;
-        bf16 *gate_up, *hidden;
+        bf16 *silu_input, *hidden;
         int columns;
         float weights;
 
         __device__ __forceinline__ outlet(const product &p, patch_place place)
             : own(p, place, row_in(0), place.strip * half_strip + 8 * quad_lane()),
-              gate_up(own.first_in(p.args.gate_up, 2 * p.columns)),
+              silu_input(own.first_in(p.args.silu_input, p.columns)),
               hidden(own.first_in(p.args.hidden, p.columns)), columns(p.columns),
               weights(lane_weight(p, place))
         {
@@ -215,28 +224,27 @@ struct up_kind : row_product {
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 values.at[i] *= weight * gate_curve(gate.at[i]).silu();
-            bf16 *to = own.at(gate_up, unit, 2 * columns);
-            store_if(own.has(unit), to, sums.gate);
-            store_if(own.has(unit), global_row(to, 1, columns), sums.up);
+            store_if(own.has(unit), own.at(silu_input, unit, columns), sums.gate);
             store_if(own.has(unit), own.at(hidden, unit, columns), narrow(values));
         }
     };
 };
 
 struct down_backward_kind : row_product {
-    static constexpr bool has_deep_b = true, reads_gate_up = true;
+    static constexpr bool has_deep_b = true, reads_saved = true;
 
     struct outlet {
         lane_rows<4> own;
-        bf16 *gate_up, *hidden;
+        bf16 *silu_input, *hidden, *gradient;
         float *part; /* of the row whose dot this lane keeps; NULL if that does not exist */
         int columns;
         float weights, kept_dot = 0;
 
         __device__ __forceinline__ outlet(const product &p, patch_place place)
             : own(p, place, row_in(0), column_in(place)),
-              gate_up(own.first_in(p.args.gate_up, 2 * p.columns)),
-              hidden(own.first_in(p.args.hidden, p.columns)), columns(p.columns),
+              silu_input(own.first_in(p.args.silu_input, p.columns)),
+              hidden(own.first_in(p.args.hidden, p.columns)),
+              gradient(own.first_in(p.args.gate_up_gradient, 2 * p.columns)), columns(p.columns),
               weights(lane_weight(p, place))
         {
             const int row = row_in(lane_index() % units);
@@ -245,46 +253,44 @@ struct down_backward_kind : row_product {
                        : nullptr;
         }
 
-        __device__ __forceinline__ gate_and_up fetch(int unit) const
+        __device__ __forceinline__ saved_unit fetch(int unit) const
         {
-            const bf16 *from = own.at(gate_up, unit, 2 * columns);
-            return {load_if(own.has(unit), from), load_if(own.has(unit), global_row(from, 1, columns))};
+            return {load_if(own.has(unit), own.at(silu_input, unit, columns)),
+                    load_if(own.has(unit), own.at(hidden, unit, columns))};
         }
 
         /* The same into shared memory. */
-        __device__ __forceinline__ void fetch(int unit, uint32_t gate, uint32_t up) const
+        __device__ __forceinline__ void fetch(int unit, uint32_t to_silu_input, uint32_t to_hidden) const
         {
-            const bf16 *from = own.at(gate_up, unit, 2 * columns);
-            start_copy(gate, from, own.has(unit));
-            start_copy(up, global_row(from, 1, columns), own.has(unit));
+            start_copy(to_silu_input, own.at(silu_input, unit, columns), own.has(unit));
+            start_copy(to_hidden, own.at(hidden, unit, columns), own.has(unit));
         }
 
-        __device__ __forceinline__ void finish(int unit, packed_reals<8> sums, const gate_and_up &saved)
+        __device__ __forceinline__ void finish(int unit, packed_reals<8> sums, const saved_unit &saved)
         {
             const float weight = __shfl_sync(whole_warp, weights, row_in(unit));
             const floats<8> pulls = widen(sums);
-            floats<8> gate = widen(saved.gate);
-            floats<8> up = widen(saved.up);
-            floats<8> values;
+            floats<8> gate = widen(saved.silu_input);
+            floats<8> up = widen(saved.hidden);
             float dot = 0;
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const gate_curve curve(gate.at[i]);
-                const float weighted = weight * up.at[i];
-                const float pull = pulls.at[i] * curve.silu();
-                dot += pull * up.at[i];
-                values.at[i] = weighted * curve.silu();
-                gate.at[i] = pulls.at[i] * (values.at[i] + curve.sigmoid() * (weighted - values.at[i]));
-                up.at[i] = weight * pull;
+                const float term = pulls.at[i] * up.at[i];
+                dot += term;
+                gate.at[i] = term * curve.growth();
+                up.at[i] = weight * pulls.at[i] * curve.silu();
             }
-            bf16 *to = own.at(gate_up, unit, 2 * columns);
+            bf16 *to = own.at(gradient, unit, 2 * columns);
             store_if(own.has(unit), to, narrow(gate));
             store_if(own.has(unit), global_row(to, 1, columns), narrow(up));
-            store_if(own.has(unit), own.at(hidden, unit, columns), narrow(values));
             dot = lanes_sum<8>(dot);
             kept_dot = lane_index() % units == unit ? dot : kept_dot;
-            if (unit == units - 1 && part)
-                *part = kept_dot;
+            if (unit < units - 1)
+                return;
+            const float kept_weight = __shfl_sync(whole_warp, weights, row_in(lane_index() % units));
+            if (part)
+                *part = fabsf(kept_weight) < FLT_MIN ? 0 : kept_dot * quick_inverse(kept_weight);
         }
     };
 };
@@ -364,6 +370,39 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
             address(patch, unit / 2 * 8, unit % 2 * 4 + lane_index() / 8, lane_index() % 8 * 4));
     }
 
+    /* Where this lane's part of a unit lies in an expert's gradient, or past its edge. */
+    static __device__ __forceinline__ position lane_position(patch_place place, int unit)
+    {
+        const position first = corner(place, unit / 8);
+        return {first.line + lane_index() / 8 + unit % 8 * 4, first.column + lane_index() % 8 * 4};
+    }
+
+    static __device__ __forceinline__ bool exists(const product &p, position at)
+    {
+        const position size = in_gradient(p.a_columns, p.columns);
+        return at.line < size.line && at.column < size.column;
+    }
+
+    /* Stores the sum of a patch's squares, if that is wanted. */
+    static __device__ __forceinline__ void sum_squares(const product &p, uint32_t patch, patch_place place)
+    {
+        float *squares = TRANSPOSED ? p.args.up_squares : p.args.down_squares;
+        if (!squares || place.rows <= 0 || place.strip >= p.strips)
+            return;
+        float sum = 0;
+#pragma unroll 8
+        for (int unit = 0; unit < units; unit++) {
+            const floats<4> v = read(patch, unit);
+            const float four =
+                (v.at[0] * v.at[0] + v.at[1] * v.at[1]) + (v.at[2] * v.at[2] + v.at[3] * v.at[3]);
+            sum += exists(p, lane_position(place, unit)) ? four : 0;
+        }
+        sum = lanes_sum(sum);
+        if (lane_index() == 0)
+            row_of(squares, place.expert * p.strips + place.strip,
+                   divide_up(p.a_columns, patch_rows))[place.first_row / patch_rows] = sum;
+    }
+
     struct outlet : plain_outlet {
         const product *p;
         patch_place place;
@@ -377,13 +416,10 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
         __device__ __forceinline__ void finish(int unit, floats<4> sums, int) const
         {
             const position size = in_gradient(p->a_columns, p->columns);
-            const position first = corner(place, unit / 8);
-            const int line = first.line + lane_index() / 8, column = first.column + lane_index() % 8 * 4;
-            float *to =
-                global_row(row_of(gradient(*p), place.expert * size.line + line, size.column) + column,
-                           unit % 8 * 4, size.column);
-            if (unit % 8 * 4 >= (column < size.column ? size.line - line : 0))
+            const position at = lane_position(place, unit);
+            if (!exists(*p, at))
                 return;
+            float *to = global_row(gradient(*p) + at.column, place.expert * size.line + at.line, size.column);
             if (!p->args.accumulate) {
                 store(to, sums);
                 return;

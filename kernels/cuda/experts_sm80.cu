@@ -249,6 +249,8 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
         Kind::stage(patch(index), 0, Kind::hold(sums[2 * index]));
         Kind::stage(patch(index), 16, Kind::hold(sums[2 * index + 1]));
         __syncwarp();
+        if constexpr (Kind::is_gradient)
+            Kind::sum_squares(p, patch(index), place_in(at, row + index * patch_rows, strip));
     };
     finisher<Kind, Kind::units / 2> epilogue(p, place_in(at, row, strip));
     stage(0);

@@ -1,12 +1,12 @@
 /* The grouped products' main loop for Hopper, bound by wgmma. One block stays on each processor and takes
  * tiles of 128 x 256 (or 192) as they come. Its warps have three jobs.
  *
- * - Two or four load. They gather A's lines by cp.async, which the copy engine cannot do, start the copy
- *   engine on the rest, and claim each tile just in time, since the experts' tiles differ in cost.
+ * - Two or four load. They gather A's lines, start the copy engine on the rest, and claim each tile just in
+ *   time, since the experts' tiles differ in cost.
  * - Eight multiply, 16 rows each, and hand their sums over in patches.
  * - Two or four finish the patches, while the next tile is multiplied. */
 #include "kernels/cuda/experts_finishers.cuh"
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/experts_gatherer.cuh"
 
 #include <algorithm>
 #include <type_traits>
@@ -15,7 +15,6 @@ namespace moe
 {
 
 constexpr int stages = 4;
-constexpr int a_boxes = tile_rows / box_size;
 constexpr int desks = tile_rows / patch_rows; /* where patches wait to be finished */
 constexpr int desk_bytes = 8 << 10;           /* all the room that wide tiles' stages leave */
 
@@ -25,13 +24,12 @@ struct tensor_maps {
     CUtensorMap a, b, c; /* c only for a gradient */
 };
 
-/* HELD of a tile's strips wait in the multiplying warps' registers until their desk has room. A finishing
- * warp takes BATCH units at a time. Four finishing warps need a warpgroup of their own; ptxas then refuses
- * products 256 wide, which do not fit a thread's share of the registers at launch. */
-template <int STRIPS, int HELD, int BATCH, int FINISH_WARPS, int MULTIPLY_REGISTERS> struct sm90_shape {
-    static constexpr int strips = STRIPS, held = HELD, batch = BATCH, finish_warps = FINISH_WARPS;
-    static constexpr bool has_finish_group = FINISH_WARPS == 4;
-    static constexpr int load_warps = FINISH_WARPS;
+/* HELD of a tile's strips wait in the multiplying warps' registers until their desk has room. HELPERS warps
+ * load, and as many finish, each BATCH units at a time. Four finishing warps need a warpgroup of their own;
+ * ptxas then refuses products 256 wide, which do not fit a thread's share of the registers at launch. */
+template <int STRIPS, int HELD, int BATCH, int HELPERS, int MULTIPLY_REGISTERS> struct sm90_shape {
+    static constexpr int strips = STRIPS, held = HELD, batch = BATCH, helpers = HELPERS;
+    static constexpr bool has_finish_group = HELPERS == 4;
     static constexpr int threads = (has_finish_group ? 4 : 3) * warpgroup_threads;
     static constexpr int product_strips = has_finish_group && STRIPS == 4 ? 2 : STRIPS;
     static constexpr int multiply_registers = MULTIPLY_REGISTERS;
@@ -41,15 +39,13 @@ template <int STRIPS, int HELD, int BATCH, int FINISH_WARPS, int MULTIPLY_REGIST
 
 /* Narrow tiles leave room for shelves, behind the desks. */
 template <class Kind, class Shape>
-using sm90_finisher = std::conditional_t<Kind::reads_gate_up && Shape::strips == 3,
+using sm90_finisher = std::conditional_t<Kind::reads_saved && Shape::strips == 3,
                                          shelved_finisher<Kind, Shape::batch>, finisher<Kind, Shape::batch>>;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr int multiply_warps = 8;
 constexpr int queue_length = 8; /* claims run at most stages + 3 tiles ahead of the one being finished */
-constexpr int token_lead = 3;   /* the steps by which tokens are copied ahead of their lines */
-constexpr int token_slots = 8;
 
 struct pipeline {
     barrier full[stages], empty[stages];
@@ -85,12 +81,6 @@ struct pipeline {
     }
 };
 
-/* An expert with no rows takes one step over zeros, which gives its gradient. */
-static __device__ __forceinline__ int steps_of(const tile &at)
-{
-    return max(1, divide_up(at.depth, box_size));
-}
-
 static __device__ __forceinline__ void queue_tile(pipeline &pipe, unsigned number, const tile &at,
                                                   unsigned *counters)
 {
@@ -123,111 +113,12 @@ static __device__ __forceinline__ void start_boxes(const tensor_maps &maps, cons
     }
 }
 
-/* One of WARPS loading warps' share of the gathering: of every step's rows or, for a gradient, of its depths.
- * Its tokens wait in shared memory: a tile's in one slot or, for a gradient, each step's in one. */
-template <class Kind, int WARPS> struct gatherer {
-    static constexpr int lines = (Kind::is_gradient ? box_size : tile_rows) / WARPS;
-    static constexpr int chunks = box_size / 8, together = warp_size / chunks, lane_lines = lines / together;
-
-    const product &p;
-    int first_line;
-    uint32_t first_slot;
-    const bf16 *from[lane_lines];
-
-    __device__ __forceinline__ gatherer(const product &product, pipeline &pipe, int warp)
-        : p(product), first_line(warp * lines), first_slot(shared_address(pipe.tokens + first_line))
-    {
-    }
-
-    __device__ __forceinline__ uint32_t slot(unsigned step) const
-    {
-        return first_slot + (Kind::is_gradient ? step % token_slots * box_size * sizeof(int32_t) : 0);
-    }
-
-    /* Starts copying the tokens of a tile's step number `own`, which is the block's number `step`. */
-    __device__ __forceinline__ void look_up(const tile &at, int own, unsigned step) const
-    {
-        const int32_t *tokens = p.args.row_token + (Kind::is_gradient ? at.first_depth : at.first_row);
-#pragma unroll
-        for (int first = 0; first < lines; first += warp_size) {
-            const int mine = first + lane_index();
-            const int line = own * box_size + first_line + mine;
-            start_word_copy(slot(step) + sizeof(int32_t) * (mine % together * lane_lines + mine / together),
-                            tokens + line, line < (Kind::is_gradient ? at.depth : at.rows));
-        }
-    }
-
-    __device__ __forceinline__ void expect(const tile &next, unsigned first_step) const
-    {
-#pragma unroll
-        for (int own = 0; own < (Kind::is_gradient ? token_lead : 1); own++)
-            if (own < steps_of(next))
-                look_up(next, own, first_step + own);
-    }
-
-    /* Points at a column of this lane's lines. */
-    __device__ __forceinline__ void aim(unsigned step, int column)
-    {
-        struct four_tokens {
-            int32_t at[4];
-        };
-        wait_for_copies<token_lead - 1>();
-        __syncwarp();
-        const uint32_t mine = slot(step) + sizeof(int32_t) * lane_lines * (lane_index() / chunks);
-        const bf16 *own = reals(p.a.own) + column + lane_index() % chunks * 8;
-        const bf16 *guests =
-            row_of(reals(p.a.guests), -p.a.own_count, p.a_columns) + column + lane_index() % chunks * 8;
-#pragma unroll
-        for (int first = 0; first < lane_lines; first += 4) {
-            const auto tokens = load_shared<four_tokens>(mine + sizeof(int32_t) * first);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                from[first + i] =
-                    global_row(tokens.at[i] < p.a.own_count ? own : guests, tokens.at[i], p.a_columns);
-        }
-    }
-
-    /* All that a step can do before its stage is empty. */
-    __device__ __forceinline__ void prepare(const tile &at, int own, unsigned step)
-    {
-        if constexpr (Kind::is_gradient) {
-            aim(step, at.first_row);
-            if (own + token_lead < steps_of(at))
-                look_up(at, own + token_lead, step + token_lead);
-        } else {
-            if (own == 0)
-                aim(step, -box_size);
-#pragma unroll
-            for (const bf16 *&line : from)
-                line += box_size;
-        }
-    }
-
-    __device__ __forceinline__ void start(const tile &at, int step, uint32_t stage, barrier &full) const
-    {
-        const int chunk = lane_index() % chunks;
-        const int line = lane_index() / chunks;
-        const int lines_left = (Kind::is_gradient ? at.depth - step * box_size : at.rows) - first_line - line;
-        const auto own_lines = shared_tile<box_size>{stage}.from(first_line);
-#pragma unroll
-        for (int box = 0; box < (Kind::is_gradient ? a_boxes : 1); box++) {
-            const int column = Kind::is_gradient ? at.first_row + box * box_size : step * box_size;
-            const int existing = column + 8 * chunk < p.a_columns ? lines_left : 0;
-#pragma unroll
-            for (int skip = 0; skip < lines; skip += together)
-                start_copy(own_lines.from(box * box_size + skip / 8 * 8).address(skip % 8 + line, chunk),
-                           from[skip / together] + box * box_size, skip < existing);
-        }
-        full.arrive_after_copies();
-    }
-};
-
 template <class Kind, class Shape>
 static __device__ __forceinline__ void load_tiles(const product &p, const tensor_maps &maps, pipeline &pipe,
                                                   uint32_t memory, int warp, unsigned *counters)
 {
     tile_finder<Kind, Shape::strips> finder;
-    gatherer<Kind, Shape::load_warps> gather(p, pipe, warp);
+    gatherer<Kind, Shape::helpers> gather(p, pipe.tokens, warp);
     const bool claims = warp == (Kind::gathers ? 1 : 0);
     unsigned claimed = blockIdx.x - gridDim.x;
     const auto find_claimed = [&] { return finder.find(p, static_cast<int>(gridDim.x + uniform(claimed))); };
@@ -318,7 +209,7 @@ template <class Kind, class Shape>
 static __device__ __forceinline__ void finish_tiles(const product &p, pipeline &pipe, uint32_t memory,
                                                     int warp)
 {
-    constexpr int own_desks = desks / Shape::finish_warps;
+    constexpr int own_desks = desks / Shape::helpers;
     constexpr int patches = Shape::strips * own_desks;
     const auto desk_of = [&](int patch) { return warp * own_desks + patch % own_desks; };
     const auto place_of = [&](const tile &at, int patch) {
@@ -341,12 +232,12 @@ static __device__ __forceinline__ void finish_tiles(const product &p, pipeline &
     wait_for_copies<0>();
 }
 
-/* A gradient's patches need no arithmetic, so the copy engine stores them. */
+/* A gradient's patches are stored as they are, by the copy engine. */
 template <class Kind, class Shape>
 static __device__ __forceinline__ void store_tiles(const product &p, const tensor_maps &maps, pipeline &pipe,
                                                    uint32_t memory, int warp)
 {
-    static_assert(desks == 2 * Shape::finish_warps && patch_rows == float_box_size);
+    static_assert(desks == 2 * Shape::helpers && patch_rows == float_box_size);
     desk<Kind> in[] = {{pipe, memory, 2 * warp, 0}, {pipe, memory, 2 * warp + 1, 0}};
     for (unsigned number = 0;; number++) {
         const tile at = pipe.wait_for_tile(number);
@@ -356,15 +247,17 @@ static __device__ __forceinline__ void store_tiles(const product &p, const tenso
         for (int strip = 0; strip < Shape::strips; strip++) {
 #pragma unroll
             for (int own = 0; own < 2; own++) {
+                const patch_place place = place_in(at, (2 * warp + own) * patch_rows, strip);
                 in[own].wait_for_patch();
 #pragma unroll
                 for (int square = 0; square < 2; square++) {
-                    const auto to = Kind::corner(place_in(at, (2 * warp + own) * patch_rows, strip), square);
+                    const auto to = Kind::corner(place, square);
                     if (is_elected())
                         start_box_store(in[own].patch() + square * Kind::patch_bytes / 2, maps.c, at.expert,
                                         to.line, to.column, p.args.accumulate);
                 }
                 commit_box_stores();
+                Kind::sum_squares(p, in[own].patch(), place);
             }
             wait_until_boxes_are_read<1>();
             in[0].vacate();
@@ -393,7 +286,6 @@ static __device__ __forceinline__ void start_step(float (&sums)[8 * Shape::strip
 template <class Kind, class Shape>
 static __device__ __forceinline__ void multiply_tiles(pipeline &pipe, uint32_t memory, int warp)
 {
-
     constexpr int at_once = Shape::strips - Shape::held;
     const int group = warp / 4;
     float sums[8 * Shape::strips][4];
@@ -418,6 +310,8 @@ static __device__ __forceinline__ void multiply_tiles(pipeline &pipe, uint32_t m
             do {
                 const uint32_t stage = memory + step % stages * stage_bytes<Shape::strips>;
                 pipe.full[step % stages].wait(step / stages);
+                if constexpr (Kind::gathers)
+                    fence_async_units();
                 start_step<Kind, Shape>(sums, stage + group * box_bytes, stage + a_boxes * box_bytes,
                                         step != first);
                 wait_for_products<1>();
@@ -465,7 +359,7 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
     const int warp = uniform(static_cast<int>(threadIdx.x) / warp_size);
     const int helper = warp - multiply_warps;
     if (threadIdx.x == 0)
-        pipe.initialise(Kind::gathers ? Shape::load_warps : 0);
+        pipe.initialise(Kind::gathers ? Shape::helpers : 0);
     __syncthreads();
     /* An independent product fills the processors that the one before leaves idle in its last wave. It waits
      * at its end instead, so that a wait for it is still a wait for all before it. */
@@ -477,12 +371,12 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
         multiply_tiles<Kind, Shape>(pipe, memory, warp);
     } else if (helper < 4 || !Shape::has_finish_group) {
         set_registers<Shape::load_registers, Shape::threads>();
-        if (helper < (Kind::gathers ? Shape::load_warps : 1))
+        if (helper < (Kind::gathers ? Shape::helpers : 1))
             load_tiles<Kind, Shape>(p, maps, pipe, memory, helper, counters);
         else if constexpr (Kind::is_gradient)
-            store_tiles<Kind, Shape>(p, maps, pipe, first_desk, helper - Shape::load_warps);
-        else if (helper >= Shape::load_warps && !Shape::has_finish_group)
-            finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - Shape::load_warps);
+            store_tiles<Kind, Shape>(p, maps, pipe, first_desk, helper - Shape::helpers);
+        else if (helper >= Shape::helpers && !Shape::has_finish_group)
+            finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - Shape::helpers);
     } else if constexpr (Shape::has_finish_group) {
         set_registers<Shape::finish_registers, Shape::threads>();
         finish_tiles<Kind, Shape>(p, pipe, first_desk, helper - 4);
@@ -504,7 +398,7 @@ template <class Kind> static tensor_shape b_shape(const product &p)
 template <class Kind, class Shape> static moe_status run(moe_backend *backend, const product &p)
 {
     constexpr size_t shared_bytes = stages * stage_bytes<Shape::strips> + desks * desk_bytes +
-                                    Shape::finish_warps * sm90_finisher<Kind, Shape>::shelf_bytes;
+                                    Shape::helpers * sm90_finisher<Kind, Shape>::shelf_bytes;
     const cuda_state &state = state_of(backend);
     tensor_maps maps = {};
     if (!Kind::gathers)
@@ -523,7 +417,7 @@ template <class Kind> moe_status multiply_sm90(moe_backend *backend, const produ
 {
     if constexpr (Kind::is_gradient)
         return run<Kind, sm90_shape<4, 2, 8, 2, 216>>(backend, p);
-    else if constexpr (Kind::reads_gate_up)
+    else if constexpr (Kind::reads_saved)
         /* With a short depth this epilogue sets the pace, and narrow tiles leave it room. */
         return p.a_columns <= 1024 ? run<Kind, sm90_shape<3, 2, 2, 4, 168>>(backend, p)
                                    : run<Kind, sm90_shape<4, 2, 2, 4, 176>>(backend, p);

@@ -288,12 +288,9 @@ static __global__ void route_backward_kernel(moe_route_backward_args args)
     __syncwarp();
     for (int choice = lane; exists && choice < args.top_k; choice += token_lanes) {
         const int expert = choices[choice].expert;
-        float chosen_part = 0; /* a forced routing may name an expert twice */
-        for (int other = 0; other < args.top_k; other++)
-            if (choices[other].expert == expert)
-                chosen_part += choices[other].weight * (weight_gradients[other] - for_chosen);
         if (expert >= 0)
-            gradients[expert] = smooth_part(expert) + chosen_part;
+            gradients[expert] =
+                smooth_part(expert) + choices[choice].weight * (weight_gradients[choice] - for_chosen);
     }
 }
 

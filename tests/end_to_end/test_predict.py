@@ -76,18 +76,20 @@ def test_the_busiest_rank_sets_the_pace(make: Make) -> None:
     assert (row["comm_share"], row["link_share"]) == pytest.approx((1 / 3, 0), abs=1e-3)
 
 
+# What the traced optimiser moved: its lone experts' gradients were read once, and the dense ones twice.
+UPDATE_BYTES = 32 * small.DENSE_PARAMETERS + 28 * small.EXPERT_PARAMETERS
+
+
 def test_without_groups_the_ranks_still_share_the_updates(make: Make) -> None:
-    predict = make(APART, optimiser=small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)  # a second each
+    predict = make(APART, optimiser=UPDATE_BYTES / 32)  # a second for each that is read twice
     assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 1") == pytest.approx(
         (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 4
     )
 
 
 def test_a_group_shares_the_updates_and_pays_for_packing(make: Make) -> None:
-    predict = make(
-        APART, optimiser=32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)
-    )  # a byte a second
-    updating = 32 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 2
+    predict = make(APART, optimiser=UPDATE_BYTES)  # a byte a second
+    updating = UPDATE_BYTES / 2
     packing = small.LAYERS * small.TOKENS / 2 * 8 * small.WIDTH * 4
     assert predict.seconds("--link pcie5x16 --ranks 2 --expert-ranks 2") == pytest.approx(updating + packing)
 
@@ -119,7 +121,7 @@ def test_bf16_gradients_send_6_bytes_a_parameter_in_place_of_8(make: Make) -> No
 def test_rounding_gradients_and_further_chunks_move_memory(make: Make) -> None:
     """Memory moves a byte a second, and the link takes no time."""
     parameters = small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
-    (advice,) = make(APART, optimiser=32 * parameters).answer("--link pcie5x16 --ranks 2 --wire native")[
+    (advice,) = make(APART, optimiser=UPDATE_BYTES).answer("--link pcie5x16 --ranks 2 --wire native")[
         "advice"
     ]
     seconds = {
@@ -130,7 +132,8 @@ def test_rounding_gradients_and_further_chunks_move_memory(make: Make) -> None:
     assert seconds[1, 1, "bf16"] - seconds[1, 1, "native"] == pytest.approx(rounding + adding)
     # Each way, BLAS reads a weight, writes a copy and reads that. A gradient is read and written.
     chunk = (2 * 3 * 4 + 2 * 4) * small.EXPERT_PARAMETERS / 2
-    assert seconds[2, 4, "native"] - seconds[2, 1, "native"] == pytest.approx(4 * chunk)
+    norm = 4 * small.EXPERT_PARAMETERS / 2  # no one product gives a whole gradient, so it is read again
+    assert seconds[2, 4, "native"] - seconds[2, 1, "native"] == pytest.approx(4 * chunk + norm)
 
 
 def test_bf16_gradients_do_not_wait_for_a_layers_chunks(make: Make) -> None:

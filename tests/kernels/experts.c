@@ -36,7 +36,7 @@ typedef struct {
     experts_shape shape;
     size_t rows;
     buffer *starts, *row_token, *row_weight, *own, *guests;
-    buffer *up, *down, *gate_up, *hidden, *out, *parts, *gradient;
+    buffer *up, *down, *silu_input, *hidden, *gate_up_gradient, *out, *parts, *gradient;
 } experts_case;
 
 static experts_case begin(experts_shape s, bool accumulate)
@@ -80,12 +80,12 @@ static moe_tokens tokens_of(const experts_case *c)
     return (moe_tokens){c->own->device, c->guests->count ? c->guests->device : NULL, (int)c->own->rows};
 }
 
-#define EXPERTS_ARGS(c)                                                                                   \
-    .experts = (c).shape.experts, .width = (c).shape.width, .expert_width = (c).shape.expert_width,       \
-    .rows = (c).rows, .starts = (c).starts->device, .row_token = (c).row_token->device,                   \
-    .row_weight = (c).row_weight->device, .up = device_or_null((c).up), .down = device_or_null((c).down), \
-    .gate_up = device_or_null((c).gate_up), .hidden = device_or_null((c).hidden),                         \
-    .out = device_or_null((c).out), .parts = device_or_null((c).parts)
+#define EXPERTS_ARGS(c)                                                                                     \
+    .experts = (c).shape.experts, .width = (c).shape.width, .expert_width = (c).shape.expert_width,         \
+    .rows = (c).rows, .starts = (c).starts->device, .row_token = (c).row_token->device,                     \
+    .row_weight = (c).row_weight->device, .up = device_or_null((c).up), .down = device_or_null((c).down),   \
+    .silu_input = device_or_null((c).silu_input), .gate_up_gradient = device_or_null((c).gate_up_gradient), \
+    .hidden = device_or_null((c).hidden), .out = device_or_null((c).out), .parts = device_or_null((c).parts)
 
 /* Each row's token. */
 static double *gather(const experts_case *c)
@@ -169,15 +169,36 @@ static void run_shapes(void (*run_case)(experts_shape, bool), bool can_accumulat
     }
 }
 
+static void declare_saved_rows(experts_case *c)
+{
+    c->silu_input = case_output("silu_input", REALS, c->rows, c->shape.expert_width, false);
+    c->hidden = case_output("hidden", REALS, c->rows, c->shape.expert_width, false);
+}
+
+static void save_rows(const experts_case *c, const double *gate_up, double *silu_input, double *hidden)
+{
+    const size_t columns = c->shape.expert_width;
+    for (size_t row = 0; row < c->rows; row++)
+        memcpy(silu_input + row * columns, gate_up + row * 2 * columns, columns * sizeof(double));
+    swiglu(c, gate_up, hidden);
+}
+
+/* Gives both projections. */
+static double *expect_saved_rows(const experts_case *c)
+{
+    double *gate_up = case_doubles(2 * c->hidden->count);
+    apply(c, c->up, false, gather(c), gate_up);
+    save_rows(c, gate_up, c->silu_input->expected, c->hidden->expected);
+    return gate_up;
+}
+
 static void up_case(experts_shape s, bool accumulate)
 {
     experts_case c = begin(s, accumulate);
     c.up = up_weights(s);
-    c.gate_up = case_output("gate_up", REALS, c.rows, 2 * s.expert_width, false);
-    c.hidden = case_output("hidden", REALS, c.rows, s.expert_width, false);
+    declare_saved_rows(&c);
     CASE_RUN(experts_up, EXPERTS_ARGS(c), .x = tokens_of(&c));
-    apply(&c, c.up, false, gather(&c), c.gate_up->expected);
-    swiglu(&c, c.gate_up->expected, c.hidden->expected);
+    expect_saved_rows(&c);
     case_end();
 }
 
@@ -192,25 +213,87 @@ static void down_case(experts_shape s, bool accumulate)
     case_end();
 }
 
+static void declare_down_backward(experts_case *c)
+{
+    const size_t columns = c->shape.expert_width;
+    c->down = down_weights(c->shape);
+    c->gate_up_gradient = case_output("gate_up_gradient", REALS, c->rows, 2 * columns, false);
+    c->parts = case_output("parts", FLOATS, c->rows, moe_part_count((int)columns), false);
+    c->parts->tolerance = c->gate_up_gradient->tolerance; /* its terms may have been reals */
+    c->parts->scale = 1;
+}
+
+static void expect_down_backward(const experts_case *c, const double *gate_up)
+{
+    double *above = case_doubles(c->hidden->count);
+    apply(c, c->down, true, gather(c), above);
+    memcpy(c->gate_up_gradient->expected, gate_up, c->gate_up_gradient->count * sizeof(double));
+    swiglu_backward(c, above, c->gate_up_gradient->expected, c->parts->expected);
+}
+
 static void down_backward_case(experts_shape s, bool accumulate)
 {
     experts_case c = begin(s, accumulate);
-    c.down = down_weights(s);
-    c.gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1.5);
-    c.hidden = case_output("hidden", REALS, c.rows, s.expert_width, false);
-    c.parts = case_output("parts", FLOATS, c.rows, moe_part_count((int)s.expert_width), false);
-    if (c.rows > 1) { /* a gate far shut, whose exponential overflows in fp32 */
-        c.gate_up->values[1] = -200;
+    double *gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1.5)->values;
+    c.silu_input = case_input("silu_input", REALS, c.rows, s.expert_width, 0);
+    c.hidden = case_input("hidden", REALS, c.rows, s.expert_width, 0);
+    declare_down_backward(&c);
+    if (c.rows > 2) {
+        gate_up[1] = -200; /* a gate far shut, whose exponential overflows in fp32 */
         c.row_weight->values[1] = 0;
+        c.row_weight->values[2] = 1e-20;
     }
+    save_rows(&c, gate_up, c.silu_input->values, c.hidden->values);
     CASE_RUN(experts_down_backward, EXPERTS_ARGS(c), .y_gradient = tokens_of(&c));
-    double *above = case_doubles(c.hidden->count);
-    apply(&c, c.down, true, gather(&c), above);
-    swiglu(&c, c.gate_up->values, c.hidden->expected);
-    swiglu_backward(&c, above, case_expect(c.gate_up), c.parts->expected);
-    c.parts->tolerance = c.hidden->tolerance; /* its terms may have been reals */
-    c.parts->scale = 1;
+    expect_down_backward(&c, gate_up);
+    if (c.rows > 2)
+        memset(c.parts->expected + c.parts->columns, 0, c.parts->columns * sizeof(double));
     case_end();
+}
+
+static moe_status run_there_and_back(moe_experts_args args)
+{
+    moe_backend *backend = case_backend();
+    MOE_TRY(backend->kernels->experts_up(backend, &args));
+    return backend->kernels->experts_down_backward(backend, &args);
+}
+
+/* Every other gate has weights of 0, and so an activation of 0, but a gradient that rests on the up
+ * projection. */
+static void zero_gates_case(experts_shape s, bool accumulate)
+{
+    experts_case c = begin(s, accumulate);
+    c.up = up_weights(s);
+    declare_saved_rows(&c);
+    declare_down_backward(&c);
+    for (size_t expert = 0; expert < s.experts; expert++)
+        for (size_t gate = 0; gate < s.expert_width; gate += 2)
+            memset(c.up->values + (expert * 2 * s.expert_width + gate) * s.width, 0,
+                   s.width * sizeof(double));
+    for (int run = 0; case_prepare_run("up, then down backward", run); run++)
+        case_finish_run(run_there_and_back((moe_experts_args){EXPERTS_ARGS(c), .x = tokens_of(&c),
+                                                              .y_gradient = tokens_of(&c)}),
+                        run);
+    expect_down_backward(&c, expect_saved_rows(&c));
+    case_end();
+}
+
+static buffer *declare_squares(experts_shape s, size_t hidden_columns, bool accumulate)
+{
+    const size_t blocks = (hidden_columns + 63) / 64 * ((s.width + 31) / 32);
+    return accumulate ? NULL : case_output("squares", FLOATS, s.experts, blocks, false);
+}
+
+static void expect_squares(experts_shape s, const buffer *gradient, buffer *squares, bool is_up)
+{
+    const size_t width = s.width, hidden_columns = (is_up ? 2 : 1) * s.expert_width;
+    for (size_t i = 0; squares && i < gradient->count; i++) {
+        const size_t expert = i / (width * hidden_columns), within = i % (width * hidden_columns);
+        const size_t hidden = is_up ? within / width : within % hidden_columns;
+        const size_t across = is_up ? within % width : within / hidden_columns;
+        squares->expected[expert * squares->columns + hidden / 64 * ((width + 31) / 32) + across / 32] +=
+            gradient->expected[i] * gradient->expected[i];
+    }
 }
 
 static void down_gradient_case(experts_shape s, bool accumulate)
@@ -218,9 +301,11 @@ static void down_gradient_case(experts_shape s, bool accumulate)
     experts_case c = begin(s, accumulate);
     c.hidden = case_input("hidden", REALS, c.rows, s.expert_width, 1);
     c.gradient = case_output("down_gradient", FLOATS, s.experts * s.width, s.expert_width, accumulate);
-    CASE_RUN(experts_down_gradient, EXPERTS_ARGS(c), .y_gradient = tokens_of(&c),
-             .down_gradient = c.gradient->device, .accumulate = accumulate);
+    buffer *squares = declare_squares(s, s.expert_width, accumulate);
+    CASE_RUN(experts_down_gradient, EXPERTS_ARGS(c), .down_squares = device_or_null(squares),
+             .y_gradient = tokens_of(&c), .down_gradient = c.gradient->device, .accumulate = accumulate);
     add_outer(&c, gather(&c), s.width, c.hidden->values, s.expert_width, c.gradient->expected);
+    expect_squares(s, c.gradient, squares, false);
     case_end();
 }
 
@@ -228,25 +313,28 @@ static void up_backward_case(experts_shape s, bool accumulate)
 {
     experts_case c = begin(s, accumulate);
     c.up = up_weights(s);
-    c.gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1);
+    c.gate_up_gradient = case_input("gate_up_gradient", REALS, c.rows, 2 * s.expert_width, 1);
     c.out = case_output("out", REALS, c.rows, s.width, false);
     CASE_RUN(experts_up_backward, EXPERTS_ARGS(c));
-    apply(&c, c.up, true, c.gate_up->values, c.out->expected);
+    apply(&c, c.up, true, c.gate_up_gradient->values, c.out->expected);
     case_end();
 }
 
 static void up_gradient_case(experts_shape s, bool accumulate)
 {
     experts_case c = begin(s, accumulate);
-    c.gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1);
+    c.gate_up_gradient = case_input("gate_up_gradient", REALS, c.rows, 2 * s.expert_width, 1);
     c.gradient = case_output("up_gradient", FLOATS, s.experts * 2 * s.expert_width, s.width, accumulate);
-    CASE_RUN(experts_up_gradient, EXPERTS_ARGS(c), .x = tokens_of(&c), .up_gradient = c.gradient->device,
-             .accumulate = accumulate);
-    add_outer(&c, c.gate_up->values, 2 * s.expert_width, gather(&c), s.width, c.gradient->expected);
+    buffer *squares = declare_squares(s, 2 * s.expert_width, accumulate);
+    CASE_RUN(experts_up_gradient, EXPERTS_ARGS(c), .up_squares = device_or_null(squares), .x = tokens_of(&c),
+             .up_gradient = c.gradient->device, .accumulate = accumulate);
+    add_outer(&c, c.gate_up_gradient->values, 2 * s.expert_width, gather(&c), s.width, c.gradient->expected);
+    expect_squares(s, c.gradient, squares, true);
     case_end();
 }
 
-/* The three products that may overlap, and then a kernel that must find the first one's result whole. */
+/* The three products that may overlap, and then a kernel that must find the first one's sums of squares
+ * whole. */
 static moe_status run_side_by_side(moe_experts_args args, moe_sum_args sum)
 {
     moe_backend *backend = case_backend();
@@ -262,24 +350,54 @@ static void side_by_side_case(experts_shape s, bool accumulate)
     experts_case c = begin(s, accumulate);
     c.up = up_weights(s);
     c.hidden = case_input("hidden", REALS, c.rows, s.expert_width, 1);
-    c.gate_up = case_input("gate_up", REALS, c.rows, 2 * s.expert_width, 1);
+    c.gate_up_gradient = case_input("gate_up_gradient", REALS, c.rows, 2 * s.expert_width, 1);
     c.out = case_output("out", REALS, c.rows, s.width, false);
     buffer *down = case_output("down_gradient", FLOATS, s.experts * s.width, s.expert_width, accumulate);
     buffer *up = case_output("up_gradient", FLOATS, s.experts * 2 * s.expert_width, s.width, accumulate);
-    buffer *squares = case_output("squares", FLOATS, 1, 1, true);
+    buffer *down_squares = declare_squares(s, s.expert_width, accumulate);
+    buffer *up_squares = declare_squares(s, 2 * s.expert_width, accumulate);
+    buffer *squares = case_output("total", FLOATS, 1, 1, true);
     for (int run = 0; case_prepare_run("three products", run); run++)
         case_finish_run(
-            run_side_by_side((moe_experts_args){EXPERTS_ARGS(c), .x = tokens_of(&c),
-                                                .y_gradient = tokens_of(&c), .down_gradient = down->device,
-                                                .up_gradient = up->device},
-                             (moe_sum_args){down->device, down->count, squares->device, true}),
+            run_side_by_side(
+                (moe_experts_args){EXPERTS_ARGS(c), .x = tokens_of(&c), .y_gradient = tokens_of(&c),
+                                   .down_gradient = down->device, .up_gradient = up->device,
+                                   .up_squares = up_squares->device, .down_squares = down_squares->device},
+                (moe_sum_args){down_squares->device, down_squares->count, squares->device, false}),
             run);
     const double *tokens = gather(&c);
     add_outer(&c, tokens, s.width, c.hidden->values, s.expert_width, down->expected);
-    add_outer(&c, c.gate_up->values, 2 * s.expert_width, tokens, s.width, up->expected);
-    apply(&c, c.up, true, c.gate_up->values, c.out->expected);
+    add_outer(&c, c.gate_up_gradient->values, 2 * s.expert_width, tokens, s.width, up->expected);
+    apply(&c, c.up, true, c.gate_up_gradient->values, c.out->expected);
+    expect_squares(s, down, down_squares, false);
+    expect_squares(s, up, up_squares, true);
     squares->expected[0] += dot(down->expected, down->expected, down->count);
     case_end();
+}
+
+/* The update is halted by the sums of squares, so they must show one bad value among many. */
+void experts_squares_keep_a_value_that_is_not_finite(void)
+{
+    const experts_shape s = {72, 200, 2, {3, 129}, 100, false};
+    for (int is_up = 0; is_up < 2; is_up++) {
+        experts_case c = begin(s, false);
+        const size_t columns = (is_up ? 2 : 1) * s.expert_width;
+        c.hidden = c.gate_up_gradient = case_input("rows", REALS, c.rows, columns, 1);
+        c.hidden->values[c.hidden->count - 1] = NAN;
+        c.gradient = case_output("gradient", FLOATS, s.experts * s.width, columns, false);
+        buffer *squares = declare_squares(s, columns, false);
+        if (is_up)
+            CASE_RUN(experts_up_gradient, EXPERTS_ARGS(c), .x = tokens_of(&c),
+                     .up_gradient = c.gradient->device, .up_squares = squares->device);
+        else
+            CASE_RUN(experts_down_gradient, EXPERTS_ARGS(c), .y_gradient = tokens_of(&c),
+                     .down_gradient = c.gradient->device, .down_squares = squares->device);
+        c.gradient->expected = c.gradient->got;
+        squares->expected = squares->got;
+        if (!isnan(squares->got[squares->count - 1]))
+            case_fail("the last block's squares are %g, not NaN", squares->got[squares->count - 1]);
+        case_end();
+    }
 }
 
 void experts_independent_products_match_reference(void)
@@ -300,6 +418,11 @@ void experts_down_matches_reference(void)
 void experts_down_backward_matches_reference(void)
 {
     run_shapes(down_backward_case, false);
+}
+
+void experts_gate_of_zero_has_its_gradient(void)
+{
+    run_shapes(zero_gates_case, false);
 }
 
 void experts_down_gradient_matches_reference(void)

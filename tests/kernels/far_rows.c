@@ -66,7 +66,7 @@ static moe_status run_up(const far_case *c)
     moe_backend *backend = case_backend();
     moe_experts_args args = near_experts(c);
     args.x = (moe_tokens){.guests = c->in->device};
-    args.gate_up = c->spare->device;
+    args.silu_input = c->spare->device;
     args.hidden = c->near->device;
     MOE_TRY(backend->kernels->experts_up(backend, &args));
     args.x.guests = c->huge;
@@ -114,7 +114,7 @@ static void compare_near_and_far(far_case c, const char *kernel, moe_status (*ru
     c.weights = case_input("weights", REALS, (size_t)2 * EXPERT_WIDTH, WIDTH, 0.1);
     c.near = case_output("near", REALS, ROWS, out_columns, false);
     c.far = case_output("far", REALS, ROWS, out_columns, false);
-    c.spare = case_output("spare", REALS, ROWS, (size_t)2 * EXPERT_WIDTH, false);
+    c.spare = case_output("spare", REALS, ROWS, EXPERT_WIDTH, false);
     for (int run = 0; case_prepare_run(kernel, run); run++) {
         const moe_status status =
             moe_device_fill(case_backend()->device, far_end(&c), 0, ROWS * row_bytes(WIDTH));

@@ -51,9 +51,11 @@
     X(experts_up_matches_reference)                         \
     X(experts_down_matches_reference)                       \
     X(experts_down_backward_matches_reference)              \
+    X(experts_gate_of_zero_has_its_gradient)                \
     X(experts_down_gradient_matches_reference)              \
     X(experts_up_backward_matches_reference)                \
     X(experts_up_gradient_matches_reference)                \
+    X(experts_squares_keep_a_value_that_is_not_finite)      \
     X(experts_independent_products_match_reference)         \
     X(experts_reference_has_the_right_slope) X(rows_times_width_above_2_to_the_31_is_right)
 

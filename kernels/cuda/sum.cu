@@ -1,0 +1,71 @@
+/* Sums in a fixed order, bound by memory. */
+#include "kernels/cuda/common.cuh"
+
+#include <algorithm>
+
+namespace moe
+{
+
+constexpr unsigned threads = 256;
+
+/* A block takes 32 columns, and splits the partials among its 32 warps. */
+static __global__ void add_partials_kernel(const float *partials, int count, int columns, float *out,
+                                           bool accumulate)
+{
+    follow_earlier_kernels();
+    __shared__ float by_warp[warp_size][warp_size + 1];
+    const int lane = lane_index();
+    const int warp = static_cast<int>(threadIdx.y);
+    const int first = static_cast<int>(blockIdx.x) * warp_size;
+    float sum = 0;
+    if (first + lane < columns) {
+#pragma unroll 8
+        for (int partial = warp; partial < count; partial += warp_size)
+            sum += row_of(partials, partial, columns)[first + lane];
+    }
+    by_warp[warp][lane] = sum;
+    __syncthreads();
+    sum = lanes_sum(by_warp[lane][warp]);
+    if (lane == 0 && first + warp < columns)
+        out[first + warp] = accumulate ? out[first + warp] + sum : sum;
+}
+
+moe_status add_partials(moe_backend *backend, const float *partials, int count, int columns, float *out,
+                        bool accumulate)
+{
+    return launch(backend, "add_partials", add_partials_kernel,
+                  {blocks_for(columns, warp_size), {warp_size, warp_size}}, partials, count, columns, out,
+                  accumulate);
+}
+
+static __global__ void sum_kernel(moe_sum_args args, float *partials)
+{
+    follow_earlier_kernels();
+    const auto term = [&](float value) { return args.squares ? value * value : value; };
+    const size_t stride = static_cast<size_t>(gridDim.x) * threads;
+    const size_t quads =
+        reinterpret_cast<uintptr_t>(args.values) % sizeof(floats<4>) == 0 ? args.count / 4 : 0;
+    float sum = 0;
+#pragma unroll 4
+    for (size_t quad = grid_thread(); quad < quads; quad += stride) {
+        const floats<4> values = load<4>(args.values + 4 * quad);
+        sum += (term(values.at[0]) + term(values.at[1])) + (term(values.at[2]) + term(values.at[3]));
+    }
+    for (size_t i = 4 * quads + grid_thread(); i < args.count; i += stride)
+        sum += term(args.values[i]);
+    sum = block_row_reduce(sum);
+    if (threadIdx.x == 0)
+        partials[blockIdx.x] = sum;
+}
+
+moe_status sum(moe_backend *backend, const moe_sum_args *args)
+{
+    const cuda_state &state = state_of(backend);
+    auto *partials = static_cast<float *>(state.scratch);
+    const unsigned blocks =
+        std::min<unsigned>(blocks_for(args->count, size_t{16} * threads), 4 * state.processors);
+    MOE_TRY(launch(backend, "sum", sum_kernel, {blocks, threads}, *args, partials));
+    return add_partials(backend, partials, static_cast<int>(blocks), 1, args->total, true);
+}
+
+} // namespace moe
