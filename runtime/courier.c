@@ -1,6 +1,7 @@
 /* The thread sleeps on an alarm. Posting sets it, and a caller that takes the errand itself clears it.
  * That costs some microseconds, which would show in a tight loop of errands that are each awaited at once. So
  * such a loop shares one late alarm, and the first errand after it that is not awaited may begin that late.
+ * Posts in the loop keep putting that alarm off, because the waking thread would take a rank's core.
  */
 #include "runtime/courier.h"
 
@@ -31,6 +32,7 @@ struct moe_courier {
     pthread_cond_t progress;
     int64_t posted, begun, ended;
     bool should_stop, has_late_alarm;
+    double late_alarm_seconds;            /* when it was set */
     double posted_seconds, taken_seconds; /* of the latest post; and end of an errand that the caller ran */
     int64_t streak; /* errands posted right after such an end, since one was not awaited at once */
     char failure[MOE_MESSAGE_BYTES];
@@ -42,9 +44,17 @@ static void set_alarm(moe_courier *courier, long nanoseconds)
     timerfd_settime(courier->alarm, 0, &(struct itimerspec){.it_value.tv_nsec = nanoseconds}, NULL);
 }
 
-static bool is_recent(double seconds)
+static bool is_recent(double seconds, double now)
 {
-    return moe_seconds() - seconds < 1e-9 * ALARM_NANOSECONDS;
+    return now - seconds < 1e-9 * ALARM_NANOSECONDS;
+}
+
+static void keep_alarm_late(moe_courier *courier, double now)
+{
+    if (courier->has_late_alarm && now - courier->late_alarm_seconds < 1e-9 * LATE_ALARM_NANOSECONDS / 2)
+        return;
+    set_alarm(courier, LATE_ALARM_NANOSECONDS);
+    courier->late_alarm_seconds = now;
 }
 
 static bool can_begin(const moe_courier *courier)
@@ -132,15 +142,15 @@ static moe_status unlock_and_report(moe_courier *courier)
 moe_status moe_courier_post(moe_courier *courier, int64_t errand)
 {
     pthread_mutex_lock(&courier->lock);
-    courier->posted_seconds = moe_seconds();
+    const double now = courier->posted_seconds = moe_seconds();
     if (courier->ended < courier->posted)
         courier->streak = 0;
-    else if (is_recent(courier->taken_seconds))
+    else if (is_recent(courier->taken_seconds, now))
         courier->streak++;
     if (courier->streak < TIGHT_LOOP_ERRANDS)
         set_alarm(courier, ALARM_NANOSECONDS);
-    else if (!courier->has_late_alarm)
-        set_alarm(courier, LATE_ALARM_NANOSECONDS);
+    else
+        keep_alarm_late(courier, now);
     courier->posted = errand;
     return unlock_and_report(courier);
 }
@@ -150,7 +160,7 @@ moe_status moe_courier_wait(moe_courier *courier, int64_t errand, bool *has_wait
     pthread_mutex_lock(&courier->lock);
     errand = errand < courier->posted ? errand : courier->posted;
     *has_waited = courier->ended < errand;
-    if (!is_recent(courier->posted_seconds))
+    if (!is_recent(courier->posted_seconds, moe_seconds()))
         courier->streak = 0;
     courier->is_awaited = true;
     while (courier->ended < errand && !courier->failure[0]) {
