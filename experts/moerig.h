@@ -40,7 +40,7 @@ typedef struct {
     size_t size;
     const char *device;     /* "cpu", the default; or "cuda", for the calling thread's current GPU */
     const char *transport;  /* "nccl", the default on GPUs; or "mpi" */
-    double timeout_seconds; /* the longest wait for another rank; 300 by default */
+    double timeout_seconds; /* a wait for another rank or the GPU fails within this; 300 by default */
     int64_t expert_ranks;   /* the ranks in a group that holds each expert once; by default all */
 } moerig_context_options;
 

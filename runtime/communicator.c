@@ -73,13 +73,14 @@ static moe_status copy_communicator(moe_world *world, MPI_Comm original)
         return MOE_FAIL("out of host memory");
     MPI_Request request = MPI_REQUEST_NULL;
     int error = MPI_Comm_idup(original, copy, &request), is_done = 0;
+    const double most_seconds = world->timeout.waiting_seconds;
     for (double idle_seconds = 0, polled = moe_seconds(); error == MPI_SUCCESS && !is_done;
          moe_pause(idle_seconds)) {
         moe_count_idle_time(&idle_seconds, &polled);
-        if (idle_seconds > world->timeout_seconds) /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): see above */
+        if (idle_seconds > most_seconds) /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): see above */
             return MOE_FAIL("this rank " MOE_TIMED_OUT " after %g s of waiting for the others; every rank of "
                             "the communicator must take part",
-                            world->timeout_seconds);
+                            most_seconds);
         error = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
     }
     if (error == MPI_SUCCESS)

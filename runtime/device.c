@@ -113,7 +113,8 @@ void moe_device_free(moe_device *device, void *memory)
             break;
         }
     }
-    device->ops->free(memory);
+    if (!device->has_hung)
+        device->ops->free(memory);
 }
 
 moe_status moe_device_allocate_host(moe_device *device, size_t bytes, void **memory)
@@ -124,7 +125,7 @@ moe_status moe_device_allocate_host(moe_device *device, size_t bytes, void **mem
 
 void moe_device_free_host(moe_device *device, void *memory)
 {
-    if (memory)
+    if (memory && !device->has_hung)
         device->ops->free_host(memory);
 }
 
@@ -208,7 +209,7 @@ moe_status moe_mark_seconds(moe_device *device, moe_mark *mark, double *seconds)
 
 moe_status moe_device_adopt_thread(moe_device *device)
 {
-    return device->ops->adopt_thread ? device->ops->adopt_thread(device) : MOE_OK;
+    return device->ops->make_current ? device->ops->make_current(device->index) : MOE_OK;
 }
 
 void moe_device_begin_range(moe_device *device, const char *name)

@@ -26,9 +26,10 @@ typedef struct {
     char bus_id[MOE_BUS_ID_BYTES]; /* "" for the CPU */
     void *streams[MOE_STREAMS];    /* cudaStream_t on a GPU */
     size_t allocated_bytes, peak_bytes;
+    bool has_hung; /* never cleared; its memory is then not freed, which would wait for ever */
 
     /* Called again and again while the host waits for a mark; a failure ends the wait. The exchange sets
-     * it, so that no wait outlasts a dead peer. */
+     * it, so that no wait outlasts the timeout. */
     moe_status (*watch)(void *watcher, double waited_seconds);
     /* Set by an exchange whose transfers reach their stream only after their start: waits until those up to
      * `ticket` have. */

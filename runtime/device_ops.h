@@ -25,7 +25,7 @@ struct moe_device_ops {
     moe_status (*mark_seconds)(moe_device *device, moe_mark *mark, double *seconds);
 
     /* These may be NULL. */
-    moe_status (*adopt_thread)(moe_device *device);
+    moe_status (*make_current)(int index); /* for the calling thread */
     void (*begin_range)(const char *name);
     void (*end_range)(void);
 };

@@ -1,4 +1,4 @@
-/* Opening and closing an exchange, and the watch for transfers that never end. transfers.c has the rest. */
+/* Opening and closing an exchange, and the watch for waits that never end. transfers.c has the rest. */
 #include "runtime/backends.h"
 #include "runtime/exchange_state.h"
 #include "runtime/messages.h"
@@ -39,10 +39,11 @@ static bool is_device_late(void *exchange)
     return find_stuck(exchange, &stuck, &is_late) == MOE_OK && is_late;
 }
 
-/* While the host waits for the device. */
+/* While the host waits for the device. Only a transfer that runs on by itself makes that wait for others. */
 static moe_status watch(void *watcher, double waited_seconds)
 {
     moe_exchange *exchange = watcher;
+    moe_transport *transport = &exchange->transport;
     MOE_TRY(moe_exchange_check_health(exchange));
     moe_count_idle_time(&exchange->idle_seconds, &exchange->watched);
     if (waited_seconds < MOE_WATCH_AFTER_SECONDS) {
@@ -50,12 +51,16 @@ static moe_status watch(void *watcher, double waited_seconds)
         return MOE_OK;
     }
     const queued_transfer *stuck = NULL;
-    bool is_late = false;
-    MOE_TRY(find_stuck(exchange, &stuck, &is_late));
-    if (stuck && (exchange->ops->check(&exchange->transport) != MOE_OK ||
-                  moe_keep_waiting(exchange->transport.world, exchange->idle_seconds, is_late) != MOE_OK))
+    bool is_late = true;
+    if (!exchange->courier)
+        MOE_TRY(find_stuck(exchange, &stuck, &is_late));
+    if (stuck && exchange->ops->check(transport) != MOE_OK)
         return moe_exchange_fail_at(exchange, &stuck->position);
-    return MOE_OK;
+    if (moe_keep_waiting(transport->world, exchange->idle_seconds, is_late) == MOE_OK)
+        return MOE_OK;
+    if (is_late)
+        transport->device->has_hung = true;
+    return moe_exchange_fail_at(exchange, transport->world->position);
 }
 
 static moe_status find_shared_gpu(moe_transport *transport)
@@ -106,10 +111,9 @@ static moe_status connect_ranks(moe_exchange *exchange)
         MOE_TRY(moe_world_agree(transport->world,
                                 moe_courier_create(transport->device, has_thread, moe_exchange_run, exchange,
                                                    &exchange->courier)));
-    transport->device->watch = exchange->courier ? NULL : watch;
-    transport->device->catch_up = exchange->courier ? moe_exchange_catch_up : NULL;
-    transport->device->watcher = exchange;
-    if (!exchange->courier) {
+    if (exchange->courier) {
+        transport->device->catch_up = moe_exchange_catch_up;
+    } else {
         transport->world->state->is_device_late = is_device_late;
         transport->world->state->exchange = exchange;
     }
@@ -127,7 +131,11 @@ moe_status moe_exchange_open_transport(moe_world *world, moe_device *device, moe
     opened->ops = ops;
     opened->transport = (moe_transport){.world = world, .device = device};
     opened->routes.ranks = world->ranks;
-    moe_status status = world->ranks > 1 ? connect_ranks(opened) : MOE_OK;
+    device->watch = watch;
+    device->watcher = opened;
+    moe_status status = moe_world_agree(world, moe_sentry_watch_device(&world->state->sentry, device));
+    if (status == MOE_OK && world->ranks > 1)
+        status = connect_ranks(opened);
     if (status != MOE_OK) {
         if (ops->abort)
             ops->abort(&opened->transport);
@@ -160,7 +168,7 @@ void moe_exchange_close(moe_exchange *exchange)
 
     moe_device *device = exchange->transport.device;
     const bool can_drain = !exchange->failure[0] && !moe_world_is_broken(exchange->transport.world);
-    const bool is_drained = can_drain && moe_device_finish_stream(device, MOE_STREAM_EXCHANGE) == MOE_OK;
+    const bool is_drained = can_drain && moe_device_finish(device) == MOE_OK;
     if (!is_drained && exchange->ops->abort)
         exchange->ops->abort(&exchange->transport);
     if (exchange->courier && moe_courier_cancel(exchange->courier))
@@ -181,6 +189,7 @@ void moe_exchange_close(moe_exchange *exchange)
     }
     moe_device_free(device, exchange->summands);
     moe_device_free_host(device, exchange->stage);
+    moe_sentry_leave_device(&exchange->transport.world->state->sentry);
     free(exchange);
     moe_set_error("%s", message);
 }

@@ -6,7 +6,7 @@
 #include "runtime/transport.h"
 
 /* The host gets at most this many transfers ahead of the device. It then waits for a mark, under watch.
- * Were it to run on, it would block in a launch once the driver's queue filled, where no timeout reaches. */
+ * Were it to run on, it would block in a launch once the driver's queue filled, unable to say for whom. */
 enum { MAX_QUEUED = 16 };
 
 /* What a transport is to do. */

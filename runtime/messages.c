@@ -19,9 +19,11 @@ enum {
     LARGE_PIECE_BYTES = 1 << 26,
     WINDOW = 8, /* pieces under way in one lane */
     MAX_LANES = 2 * MOE_MAX_RANKS,
+    /* Through shared memory, one test copies a fragment: too brief to tell from an idle test by the clock. */
+    EAGER_TESTS = 16,
 };
 
-/* A poll that takes longer has moved part of a piece, so it is no reason to give up the core. */
+/* A poll that takes longer has most likely moved part of a piece, so it is no reason to give up the core. */
 static const double WORKING_POLL_SECONDS = 2e-5;
 
 /* All that goes to one peer, or comes from one. */
@@ -40,6 +42,7 @@ typedef struct {
     uint64_t fast_peers, host_peers;
     message_lane lanes[MAX_LANES];
     int lane_count;
+    int open_lanes, pieces_under_way;         /* a lane is open until its last piece is posted */
     MPI_Request requests[MAX_LANES * WINDOW]; /* [lane, WINDOW] */
     int piece_bytes[MAX_LANES * WINDOW];
 } message_traffic;
@@ -95,7 +98,9 @@ static moe_status post_piece(message_traffic *traffic, message_lane *lane, int r
         do
             lane->message++;
         while (lane->message < traffic->count && !belongs(&traffic->messages[lane->message], lane));
+        traffic->open_lanes -= lane->message == traffic->count;
     }
+    traffic->pieces_under_way++;
     int tag = (int)traffic->topic;
     MPI_Request *posted = &traffic->requests[request];
     MPI_Comm all = traffic->communicator;
@@ -105,7 +110,7 @@ static moe_status post_piece(message_traffic *traffic, message_lane *lane, int r
 
 static moe_status fill_windows(message_traffic *traffic)
 {
-    for (int slot = 0; slot < WINDOW; slot++) {
+    for (int slot = 0; slot < WINDOW && traffic->open_lanes > 0; slot++) {
         for (int i = 0; i < traffic->lane_count; i++) {
             int request = i * WINDOW + slot;
             if (traffic->requests[request] == MPI_REQUEST_NULL && traffic->lanes[i].message < traffic->count)
@@ -115,7 +120,7 @@ static moe_status fill_windows(message_traffic *traffic)
     return MOE_OK;
 }
 
-/* `*ended` is the number of pieces that ended, or MPI_UNDEFINED if none was under way. */
+/* `*ended` is the number of pieces that ended, of the one or more under way. */
 static moe_status collect_pieces(message_traffic *traffic, int *ended)
 {
     int indices[MAX_LANES * WINDOW];
@@ -123,7 +128,7 @@ static moe_status collect_pieces(message_traffic *traffic, int *ended)
     int error = MPI_Testsome(traffic->lane_count * WINDOW, traffic->requests, ended, indices, statuses);
     if (error != MPI_ERR_IN_STATUS)
         MOE_TRY(moe_mpi_check(error));
-    for (int i = 0; *ended != MPI_UNDEFINED && i < *ended; i++) {
+    for (int i = 0; i < *ended; i++) {
         const message_lane *lane = &traffic->lanes[indices[i] / WINDOW];
         int piece_error = error == MPI_SUCCESS ? MPI_SUCCESS : statuses[i].MPI_ERROR;
         int bytes = traffic->piece_bytes[indices[i]];
@@ -133,10 +138,11 @@ static moe_status collect_pieces(message_traffic *traffic, int *ended)
             return MOE_FAIL("rank %d sent a message of another size than expected", lane->rank);
         MOE_TRY(moe_mpi_check(piece_error));
     }
+    traffic->pieces_under_way -= *ended;
     return MOE_OK;
 }
 
-static moe_status time_out(const moe_world *world, const message_traffic *traffic, bool is_device_late)
+static moe_status time_out(moe_world *world, const message_traffic *traffic, bool is_device_late)
 {
     int request = 0;
     while (request + 1 < traffic->lane_count * WINDOW && traffic->requests[request] == MPI_REQUEST_NULL)
@@ -166,13 +172,12 @@ moe_status moe_keep_waiting(moe_world *world, double idle_seconds, bool is_devic
 {
     pthread_mutex_lock(&mpi_lock);
     moe_roll_call_attend(world, idle_seconds, is_device_late);
+    moe_status status = MOE_OK;
+    if (idle_seconds > world->timeout.waiting_seconds) {
+        status = moe_roll_call_blame(world, moe_roll_call_missing(world), is_device_late);
+        note_breakage(world, moe_error_message());
+    }
     pthread_mutex_unlock(&mpi_lock);
-    if (idle_seconds <= world->timeout_seconds)
-        return MOE_OK;
-    const uint64_t missing = moe_roll_call_missing(world);
-    const moe_status status = moe_roll_call_blame(world, missing, is_device_late);
-    if (missing)
-        moe_break_world(world, moe_error_message());
     return status;
 }
 
@@ -183,18 +188,20 @@ static moe_status check_whole(const moe_world *world)
 }
 
 /* Posts pieces in place of those that ended in the last poll, and counts those that have ended since. */
-static moe_status poll_traffic(moe_world *world, message_traffic *traffic, double idle_seconds, int *ended)
+static moe_status poll_traffic(moe_world *world, message_traffic *traffic, double idle_seconds,
+                               bool is_device_late, int *ended)
 {
     MOE_TRY(check_whole(world));
     if (*ended > 0)
         MOE_TRY(fill_windows(traffic));
-    MOE_TRY(collect_pieces(traffic, ended));
+    int tests_left = moe_is_eager(idle_seconds) ? EAGER_TESTS : 1;
+    do
+        MOE_TRY(collect_pieces(traffic, ended));
+    while (*ended == 0 && --tests_left > 0);
     if (*ended != 0 || idle_seconds < MOE_WATCH_AFTER_SECONDS)
         return MOE_OK;
-    const struct moe_world_state *state = world->state;
-    const bool is_device_late = state->exchange && state->is_device_late(state->exchange);
     moe_roll_call_attend(world, idle_seconds, is_device_late);
-    return idle_seconds > world->timeout_seconds ? time_out(world, traffic, is_device_late) : MOE_OK;
+    return idle_seconds > world->timeout.waiting_seconds ? time_out(world, traffic, is_device_late) : MOE_OK;
 }
 
 /* A guest's host goes on calling MPI, which must not deliver a late message into memory that is gone. */
@@ -212,17 +219,21 @@ static void withdraw(message_traffic *traffic)
 
 static moe_status run_traffic(moe_world *world, message_traffic *traffic)
 {
+    const struct moe_world_state *state = world->state;
     int ended = 1; /* so that the first poll fills the windows */
     for (double idle_seconds = 0, worked_seconds = 0, polled = moe_seconds();;) {
+        /* Not under the lock, which the sentry needs if this blocks in the driver. */
+        const bool is_device_late = idle_seconds >= MOE_WATCH_AFTER_SECONDS && state->exchange &&
+                                    state->is_device_late(state->exchange);
         const double asked = moe_seconds();
         pthread_mutex_lock(&mpi_lock);
-        const moe_status status = poll_traffic(world, traffic, idle_seconds, &ended);
+        const moe_status status = poll_traffic(world, traffic, idle_seconds, is_device_late, &ended);
         if (status != MOE_OK)
             note_breakage(world, moe_error_message());
         if (status != MOE_OK && world->is_guest)
             withdraw(traffic);
         pthread_mutex_unlock(&mpi_lock);
-        if (status != MOE_OK || ended == MPI_UNDEFINED)
+        if (status != MOE_OK || traffic->open_lanes + traffic->pieces_under_way == 0)
             return status;
         moe_count_idle_time(&idle_seconds, &polled);
         if (ended > 0)
@@ -255,6 +266,8 @@ moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_m
     add_lanes(&traffic, true);
     if (traffic.lane_count == 0)
         return MOE_OK;
+    traffic.open_lanes = traffic.lane_count;
+    traffic.pieces_under_way = 0;
     MOE_TRY(run_traffic(world, &traffic));
     const bool is_checked =
         world->state->checks_messages && topic != MOE_TOPIC_TRANSFER && topic != MOE_TOPIC_CHECKSUM;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "runtime/roll_call.h"
+#include "runtime/sentry.h"
 
 #include <mpi.h>
 #include <stdatomic.h>
@@ -18,6 +19,7 @@ struct moe_world_state {
     char breakage[MOE_MESSAGE_BYTES]; /* why it is */
     moe_position position;
     moe_roll_call roll_call;
+    moe_sentry sentry;
     /* Set by an exchange whose transfers run on by themselves, and called during a long wait on the host. It
      * moves the position to the transfer that is stuck, and tells if this rank's own device holds that up. */
     bool (*is_device_late)(void *exchange);
@@ -67,11 +69,11 @@ moe_status moe_mpi_check_borrowed(void);
 /* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
 void moe_break_world(moe_world *world, const char *why);
 
-/* For each poll of a wait for a transfer that runs by itself. At the timeout it fails, naming what is
- * missing; and if that is another rank, it breaks the world. */
+/* For each poll of a wait for anything but messages, in any thread. At the timeout it fails, naming what is
+ * missing, and breaks the world. */
 moe_status moe_keep_waiting(moe_world *world, double idle_seconds, bool is_device_late);
 
 /* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
- * A failure, such as nothing moving for the world's timeout, breaks the world. Two threads may call
+ * A failure, such as nothing moving until the timeout, breaks the world. Two threads may call
  * it at once, on different topics. */
 moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count);

@@ -213,11 +213,17 @@ static moe_status finish_copies(moe_transport *transport)
 {
     moe_mark *copied = ((mpi_buffers *)transport->state)->copied;
     MOE_TRY(moe_mark_set(transport->device, copied, MOE_STREAM_EXCHANGE));
-    for (const double start = moe_seconds();; moe_pause(moe_seconds() - start)) {
+    for (double idle_seconds = 0, polled = moe_seconds();; moe_pause(idle_seconds)) {
         bool reached = false;
         MOE_TRY(moe_mark_test(transport->device, copied, &reached));
         if (reached)
             return MOE_OK;
+        moe_count_idle_time(&idle_seconds, &polled);
+        if (idle_seconds > MOE_WATCH_AFTER_SECONDS &&
+            moe_keep_waiting(transport->world, idle_seconds, true) != MOE_OK) {
+            transport->device->has_hung = true;
+            return MOE_FAILED;
+        }
     }
 }
 

@@ -5,8 +5,11 @@
 
 #include "runtime/world.h"
 
+#include <stdatomic.h>
+
 typedef struct {
     double spoke_seconds, heard_seconds[MOE_MAX_RANKS]; /* on the clock of moe_seconds() */
+    _Atomic uint64_t blamed;
 } moe_roll_call;
 
 /* For each poll of a wait, with MPI to itself. It does nothing until the wait is long. A rank that its own
@@ -17,4 +20,4 @@ void moe_roll_call_attend(moe_world *world, double idle_seconds, bool is_device_
 uint64_t moe_roll_call_missing(const moe_world *world);
 
 /* Fails with the message of a timeout. `missing` may be 0. */
-moe_status moe_roll_call_blame(const moe_world *world, uint64_t missing, bool is_device_late);
+moe_status moe_roll_call_blame(moe_world *world, uint64_t missing, bool is_device_late);

@@ -8,6 +8,13 @@
 
 enum { EVERY_MEMBER = -1 };
 
+moe_timeout moe_split_timeout(double timeout_seconds)
+{
+    static const double MOST_ENDING_SECONDS = 10;
+    const double ending_seconds = fmin(timeout_seconds / 2, MOST_ENDING_SECONDS);
+    return (moe_timeout){timeout_seconds - ending_seconds, ending_seconds};
+}
+
 /* 0 outside srun, and in the ranks of an mpirun, which may use srun to reach other hosts. */
 static long srun_tasks(void)
 {
@@ -36,6 +43,7 @@ static moe_status join(moe_world *world, const void *communicator)
 
 static void release(moe_world *world)
 {
+    moe_ticker_stop(&world->state->sentry.ticker);
     if (world->state->uses_mpi && !moe_world_is_broken(world))
         moe_mpi_stop(world);
     free(world->state);
@@ -52,7 +60,8 @@ static moe_status open_world(const void *communicator, double timeout_seconds, m
         free(state);
         return MOE_FAIL("out of host memory");
     }
-    *opened = (moe_world){.ranks = 1, .host_ranks = 1, .timeout_seconds = timeout_seconds, .state = state};
+    *opened = (moe_world){
+        .ranks = 1, .host_ranks = 1, .timeout = moe_split_timeout(timeout_seconds), .state = state};
     opened->is_guest = communicator != NULL;
     opened->position = &state->position;
     moe_world_reach(opened, 0, "start-up");
@@ -96,6 +105,11 @@ moe_ranks_name moe_name_ranks(uint64_t ranks)
 bool moe_world_is_broken(const moe_world *world)
 {
     return world->state->is_broken;
+}
+
+uint64_t moe_world_blamed_ranks(const moe_world *world)
+{
+    return world->state->roll_call.blamed;
 }
 
 void moe_world_abort(moe_world *world, int exit_status)

@@ -1,5 +1,5 @@
 /* The ranks of a run, their groups, and small blocking collectives over host memory.
- * Every collective gives up with an error after the world's timeout. */
+ * Every collective gives up with an error within the world's timeout. */
 #pragma once
 
 #include "runtime/position.h"
@@ -17,12 +17,20 @@ typedef enum {
     MOE_TEAMS
 } moe_team;
 
+/* A run is to be over within the timeout of a fault. So every wait gives up early, and leaves the rest for
+ * reporting and for ending the ranks. */
+typedef struct {
+    double waiting_seconds, ending_seconds;
+} moe_timeout;
+
+moe_timeout moe_split_timeout(double timeout_seconds);
+
 typedef struct moe_world {
     int rank, ranks;
     int host_rank, host_ranks; /* among the ranks on this host */
     int group, group_ranks;    /* one group of all ranks until moe_world_form_groups */
     int place;                 /* this rank's index in its group */
-    double timeout_seconds;
+    moe_timeout timeout;
     /* It lives in another program, whose MPI, environment and choice of GPU are to be left as they are. */
     bool is_guest;
 
@@ -61,10 +69,21 @@ moe_status moe_world_borrow(const void *communicator, double timeout_seconds, mo
 /* Ends every rank with `exit_status`. For a command whose failure the other ranks cannot learn of. */
 void moe_world_abort(moe_world *world, int exit_status);
 
-/* Whether a message between ranks failed or timed out. Every collective then fails at once, and closing waits
- * for no one. The other ranks may never learn why, so this one should report the error, whatever its number.
- */
+/* Whether a message between ranks failed, or a wait timed out. Every collective then fails at once, and
+ * closing waits for no one. The other ranks may never learn why, so this one should report the error,
+ * whatever its number. */
 bool moe_world_is_broken(const moe_world *world);
+
+/* A bit for each rank that a timeout has blamed: this one's own, if its device held it up. */
+uint64_t moe_world_blamed_ranks(const moe_world *world);
+
+/* For a process that is ours to end. If the rank is held where no timeout reaches it, or has not ended soon
+ * after the world broke, another thread calls `give_up`, which reports that thread's error and never returns.
+ */
+moe_status moe_world_post_sentry(moe_world *world, void (*give_up)(moe_world *world));
+
+/* Whether it is broken and has a sentry. The process is then about to exit, and need not clear up. */
+bool moe_world_is_ending(const moe_world *world);
 
 /* Splits the ranks into groups of `group_ranks`, which divides their number. Collective; may be repeated
  * while no exchange is open. */

@@ -22,7 +22,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LOOK_EVERY_MILLISECONDS = 50, MPIRUN_PATIENCE_SECONDS = 10 };
+enum { LOOK_EVERY_MILLISECONDS = 50, MPIRUN_PATIENCE_SECONDS = 5 };
 
 typedef struct {
     const moe_launch_plan *plan;
@@ -36,6 +36,7 @@ typedef struct {
     /* Of the latest start of the ranks. */
     pid_t mpirun;
     int mpirun_ending; /* as waitpid gives it */
+    bool has_killed_mpirun;
     moe_rank_watch watch;
 
     /* The latest failure that the ranks reported themselves. */
@@ -212,7 +213,7 @@ static moe_status supervise(launcher *self)
         if (ended > 0)
             return MOE_OK;
         if (lost_seconds > 0 && moe_seconds() > lost_seconds + MPIRUN_PATIENCE_SECONDS)
-            kill(self->mpirun, SIGKILL);
+            self->has_killed_mpirun = kill(self->mpirun, SIGKILL) == 0;
         struct pollfd sources[] = {{.fd = self->listener, .events = POLLIN},
                                    {.fd = self->signals, .events = POLLIN}};
         if (ended < 0 || (poll(sources, 2, LOOK_EVERY_MILLISECONDS) < 0 && errno != EINTR))
@@ -270,8 +271,8 @@ static moe_status explain(const launcher *self, int exit_status)
 
     const int signal_number = exit_status > 128 && exit_status < 128 + NSIG ? exit_status - 128 : 0;
     const bool was_mpirun_killed = WIFSIGNALED(self->mpirun_ending) && signal_number > 0;
-    if (watch->loss.kind != MOE_LOSS_NONE && !was_mpirun_killed)
-        moe_rank_watch_describe(watch, signal_number);
+    if (watch->loss.kind != MOE_LOSS_NONE && (!was_mpirun_killed || self->has_killed_mpirun))
+        moe_rank_watch_describe(watch, was_mpirun_killed ? 0 : signal_number);
     else if (signal_number > 0)
         moe_set_error("%s was killed by signal %d (%s)", was_mpirun_killed ? "mpirun" : "a rank",
                       signal_number, strsignal(signal_number));
@@ -291,7 +292,9 @@ static moe_status explain(const launcher *self, int exit_status)
 /* Each start has a socket of its own, so that no straggler of the last one joins it. */
 static moe_status run_ranks(launcher *self, int *exit_status)
 {
-    self->watch = (moe_rank_watch){.board = self->board, .timeout_seconds = self->plan->timeout_seconds};
+    self->watch =
+        (moe_rank_watch){.board = self->board, .timeout = moe_split_timeout(self->plan->timeout_seconds)};
+    self->has_killed_mpirun = false;
     memset(self->board->seats, 0, self->plan->ranks * sizeof(moe_seat));
     if (ftruncate(self->log, 0) != 0)
         return MOE_FAIL("cannot prepare to start the ranks: %s", strerror(errno));

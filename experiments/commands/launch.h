@@ -5,7 +5,7 @@
  *     if (ranks > 1 && !moe_world_was_launched())
  *         return what moe_launch(&plan, argv, &exit_status) gives;
  *     moe_restart_to_spin_less(argv);                   if it will compute on the CPU
- *     moe_world_open(...); moe_show_position(world); moe_share_cores(world);
+ *     moe_world_open(...); moe_show_position(world); moe_world_post_sentry(...); moe_share_cores(world);
  *     ... work; rank 0 prints the result or the error ...
  *     moe_tell_launcher(exit_status);
  *     moe_world_close(world);                           only then exit: one rank's exit ends the others
@@ -73,3 +73,6 @@ void moe_catch_stop_signals(void);
 /* The first signal noted, or 0. Ranks hear of it at different moments, and some may never, so they must
  * agree (moe_world_max) before they act. The exit status is then 128 + the signal. */
 int moe_stop_signal(void);
+
+/* How many SIGTERMs have been noted, first or not. */
+int moe_sigterm_count(void);

@@ -15,7 +15,7 @@
 /* Tools such as `timeout` send one signal twice in a row, which is not a second Ctrl-C. */
 enum { REPEAT_MILLISECONDS = 500 };
 
-static volatile sig_atomic_t stop_signal;
+static volatile sig_atomic_t stop_signal, sigterms;
 static moe_board *board;
 static moe_seat *own_seat; /* NULL without a launcher */
 
@@ -148,6 +148,7 @@ static void note_signal(int signal_number)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     const long long milliseconds = now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+    sigterms += signal_number == SIGTERM;
     if (!stop_signal) {
         first_milliseconds = milliseconds;
         stop_signal = signal_number;
@@ -173,4 +174,9 @@ void moe_catch_stop_signals(void)
 int moe_stop_signal(void)
 {
     return stop_signal;
+}
+
+int moe_sigterm_count(void)
+{
+    return sigterms;
 }

@@ -12,13 +12,14 @@
 #include <time.h>
 #include <unistd.h>
 
-/* A stopped rank is given up after this part of the timeout, which leaves the rest for ending the others. */
-static const double STOPPED_SHARE = 0.75, MOST_ENDING_SECONDS = 10;
+/* Of the longest wait. The launcher knows why a stopped rank is missing, so it speaks before the others do.
+ */
+static const double STOPPED_SHARE = 0.9;
 
 /* A longer gap between two looks means that the launcher was suspended, as by Ctrl-Z, with its ranks. */
 static const double LONGEST_GAP_SECONDS = 0.5;
 
-static const double LEAST_JOINING_SECONDS = 60, REAPING_SECONDS = 2;
+static const double LEAST_JOINING_SECONDS = 60, REAPING_SECONDS = 2, MOST_DYING_SECONDS = 10;
 
 typedef enum { UNKNOWN, RUNNING, STOPPED, DYING } process_state;
 
@@ -96,14 +97,13 @@ static bool find_failed(moe_rank_watch *watch)
 static bool find_stopped(moe_rank_watch *watch, const process_state *states, double gap_seconds)
 {
     const int ranks = watch->board->ranks;
-    const double timeout = watch->timeout_seconds;
     int stopped = 0;
     for (int rank = 0; rank < ranks; rank++)
         stopped += states[rank] == STOPPED;
     for (int rank = 0; rank < ranks; rank++) {
         double *seconds = &watch->stopped_seconds[rank];
         *seconds = states[rank] == STOPPED && (stopped < ranks || ranks == 1) ? *seconds + gap_seconds : 0;
-        if (*seconds > fmax(STOPPED_SHARE * timeout, timeout - MOST_ENDING_SECONDS))
+        if (*seconds > STOPPED_SHARE * watch->timeout.waiting_seconds)
             return lose(watch, MOE_LOSS_STOPPED, rank, *seconds);
     }
     return false;
@@ -115,7 +115,7 @@ static bool find_absent(moe_rank_watch *watch, double gap_seconds)
     watch->joining_seconds += watch->joined > 0 ? gap_seconds : 0;
     for (int rank = 0; rank < watch->board->ranks; rank++)
         if (watch->board->seats[rank].process == 0 &&
-            watch->joining_seconds > fmax(watch->timeout_seconds, LEAST_JOINING_SECONDS))
+            watch->joining_seconds > fmax(watch->timeout.waiting_seconds, LEAST_JOINING_SECONDS))
             return lose(watch, MOE_LOSS_ABSENT, rank, watch->joining_seconds);
     return false;
 }
@@ -156,7 +156,7 @@ void moe_rank_watch_kill_all(moe_rank_watch *watch)
 
 void moe_rank_watch_reap(moe_rank_watch *watch)
 {
-    const double deadline = moe_seconds() + MOST_ENDING_SECONDS;
+    const double deadline = moe_seconds() + MOST_DYING_SECONDS;
     for (int i = 0; i < watch->joined; i++) {
         const pid_t process = watch->callers[i].process;
         while (waitpid(process, NULL, WNOHANG) == 0 && moe_seconds() < deadline)

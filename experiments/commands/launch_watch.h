@@ -25,7 +25,7 @@ typedef struct {
 /* Starts zeroed, but for the first two. */
 typedef struct {
     moe_board *board;
-    double timeout_seconds;
+    moe_timeout timeout;
     struct {
         int link; /* -1 once the rank has ended */
         pid_t process;

@@ -8,6 +8,7 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -160,20 +161,45 @@ static void name_rank_and_position(const moe_world *world)
         moe_set_error("%s: %s", moe_name_position(world->position).text, moe_error_message());
 }
 
-/* The other ranks may be waiting for this one, or may have failed alike. Without a launcher to speak for
- * them, each holds back for longer than those below it, so the lowest speaks, and ends the rest before they
- * do. */
-static int fail_alone(moe_world *world, moe_status status)
+/* Without a launcher to speak for them, ranks take turns, and the first to speak ends the rest. The lowest of
+ * those that have found another to blame goes at once. Any other error may only follow from another rank's
+ * end, and so waits: rank 0's for one turn, and the rest for over two. Gives false if mpirun has sent its
+ * SIGTERM meanwhile. */
+static bool await_turn(const moe_world *world)
 {
+    const uint64_t blamed = moe_world_blamed_ranks(world), own = (uint64_t)1 << world->rank;
+    if (blamed && !(blamed & own) && (blamed & (own - 1)) == own - 1)
+        return true;
+    /* mpirun sends it a second after an abort. */
+    const double turn_seconds = MIN(1.5, 0.375 * world->timeout.ending_seconds);
+    const double turns = world->rank == 0 ? 1 : 2 + (double)world->rank / world->ranks;
+    const double end_seconds = moe_seconds() + (world->ranks > 1 ? turns * turn_seconds : 0);
+    const int earlier_sigterms = moe_sigterm_count(); /* a user's or a scheduler's */
+    moe_catch_stop_signals();
+    while (moe_seconds() < end_seconds && moe_sigterm_count() == earlier_sigterms)
+        nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+    return moe_sigterm_count() == earlier_sigterms;
+}
+
+/* Ends the run over an error that the other ranks may never learn of. The sentry's thread may come here too.
+ */
+static void fail_alone(moe_world *world, moe_status status)
+{
+    static atomic_flag is_taken = ATOMIC_FLAG_INIT;
+    while (atomic_flag_test_and_set(&is_taken))
+        pause();
     name_rank_and_position(world);
     moe_fail_to_launcher(status);
-    const long tenths = world->rank == 0 ? 0 : 20 + 5L * world->rank;
-    struct timespec left = {.tv_sec = tenths / 10, .tv_nsec = tenths % 10 * 100000000};
-    signal(SIGTERM, SIG_DFL); /* which is how mpirun ends a rank, and which train catches */
-    while (nanosleep(&left, &left) != 0)
-        ;
-    moe_world_abort(world, report(status));
-    return (int)status;
+    if (await_turn(world))
+        moe_world_abort(world, report(status));
+    if (!moe_world_blamed_ranks(world)) /* it may be all that tells the place where a dead rank was missed */
+        fprintf(stderr, "Note: %s\n", moe_error_message());
+    _Exit((int)status);
+}
+
+static void give_up(moe_world *world)
+{
+    fail_alone(world, MOE_FAILED);
 }
 
 /* `status` is that of reading the request: under a launcher, only the world can report it once. */
@@ -184,16 +210,21 @@ static int run_rank(moe_session *session, const request *asked, moe_status statu
         return report(opened);
     moe_world *world = session->world;
     moe_show_position(world);
+    if (status == MOE_OK)
+        status = moe_world_post_sentry(world, give_up);
     status = moe_session_agree(session, status);
     if (status == MOE_OK)
         status = serve(session, asked);
-    if (status != MOE_OK && !session->failure_is_shared && world->ranks > 1)
-        return fail_alone(world, status);
+    if (status != MOE_OK && !session->failure_is_shared && (world->ranks > 1 || moe_world_is_broken(world)))
+        fail_alone(world, status);
     if (status != MOE_OK && world->rank == 0)
         report(status);
+    moe_world_reach(world, world->step, "closing");
     moe_rank_close(&session->rank);
+    if (moe_world_barrier(world) != MOE_OK)
+        give_up(world);
     const int exit_status = status == MOE_OK ? session->exit_status : (int)status;
-    const bool launcher_knows = moe_tell_launcher(exit_status) && !moe_world_is_broken(world);
+    const bool launcher_knows = moe_tell_launcher(exit_status);
     moe_world_close(world);
     return launcher_knows ? 0 : exit_status;
 }

@@ -83,10 +83,12 @@ static moe_status claim_folder(job *work)
                        : options->force ? MOE_FOLDER_OVERWRITE
                                         : MOE_FOLDER_NEW;
     MOE_TRY(moe_run_folder_name(&work->folder, options->out));
-    if (work->session->world->rank != 0)
+    const moe_world *world = work->session->world;
+    if (world->rank != 0)
         return MOE_OK;
     if (options->resume) /* the other ranks must not time out meanwhile */
-        moe_run_folder_await(&work->folder, fmin(dying_rank_seconds, options->timeout / 2), moe_stop_signal);
+        moe_run_folder_await(&work->folder, fmin(dying_rank_seconds, world->timeout.waiting_seconds / 2),
+                             moe_stop_signal);
     return moe_run_folder_claim(&work->folder, work->folder_use);
 }
 

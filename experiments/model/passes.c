@@ -18,7 +18,7 @@ static moe_pass whole_sequences(moe_model *model, const moe_batch *batch, const 
     };
 }
 
-/* Waits first: a copy to ordinary host memory would wait by itself, where no timeout reaches it. */
+/* Waits first: a copy to ordinary host memory would wait by itself, unable to say for whom. */
 static moe_status download(const moe_model *model, void *to, const void *from, size_t bytes)
 {
     moe_device *device = model->rank->device;

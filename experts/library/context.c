@@ -55,7 +55,8 @@ static void release(moerig_context *context)
     moe_tracer_close(context, MOE_OK);
     for (int number = 0; number < MOE_MOST_LAYERS; number++)
         moerig_layer_destroy(context->layers[number]);
-    if (!moe_must_keep_memory(context)) {
+    const moe_device *device = context->rank.device;
+    if (!moe_must_keep_memory(context) && !(device && device->has_hung)) {
         moe_mark_destroy(context->rank.device, context->handover);
         moe_rank_close(&context->rank);
         moe_world_close(context->world);

@@ -176,9 +176,10 @@ static moe_status describe(moe_device *device)
         snprintf(device->id + 2 * i, 3, "%02x", (unsigned char)properties.uuid.bytes[i]);
     moe_cuda_bus_id(device->index, device->bus_id);
     if (properties.major < 8)
-        return MOE_REFUSE("GPU %d (%s) has no bf16 tensor cores; hide it with CUDA_VISIBLE_DEVICES, or use "
-                          "--device cpu",
-                          device->index, device->name);
+        return MOE_REFUSE(
+            "GPU %d (%s) has no bf16 tensor cores, which came with the RTX 30 series; hide it with "
+            "CUDA_VISIBLE_DEVICES, or use --device cpu",
+            device->index, device->name);
     return MOE_OK;
 }
 
@@ -193,7 +194,7 @@ static moe_status create_stream(int priority, void **stream)
 static moe_status open_gpu(moe_device *device)
 {
     MOE_TRY(describe(device));
-    MOE_TRY(CHECK(cudaSetDevice(device->index)));
+    MOE_TRY(moe_cuda_make_current(device->index));
 
     /* Peers wait for the exchange's kernels, so those go ahead of compute whenever a multiprocessor frees. */
     int low = 0, high = 0;
@@ -268,11 +269,6 @@ static moe_status fill(void *stream, void *memory, int value, size_t bytes)
     return CHECK(cudaMemsetAsync(memory, value, bytes, stream));
 }
 
-static moe_status adopt_thread(moe_device *device)
-{
-    return CHECK(cudaSetDevice(device->index));
-}
-
 static void begin_range(const char *name)
 {
     nvtxRangePushA(name);
@@ -299,7 +295,7 @@ const moe_device_ops moe_cuda_device = {
     .hold_for_mark = hold_for_mark,
     .test_mark = test_mark,
     .mark_seconds = mark_seconds,
-    .adopt_thread = adopt_thread,
+    .make_current = moe_cuda_make_current,
     .begin_range = begin_range,
     .end_range = end_range,
 };

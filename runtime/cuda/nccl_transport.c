@@ -3,6 +3,7 @@
  * them under a transfer that stays in NCCL, as one may that needs a new connection to a stuck peer.
  * All use the exchange stream, which gives their kernels the one order that NCCL demands. */
 #include "runtime/cuda/cuda.h"
+#include "runtime/messages.h"
 #include "runtime/pause.h"
 #include "runtime/route_log.h"
 #include "runtime/watchdog.h"
@@ -17,7 +18,7 @@
 
 _Static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 0), "NCCL 2.18 or later is needed");
 
-enum { ABORT_PATIENCE_SECONDS = 10, DRAIN_EVERY_SECONDS = 10 };
+enum { DRAIN_EVERY_SECONDS = 10 };
 
 /* A team of one has none, and a team of all ranks uses that of MOE_TEAM_ALL. */
 typedef struct {
@@ -62,13 +63,6 @@ static moe_status check_result(ncclResult_t result)
                     ncclGetErrorString(result), detail && *detail ? ": " : "", detail ? detail : "");
 }
 
-static moe_status report_timeout(const moe_world *world)
-{
-    return MOE_FAIL("rank %d " MOE_TIMED_OUT " after %g s in NCCL; if a rank is only slow, raise --timeout, "
-                    "and if NCCL hangs, set NCCL_P2P_DISABLE=1 or use --transport mpi",
-                    world->rank, world->timeout_seconds);
-}
-
 static void *make_communicator(void *argument)
 {
     errand *task = argument;
@@ -92,7 +86,7 @@ static void *close_communicator(void *argument)
 
 /* Runs `work` in a thread, on a copy of `task`. At the timeout the thread is left behind, and keeps the copy
  * and the communicator: an abort would free that while NCCL is still building it or taking it apart. */
-static moe_status run_errand(const moe_world *world, void *(*work)(void *), errand *task)
+static moe_status run_errand(moe_world *world, void *(*work)(void *), errand *task)
 {
     errand *copy = malloc(sizeof *copy);
     if (!copy)
@@ -107,9 +101,9 @@ static moe_status run_errand(const moe_world *world, void *(*work)(void *), erra
     for (double idle_seconds = 0, polled = moe_seconds(); pthread_tryjoin_np(thread, NULL) != 0;
          moe_pause(idle_seconds)) {
         moe_count_idle_time(&idle_seconds, &polled);
-        if (idle_seconds > world->timeout_seconds) {
+        if (moe_keep_waiting(world, idle_seconds, false) != MOE_OK) {
             pthread_detach(thread);
-            return report_timeout(world);
+            return MOE_FAILED;
         }
     }
     *task = *copy;
@@ -159,7 +153,8 @@ static void *abort_communicator(void *communicator)
 }
 
 /* An abort frees memory, which waits for every kernel on the GPU, another communicator's stuck one included.
- * So all are aborted at once, each by a thread; and one that hangs all the same is left behind. */
+ * So all are aborted at once, each by a thread; and one that hangs all the same is left behind.
+ * A process that is about to exit does without: its peers would report the abort in place of the cause. */
 static void abort_nccl(moe_transport *transport)
 {
     communicators *all = transport->state;
@@ -167,17 +162,23 @@ static void abort_nccl(moe_transport *transport)
     int count = 0;
     moe_route_log_drain(true);
     for (int team = 0; all && team < MOE_TEAMS; team++) {
-        if (all->of_team[team] &&
+        if (all->of_team[team] && !moe_world_is_ending(transport->world) &&
             pthread_create(&threads[count], NULL, abort_communicator, all->of_team[team]) == 0)
             count++;
         all->of_team[team] = NULL;
     }
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += ABORT_PATIENCE_SECONDS;
-    for (int i = 0; i < count; i++)
-        if (pthread_timedjoin_np(threads[i], NULL, &deadline) != 0)
-            pthread_detach(threads[i]);
+    const double deadline = moe_seconds() + transport->world->timeout.ending_seconds;
+    for (int i = 0; i < count; i++) {
+        while (pthread_tryjoin_np(threads[i], NULL) != 0) {
+            if (moe_seconds() > deadline) {
+                pthread_detach(threads[i]);
+                transport->device->has_hung = true;
+                moe_break_world(transport->world, moe_error_message());
+                break;
+            }
+            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+        }
+    }
 }
 
 /* The rank's thread is in NCCL meanwhile, and waits for this to end before it looks at the state again. */
@@ -221,7 +222,8 @@ static moe_status open_nccl(moe_transport *transport)
         if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
             MOE_TRY(note_routes(transport, team, connect_team(transport, team, &all->of_team[team])));
     }
-    return moe_watchdog_start(&all->watchdog, interrupt_nccl, transport);
+    all->watchdog = (moe_watchdog){.world = world, .interrupt = interrupt_nccl, .context = transport};
+    return moe_watchdog_start(&all->watchdog);
 }
 
 static void close_nccl(moe_transport *transport)
@@ -262,15 +264,14 @@ static ncclComm_t communicator_of(const moe_transport *transport, moe_team team)
 static moe_watchdog *enter_nccl(moe_transport *transport)
 {
     communicators *all = transport->state;
-    moe_watchdog_enter(&all->watchdog, transport->world->timeout_seconds);
+    moe_watchdog_enter(&all->watchdog);
     return &all->watchdog;
 }
 
 static moe_status leave_nccl(moe_transport *transport, moe_team team, ncclResult_t result)
 {
     communicators *all = transport->state;
-    if (!moe_watchdog_leave(&all->watchdog))
-        return report_timeout(transport->world);
+    MOE_TRY(moe_watchdog_leave(&all->watchdog));
     return note_routes(transport, team, check_result(result));
 }
 

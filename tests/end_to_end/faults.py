@@ -25,9 +25,13 @@ def processes_with(mark: str) -> list[int]:
 def attempt(
     runner: Runner, fault: str, once: bool = False, launcher: Sequence[str] = (), **options: Any
 ) -> subprocess.CompletedProcess[str]:
-    """A run into the folder "run", which must leave no process behind."""
+    """A run into the folder "run", which must leave no process behind.
+
+    If it fails, and was given a timeout, its last process must have ended within that of the fault.
+    """
     mark = uuid.uuid4().hex
-    environment = {**os.environ, "FAULT": fault, "RUN_MARK": mark}
+    struck = runner.folder / f"{mark}.time"
+    environment = {**os.environ, "FAULT": fault, "FAULT_TIME": str(struck), "RUN_MARK": mark}
     if once:
         environment["FAULT_ONCE"] = str(runner.folder / mark)
     program = str(Path(runner.program).parent / "tests/stand_in/faulty")
@@ -37,6 +41,11 @@ def attempt(
     while processes_with(mark) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert processes_with(mark) == [], done.stderr
+    if done.returncode != 0 and "timeout" in options:
+        assert struck.exists(), done.stderr
+        seconds = time.time() - struck.stat().st_mtime
+        print(f"{fault}: over after {seconds:.2f} s of {options['timeout']}")
+        assert seconds <= options["timeout"], done.stderr
     return done
 
 

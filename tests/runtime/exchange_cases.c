@@ -4,8 +4,6 @@
 
 enum { MESSAGES = 3, HALF = RIG_BYTES / 2, POISON = 0xee };
 
-static const moe_label LABEL = {.name = "test", .layer = -1};
-
 /* The size of message `index` from one place to another. */
 typedef size_t (*message_sizes)(int source, int destination, int index);
 
@@ -14,19 +12,8 @@ static char pattern(int source, int destination, int index, size_t at)
     return (char)((at * 2654435761U >> 11) + 17U * (size_t)source + 59U * (size_t)destination + index);
 }
 
-static moe_status upload(test_rig *rig, size_t bytes)
-{
-    return moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->memory, rig->host, bytes);
-}
-
-static moe_status download(test_rig *rig, size_t first, size_t bytes)
-{
-    MOE_TRY(moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->host + first, rig->memory + first, bytes));
-    return moe_device_finish_stream(rig->device, MOE_STREAM_COMPUTE);
-}
-
 /* Lists messages by index and then by peer, so that those of one pair are not neighbours, with a byte between
- * each two. Only the compute stream is ever waited for: the exchange must order itself against it. */
+ * each two. */
 static moe_status check_all_to_all(test_rig *rig, moe_team team, message_sizes size)
 {
     const moe_world *world = rig->world;
@@ -50,11 +37,10 @@ static moe_status check_all_to_all(test_rig *rig, moe_team team, message_sizes s
     }
     moe_ticket ticket = 0;
     MOE_TRY(moe_device_fill(rig->device, rig->memory, POISON, RIG_BYTES));
-    MOE_TRY(upload(rig, sent));
+    MOE_TRY(rig_upload(rig, sent));
     MOE_TRY(moe_exchange_start_in(rig->exchange, team,
-                                  &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
-    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
-    MOE_TRY(download(rig, HALF, received - HALF));
+                                  &(moe_all_to_all){RIG_LABEL, sends, receives, count, count}, &ticket));
+    MOE_TRY(rig_finish_and_download(rig, ticket, HALF, received - HALF));
 
     for (int i = 0; i < count; i++) {
         const char *data = rig->host + ((char *)receives[i].data - rig->memory);
@@ -95,7 +81,7 @@ static moe_status uneven_messages(test_rig *rig)
 static moe_status empty_messages(test_rig *rig)
 {
     moe_ticket ticket = 0;
-    MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){.label = LABEL}, &ticket));
+    MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){.label = RIG_LABEL}, &ticket));
     return check_all_to_all(rig, MOE_TEAM_GROUP, no_sizes);
 }
 
@@ -104,34 +90,24 @@ static moe_status large_messages(test_rig *rig)
     return check_all_to_all(rig, MOE_TEAM_GROUP, large_sizes);
 }
 
-/* Of many magnitudes, so that the order of a sum shows in its bits. */
-static float summand(int rank, size_t i)
-{
-    const uint32_t hash = (uint32_t)(i + 1) * 2654435761U * (2U * rank + 1);
-    return (float)(int32_t)hash / (float)(1U << (hash >> 8) % 12) / 2147483648.0F;
-}
-
 static moe_status check_sum(test_rig *rig, moe_team team, size_t count, uint64_t *digest)
 {
     float *values = (float *)rig->host;
     const size_t bytes = (count + 1) * sizeof *values;
-    for (size_t i = 0; i <= count; i++)
-        values[i] = summand(rig->world->rank, i);
     moe_ticket ticket = 0;
-    MOE_TRY(upload(rig, bytes));
-    MOE_TRY(moe_exchange_start_sum(rig->exchange, LABEL, team, (float *)rig->memory, count, &ticket));
-    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
-    MOE_TRY(download(rig, 0, bytes));
+    MOE_TRY(rig_upload_values(rig, count + 1));
+    MOE_TRY(moe_exchange_start_sum(rig->exchange, RIG_LABEL, team, (float *)rig->memory, count, &ticket));
+    MOE_TRY(rig_finish_and_download(rig, ticket, 0, bytes));
 
     size_t wrong = 0;
     for (size_t i = 0; i < count; i++) {
         double sum = 0;
         for (int member = 0; member < moe_team_size(rig->world, team); member++)
-            sum += summand(moe_team_rank(rig->world, team, member), i);
+            sum += rig_value(moe_team_rank(rig->world, team, member), i);
         wrong += !(fabs(values[i] - sum) < 1e-5);
     }
     rig_expect(wrong == 0, "%zu of %zu sums over team %d are wrong", wrong, count, team);
-    rig_expect(values[count] == summand(rig->world->rank, count), "a sum of %zu overran", count);
+    rig_expect(values[count] == rig_value(rig->world->rank, count), "a sum of %zu overran", count);
     *digest = 0;
     for (size_t i = 0; i < count * sizeof *values; i++)
         *digest = *digest * 1099511628211U + (unsigned char)rig->host[i];
@@ -160,14 +136,13 @@ static moe_status many_under_way(test_rig *rig)
     float *values = (float *)rig->host;
     for (int i = 0; i < TRANSFERS; i++)
         values[i] = (float)i;
-    MOE_TRY(upload(rig, TRANSFERS * sizeof *values));
+    MOE_TRY(rig_upload(rig, TRANSFERS * sizeof *values));
     moe_ticket tickets[TRANSFERS];
     for (int i = 0; i < TRANSFERS; i++)
-        MOE_TRY(moe_exchange_start_sum(rig->exchange, LABEL, (moe_team)(i % MOE_TEAMS),
+        MOE_TRY(moe_exchange_start_sum(rig->exchange, RIG_LABEL, (moe_team)(i % MOE_TEAMS),
                                        (float *)rig->memory + i, 1, &tickets[i]));
     MOE_TRY(moe_exchange_finish(rig->exchange, tickets[TRANSFERS - 1]));
-    MOE_TRY(moe_exchange_finish(rig->exchange, tickets[0]));
-    MOE_TRY(download(rig, 0, TRANSFERS * sizeof *values));
+    MOE_TRY(rig_finish_and_download(rig, tickets[0], 0, TRANSFERS * sizeof *values));
     for (int i = 0; i < TRANSFERS; i++)
         rig_expect(values[i] == (float)(i * moe_team_size(rig->world, (moe_team)(i % MOE_TEAMS))),
                    "sum %d is %g", i, values[i]);
@@ -179,8 +154,8 @@ static moe_status counts(test_rig *rig)
     enum { BYTES = 12 };
     const moe_world *world = rig->world;
     MOE_TRY(moe_device_fill(rig->device, rig->memory, world->rank + 1, RIG_BYTES));
-    MOE_TRY(
-        moe_exchange_swap_counts(rig->exchange, LABEL, rig->memory + RIG_BYTES - BYTES, BYTES, rig->host));
+    MOE_TRY(moe_exchange_swap_counts(rig->exchange, RIG_LABEL, rig->memory + RIG_BYTES - BYTES, BYTES,
+                                     rig->host));
     for (int i = 0; i < BYTES * world->group_ranks; i++)
         rig_expect(rig->host[i] == world->rank - world->place + i / BYTES + 1, "byte %d is %d", i,
                    rig->host[i]);

@@ -1,13 +1,15 @@
 /* `ranks_driver TRANSPORT TASK...`, under mpirun, for test_ranks.py. A task is a group size, on which to run
  * the cases of the world, the exchange and the timeline; or "huge" or "overlap"; or a fault: "stuck",
  * "stuck-behind" (compute), "stuck-ahead" (the host goes on to wait for a message), "stuck-device",
- * "abandoned" (and closed while it runs) or "mismatch". Rank 0 prints a line for each case.
+ * "stuck-in-call" (which blocks, as one to NCCL may), "abandoned" (and closed while it runs) or "mismatch".
+ * Rank 0 prints a line for each case.
  *
  * Beside nccl and mpi, some transports take the CPU down the paths that otherwise only GPUs take: "staged"
  * goes through the stage in host memory, "queued" claims to run on by itself, and "corrupt" delivers nothing.
  */
 #include "runtime/device_ops.h"
 #include "runtime/transport.h"
+#include "runtime/watchdog.h"
 #include "tests/runtime/rig.h"
 
 #include <stdio.h>
@@ -69,6 +71,8 @@ static moe_status open_exchange(test_rig *rig, const char *name)
         transport.all_to_all = queue_transfer;
         transport.check = find_no_fault;
         transport.abort = end_stall;
+    }
+    if (rig->device->kind == MOE_DEVICE_CPU) {
         device = moe_cpu_device;
         device.test_mark = test_stalling_mark;
         rig->device->ops = &device;
@@ -98,7 +102,7 @@ static moe_status provoke(test_rig *rig, const char *fault)
     const bool is_stuck = strcmp(fault, "mismatch") != 0, is_abandoned = strcmp(fault, "abandoned") == 0;
     const bool receives = rig->world->rank == 0;
     if (receives)
-        rig->world->timeout_seconds = is_stuck && !is_abandoned ? 1 : 600;
+        rig->world->timeout.waiting_seconds = is_stuck && !is_abandoned ? 1 : 600;
     const moe_message message = {receives, rig->memory, receives ? 64 : 32};
     const moe_all_to_all transfer = {{"dispatch", 0, 3}, &message, &message, !receives, receives};
     moe_ticket ticket = 0;
@@ -121,6 +125,26 @@ static moe_status provoke(test_rig *rig, const char *fault)
     return moe_world_barrier(rig->world);
 }
 
+static void end_call(void *is_over)
+{
+    *(atomic_bool *)is_over = true;
+}
+
+/* All ranks but the last are held in a call that only an interruption ends. */
+static moe_status block_in_call(moe_world *world)
+{
+    while (world->rank == world->ranks - 1)
+        pause();
+    atomic_bool is_over = false;
+    moe_watchdog watchdog = {.world = world, .interrupt = end_call, .context = &is_over};
+    world->timeout.waiting_seconds = 2;
+    MOE_TRY(moe_watchdog_start(&watchdog));
+    moe_watchdog_enter(&watchdog);
+    while (!is_over)
+        usleep(1000);
+    return moe_watchdog_leave(&watchdog);
+}
+
 static moe_status run_task(test_rig *rig, const char *transport, const char *task)
 {
     const int group_ranks = (int)strtol(task, NULL, 10);
@@ -130,6 +154,8 @@ static moe_status run_task(test_rig *rig, const char *transport, const char *tas
         return run_cases(rig, task, huge_cases);
     if (strcmp(task, "overlap") == 0)
         return run_cases(rig, task, overlap_cases);
+    if (strcmp(task, "stuck-in-call") == 0)
+        return block_in_call(rig->world);
     if (group_ranks == 0)
         return provoke(rig, task);
 

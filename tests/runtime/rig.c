@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+const moe_label RIG_LABEL = {.name = "test", .layer = -1};
+
 static char complaint[MOE_MESSAGE_BYTES];
 
 void rig_expect(bool holds, const char *format, ...)
@@ -22,6 +24,31 @@ moe_status rig_verdict(void)
     moe_status status = complaint[0] ? MOE_FAIL("%s", complaint) : MOE_OK;
     complaint[0] = '\0';
     return status;
+}
+
+float rig_value(int rank, size_t i)
+{
+    const uint32_t hash = (uint32_t)(i + 1) * 2654435761U * (2U * rank + 1);
+    return (float)(int32_t)hash / (float)(1U << (hash >> 8) % 12) / 2147483648.0F;
+}
+
+moe_status rig_upload(test_rig *rig, size_t bytes)
+{
+    return moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->memory, rig->host, bytes);
+}
+
+moe_status rig_upload_values(test_rig *rig, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        ((float *)rig->host)[i] = rig_value(rig->world->rank, i);
+    return rig_upload(rig, count * sizeof(float));
+}
+
+moe_status rig_finish_and_download(test_rig *rig, moe_ticket ticket, size_t first, size_t bytes)
+{
+    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
+    MOE_TRY(moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->host + first, rig->memory + first, bytes));
+    return moe_device_finish_stream(rig->device, MOE_STREAM_COMPUTE);
 }
 
 moe_status rig_open_device(int host_rank, moe_device **device)

@@ -27,5 +27,18 @@ void rig_expect(bool holds, const char *format, ...) __attribute__((format(print
 /* Fails with what was noted, and forgets it. */
 moe_status rig_verdict(void);
 
+extern const moe_label RIG_LABEL;
+
+/* Of many magnitudes, so that the order of a sum shows in its bits. */
+float rig_value(int rank, size_t i);
+
+/* Each queues a copy from the start of `host` to that of `memory`; the second, of this rank's values. */
+moe_status rig_upload(test_rig *rig, size_t bytes);
+moe_status rig_upload_values(test_rig *rig, size_t count);
+
+/* Finishes a transfer, and copies `memory` to `host` from byte `first` on. It waits only for the compute
+ * stream: the exchange must order itself against that. */
+moe_status rig_finish_and_download(test_rig *rig, moe_ticket ticket, size_t first, size_t bytes);
+
 /* The device that MOERIG_TEST_DEVICE names; ranks take the GPUs in turn. */
 moe_status rig_open_device(int host_rank, moe_device **device);

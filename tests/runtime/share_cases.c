@@ -6,8 +6,6 @@
 
 enum { MARGIN = 3, LAYOUTS = 3 };
 
-static const moe_label LABEL = {.name = "test", .layer = -1};
-
 /* Equal shares; unequal ones, the second of them empty; and one larger than MPI takes at a time.
  * Gives the items in all, with a margin at each end that is in no share. */
 static size_t lay_out(int layout, int members, size_t *starts)
@@ -19,27 +17,6 @@ static size_t lay_out(int layout, int members, size_t *starts)
         starts[member + 1] = starts[member] + sizes[layout];
     }
     return starts[members] + MARGIN;
-}
-
-/* Of many magnitudes, so that the order of a sum shows in its bits. */
-static float value_of(int rank, size_t i)
-{
-    const uint32_t hash = (uint32_t)(i + 1) * 2654435761U * (2U * rank + 1);
-    return (float)(int32_t)hash / (float)(1U << (hash >> 8) % 12) / 2147483648.0F;
-}
-
-static moe_status upload_values(test_rig *rig, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        ((float *)rig->host)[i] = value_of(rig->world->rank, i);
-    return moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->memory, rig->host, count * sizeof(float));
-}
-
-static moe_status finish_and_download(test_rig *rig, moe_ticket ticket, size_t bytes)
-{
-    MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
-    MOE_TRY(moe_device_copy(rig->device, MOE_STREAM_COMPUTE, rig->host, rig->memory, bytes));
-    return moe_device_finish_stream(rig->device, MOE_STREAM_COMPUTE);
 }
 
 /* The rank whose share holds item `i`; this rank for the margins. */
@@ -58,20 +35,20 @@ static moe_status check_reduce_scatter(test_rig *rig, moe_team team, int layout)
     size_t starts[MOE_MAX_RANKS + 1] = {0}, wrong = 0;
     const size_t count = lay_out(layout, members, starts), first = starts[me], end = starts[me + 1];
     moe_ticket ticket = 0;
-    MOE_TRY(upload_values(rig, count));
-    MOE_TRY(
-        moe_exchange_start_reduce_scatter(rig->exchange, LABEL, team, (float *)rig->memory, starts, &ticket));
+    MOE_TRY(rig_upload_values(rig, count));
+    MOE_TRY(moe_exchange_start_reduce_scatter(rig->exchange, RIG_LABEL, team, (float *)rig->memory, starts,
+                                              &ticket));
     memset(starts, 0, sizeof starts); /* they are read during the start only */
-    MOE_TRY(finish_and_download(rig, ticket, count * sizeof(float)));
+    MOE_TRY(rig_finish_and_download(rig, ticket, 0, count * sizeof(float)));
 
     const bool is_in_order = strcmp(moe_exchange_transport_name(rig->exchange), "mpi") == 0;
     for (size_t i = 0; i < count; i++) {
         const float value = ((float *)rig->host)[i];
         float sum = 0;
         for (int member = 0; member < members; member++)
-            sum += value_of(moe_team_rank(world, team, member), i);
+            sum += rig_value(moe_team_rank(world, team, member), i);
         if (i < first || i >= end)
-            wrong += value != value_of(world->rank, i);
+            wrong += value != rig_value(world->rank, i);
         else
             wrong += is_in_order ? value != sum : !(fabsf(value - sum) < 1e-5F);
     }
@@ -84,14 +61,14 @@ static moe_status check_all_gather(test_rig *rig, moe_team team, int layout, siz
     size_t starts[MOE_MAX_RANKS + 1] = {0}, wrong = 0;
     const size_t count = lay_out(layout, moe_team_size(rig->world, team), starts), bytes = count * item_bytes;
     moe_ticket ticket = 0;
-    MOE_TRY(upload_values(rig, count));
-    MOE_TRY(item_bytes == 1 ? moe_exchange_start_all_gather_bytes(rig->exchange, LABEL, team, rig->memory,
+    MOE_TRY(rig_upload_values(rig, count));
+    MOE_TRY(item_bytes == 1 ? moe_exchange_start_all_gather_bytes(rig->exchange, RIG_LABEL, team, rig->memory,
                                                                   starts, &ticket)
-                            : moe_exchange_start_all_gather(rig->exchange, LABEL, team, (float *)rig->memory,
-                                                            starts, &ticket));
-    MOE_TRY(finish_and_download(rig, ticket, bytes));
+                            : moe_exchange_start_all_gather(rig->exchange, RIG_LABEL, team,
+                                                            (float *)rig->memory, starts, &ticket));
+    MOE_TRY(rig_finish_and_download(rig, ticket, 0, bytes));
     for (size_t at = 0; at < bytes; at++) {
-        const float value = value_of(owner_of(rig->world, team, starts, at / item_bytes), at / sizeof value);
+        const float value = rig_value(owner_of(rig->world, team, starts, at / item_bytes), at / sizeof value);
         char expected[sizeof value];
         memcpy(expected, &value, sizeof value);
         wrong += rig->host[at] != expected[at % sizeof value];

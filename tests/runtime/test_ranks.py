@@ -101,8 +101,14 @@ def test_a_stuck_peer_gives_a_timeout_that_names_it_and_the_transfer(
     assert expected in result.stdout, result.stderr
 
 
-def test_a_rank_whose_own_device_hangs_blames_no_other(mpirun: Mpirun, driver: str) -> None:
-    result = run([*mpirun(2), driver, "queued", "stuck-device"])
+def test_ranks_held_in_a_call_name_the_one_that_is_missing(mpirun: Mpirun, driver: str) -> None:
+    result = run([*mpirun(3), driver, "mpi", "stuck-in-call"])
+    assert "timed out after 2 s of waiting for rank 2;" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("stand_in", ["queued", "staged"])
+def test_a_rank_whose_own_device_hangs_says_so(mpirun: Mpirun, driver: str, stand_in: str) -> None:
+    result = run([*mpirun(2), driver, stand_in, "stuck-device"])
     assert "dispatch of layer 3: rank 0 timed out after 1 s of waiting for its own GPU" in result.stdout
 
 

@@ -1,4 +1,5 @@
 /* The device, the timeline and the exchange in one process. test_ranks.py has them on several. */
+#include "runtime/device_ops.h"
 #include "runtime/host.h"
 #include "runtime/version.h"
 #include "tests/expect.h"
@@ -161,6 +162,42 @@ static void one_rank_still_names_its_transport(void **state)
     moe_exchange_close(exchange);
 }
 
+static moe_status never_reach(moe_mark *mark, bool *reached)
+{
+    (void)mark;
+    *reached = false;
+    return MOE_OK;
+}
+
+static void refuse_to_free(void *memory)
+{
+    fail_msg("freeing %p would wait for ever", memory);
+}
+
+/* With no sentry, as in a program that uses the library. */
+static void a_wait_for_a_hung_device_fails_within_the_timeout(void **state)
+{
+    (void)state;
+    test_rig own = {0};
+    EXPECT_OK(moe_world_open(2, &own.world));
+    EXPECT_OK(moe_device_open(MOE_DEVICE_CPU, 0, &own.device));
+    EXPECT_OK(moe_exchange_open(own.world, own.device, NULL, MOE_TRANSPORT_AUTO, &own.exchange));
+    EXPECT_OK(moe_device_allocate(own.device, 1, (void **)&own.memory));
+    moe_device_ops hung = moe_cpu_device;
+    hung.test_mark = never_reach;
+    hung.free = refuse_to_free;
+    own.device->ops = &hung;
+
+    const double start = moe_seconds();
+    assert_int_equal(moe_device_finish(own.device), MOE_FAILED);
+    assert_non_null(strstr(moe_error_message(), "rank 0 timed out after 1 s of waiting for its own GPU;"));
+    moe_exchange_close(own.exchange);
+    moe_device_close(own.device);
+    moe_world_close(own.world);
+    assert_between(moe_seconds() - start, 1, 2);
+    moe_cpu_device.free(own.memory);
+}
+
 static void impossible_requests_are_refused_with_the_fix(void **state)
 {
     (void)state;
@@ -197,6 +234,7 @@ int main(void)
         cmocka_unit_test(free_memory_heeds_the_machine_and_the_ulimit),
         cmocka_unit_test(a_page_gives_each_part_its_time),
         cmocka_unit_test(one_rank_still_names_its_transport),
+        cmocka_unit_test(a_wait_for_a_hung_device_fails_within_the_timeout),
         cmocka_unit_test(impossible_requests_are_refused_with_the_fix),
         cmocka_unit_test(versions_are_known_without_a_launcher),
     };

@@ -1,14 +1,20 @@
 /* Linked round the real command (ld --wrap), these make one rank fail at a chosen moment, on the real device
  * and transport. FAULT is "KIND RANK PLACE", where PLACE begins a position's name: "kill 1 step 3, combine".
+ * A RANK of * is every rank.
  *
  *   kill, crash, stop, hang   before the rank starts a transfer of tokens
+ *   hang-gpu                  there, or after a pass: the device does no more work, and gives no error
+ *   hang-driver               likewise, and the rank makes a call that blocks until the device is done
+ *   slow-gpu                  from then on, the CPU's stand-in for a GPU takes SLOW_PASS_SECONDS over a pass
  *   flip                      one bit of what the rank receives in a transfer, from its highest peer
  *   flip-host                 one bit of a message that the rank sends through the host's memory
  *   nan, infinite-loss        in the rank's gradients or loss, after a pass; PLACE is only "step N,"
  *
- * It strikes once in a process; or, if FAULT_ONCE names a file, once among all that can create it. */
+ * It strikes once in a process; or, if FAULT_ONCE names a file, once among all that can create it.
+ * The file that FAULT_TIME names is created as it first strikes. */
 #include "experiments/model/model.h"
 #include "runtime/backends.h"
+#include "runtime/device_ops.h"
 #include "runtime/messages.h"
 
 #include <fcntl.h>
@@ -29,24 +35,96 @@ moe_status __real_moe_model_train_pass(moe_model *model, const moe_training_pass
 int __real_MPI_Isend(const void *data, int count, MPI_Datatype type, int rank, int tag, MPI_Comm communicator,
                      MPI_Request *request);
 
+/* Absent from a build without CUDA. */
+int cudaLaunchHostFunc(void *stream, void (*run)(void *), void *argument) __attribute__((weak));
+
+static const double SLOW_PASS_SECONDS = 0.2;
+
 static const moe_transport_ops *real_transport;
-static const moe_world *world; /* once an exchange is open */
+static moe_device *own_device;
+static _Atomic double busy_until; /* when the stand-in for a GPU will have done what is queued */
+static const moe_world *world;    /* once an exchange is open */
 
 static bool strikes(const char *kind, moe_position position)
 {
     static bool has_struck;
-    const char *fault = getenv("FAULT"), *once = getenv("FAULT_ONCE");
+    const char *fault = getenv("FAULT"), *once = getenv("FAULT_ONCE"), *timed = getenv("FAULT_TIME");
     char here[256];
-    snprintf(here, sizeof here, "%s %d %s", kind, world->rank, moe_name_position(&position).text);
+    if (fault && strstr(fault, " * "))
+        snprintf(here, sizeof here, "%s * %s", kind, moe_name_position(&position).text);
+    else
+        snprintf(here, sizeof here, "%s %d %s", kind, world->rank, moe_name_position(&position).text);
     if (has_struck || !fault || strncmp(here, fault, strlen(fault)) != 0)
         return false;
     has_struck = true;
+    if (timed)
+        close(open(timed, O_CREAT | O_WRONLY, 0666));
     return !once || close(open(once, O_CREAT | O_EXCL | O_WRONLY, 0666)) == 0;
 }
 
 static moe_position position_of(moe_label label)
 {
     return moe_position_at(world->step, label.name, label.layer);
+}
+
+static void never_return(void *unused)
+{
+    (void)unused;
+    for (;;)
+        pause();
+}
+
+/* The CPU's marks are readings of the clock. */
+static moe_status set_late_mark(moe_mark *mark, void *stream)
+{
+    (void)stream;
+    *(double *)mark = fmax(moe_seconds(), busy_until);
+    return MOE_OK;
+}
+
+static moe_status test_late_mark(moe_mark *mark, bool *reached)
+{
+    *reached = moe_seconds() >= *(double *)mark;
+    return MOE_OK;
+}
+
+static void free_when_idle(void *memory)
+{
+    while (moe_seconds() < busy_until)
+        usleep(1000);
+    free(memory);
+}
+
+/* Makes the CPU seem a GPU that has been given `seconds` more of work. */
+static void keep_busy(double seconds)
+{
+    static moe_device_ops late;
+    busy_until = fmax(moe_seconds(), busy_until) + seconds;
+    if (own_device->ops == &late)
+        return;
+    late = moe_cpu_device;
+    late.set_mark = set_late_mark;
+    late.test_mark = test_late_mark;
+    late.free = late.free_host = free_when_idle;
+    atomic_thread_fence(memory_order_release); /* other threads use the device too */
+    own_device->ops = &late;
+}
+
+static moe_status maybe_hang_device(moe_position position)
+{
+    const bool blocks = strikes("hang-driver", position);
+    if (!blocks && !strikes("hang-gpu", position))
+        return MOE_OK;
+    void *memory = NULL;
+    MOE_TRY(moe_device_allocate(own_device, 1 << 26, &memory));
+    if (own_device->kind == MOE_DEVICE_CPU)
+        keep_busy(INFINITY);
+    else if (!cudaLaunchHostFunc ||
+             cudaLaunchHostFunc(own_device->streams[MOE_STREAM_COMPUTE], never_return, NULL))
+        return MOE_FAIL("cannot make the GPU hang");
+    if (blocks)
+        moe_device_free(own_device, memory);
+    return MOE_OK;
 }
 
 /* A copy between a GPU and ordinary host memory returns only when it is done with that memory. */
@@ -73,6 +151,7 @@ static moe_status faulty_all_to_all(moe_transport *transport, moe_team team, con
 static moe_status faulty_open(moe_transport *transport)
 {
     world = transport->world;
+    own_device = transport->device;
     return real_transport->open(transport);
 }
 
@@ -99,22 +178,26 @@ moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_al
     if (strikes("stop", position))
         raise(SIGSTOP);
     if (strikes("hang", position))
-        for (;;)
-            pause();
+        never_return(NULL);
+    MOE_TRY(maybe_hang_device(position));
     return __real_moe_exchange_start(exchange, transfer, ticket);
 }
 
 moe_status __wrap_moe_model_train_pass(moe_model *model, const moe_training_pass *training)
 {
     static const float not_a_number = NAN, infinity = INFINITY;
-    moe_device *device = moe_model_rank(model)->device;
+    static bool is_slow;
+    moe_device *device = own_device = moe_model_rank(model)->device;
     const moe_parameters *parameters = moe_model_parameters(model);
     world = moe_model_rank(model)->world;
     MOE_TRY(__real_moe_model_train_pass(model, training));
-    float *last_gradient =
-        parameters->gradients + parameters->buckets[parameters->bucket_count - 1].own.begin;
+    MOE_TRY(maybe_hang_device(*world->position));
+    is_slow = is_slow || strikes("slow-gpu", *world->position);
+    if (is_slow)
+        keep_busy(SLOW_PASS_SECONDS);
+    float *gradient = parameters->gradients + parameters->buckets[0].own.begin;
     if (strikes("nan", *world->position))
-        return moe_device_copy(device, MOE_STREAM_COMPUTE, last_gradient, &not_a_number, sizeof(float));
+        return moe_device_copy(device, MOE_STREAM_COMPUTE, gradient, &not_a_number, sizeof(float));
     if (strikes("infinite-loss", *world->position))
         return moe_device_copy(device, MOE_STREAM_COMPUTE, training->loss_sum, &infinity, sizeof(float));
     return MOE_OK;
