@@ -84,24 +84,29 @@ work=$(mktemp -d -t moerig-hosts-XXXXXX)
 prefix=moerig-${work##*-}
 hub=$prefix-hub
 subnet=10.77.0 # host H is .(H + 1), and the hub .254
-namespaces=()
+namespaces=("$hub")
+for ((host = 0; host < hosts; host++)); do namespaces+=("$prefix-$host"); done
 
+# clean_up FOLDER NAMESPACE...
 # shellcheck disable=SC2317,SC2329 # the trap calls it
 clean_up() {
     trap '' INT TERM HUP
-    for namespace in "${namespaces[@]}"; do
+    for namespace in "${@:2}"; do
         ip netns pids "$namespace" | xargs -r kill -KILL || true
         ip netns delete "$namespace" || true
     done 2>/dev/null
-    rm -rf "$work"
+    rm -rf "$1"
 }
-trap clean_up EXIT
+trap 'clean_up "$work" "${namespaces[@]}"' EXIT
 trap 'exit 129' HUP
 trap 'exit 130' INT
 trap 'exit 143' TERM
 
+# A kill runs no trap. So a watcher, in a session of its own, also cleans up when this end of its pipe closes.
+watcher="$(declare -f clean_up)"'; read -r _; clean_up "$@"'
+exec {lifeline}> >(exec setsid --fork bash -c "$watcher" watcher "$work" "${namespaces[@]}" &>/dev/null)
+
 add_namespace() {
-    namespaces+=("$1")
     ip netns add "$1" || refuse "cannot make a network namespace; a container needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
     ip -n "$1" link set lo up
 }
@@ -167,7 +172,7 @@ setsid ip netns exec "$hub" mpirun --allow-run-as-root --bind-to none --stdin no
     --mca plm_rsh_agent "$work/enter" --mca plm_rsh_no_tree_spawn 1 --mca orte_tmpdir_base "$work" \
     --mca oob_tcp_if_include $subnet.0/24 --mca btl_tcp_if_include $subnet.0/24 \
     --mca pml ob1 --mca btl self,vader,tcp --mca btl_vader_single_copy_mechanism none \
-    --mca btl_vader_backing_directory "$work" "$@" &
+    --mca btl_vader_backing_directory "$work" "$@" {lifeline}>&- &
 mpirun=$!
 stopped=
 trap 'stopped=130' INT

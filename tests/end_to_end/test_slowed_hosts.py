@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +88,11 @@ def test_ctrl_c_leaves_a_checkpoint_and_no_namespace(build: Path, tmp_path: Path
     assert not [name for name in namespaces() if name.startswith(hub.removesuffix("hub"))]
 
 
-def test_ctrl_c_on_a_measuring_script_leaves_no_namespace(tmp_path: Path) -> None:
-    name = tmp_path / "namespace"
+def interrupt(script: str, folder: Path) -> set[str]:
+    """Presses Ctrl-C on a Python script that runs its arguments, a host that is slow to stop. Gives the
+    namespaces that there were."""
+    name = folder / "namespace"
     slow_to_stop = ["sh", "-c", 'trap "" USR1; ip netns identify >"$0"; exec sleep 60', str(name)]
-    script = "import sys; from tests.experiments.links.running import output; output(*sys.argv[1:])"
     command = [sys.executable, "-c", script, *slowed_hosts("--hosts 1"), *slow_to_stop]
     with subprocess.Popen(command, cwd=SCRIPT.parents[2], text=True, start_new_session=True) as process:
         try:
@@ -98,7 +100,22 @@ def test_ctrl_c_on_a_measuring_script_leaves_no_namespace(tmp_path: Path) -> Non
         finally:
             os.killpg(process.pid, signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
-    assert name.read_text().strip() not in namespaces()
+    host = name.read_text().strip()
+    return {host, host.removesuffix("0") + "hub"}
+
+
+def test_ctrl_c_on_a_measuring_script_leaves_no_namespace(tmp_path: Path) -> None:
+    script = "import sys; from tests.experiments.links.running import output; output(*sys.argv[1:])"
+    assert not interrupt(script, tmp_path) & namespaces()
+
+
+def test_ctrl_c_on_a_test_leaves_no_namespace(tmp_path: Path) -> None:
+    """subprocess.run answers it with a kill, as it does a timeout."""
+    made = interrupt("import subprocess, sys; subprocess.run(sys.argv[1:])", tmp_path)
+    deadline = time.monotonic() + 10
+    while made & namespaces() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not made & namespaces()
 
 
 @pytest.mark.parametrize(

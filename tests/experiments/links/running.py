@@ -9,7 +9,7 @@ SLOWED_HOSTS = Path(__file__).resolve().parents[3] / "experiments/links/slowed-h
 
 
 def stop(process: subprocess.Popen[str]) -> None:
-    """A kill would leave slowed-hosts.sh's namespaces behind. It takes a second signal as "at once"."""
+    """Waits while slowed-hosts.sh removes its namespaces. It takes a second signal as "at once"."""
     for seconds in (3, 30):
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
