@@ -10,10 +10,12 @@ FUZZ_RUNS := $(addprefix fuzz/,$(FUZZ_TARGETS))
 .PHONY: fuzz fuzz-program $(FUZZ_RUNS)
 fuzz: $(FUZZ_RUNS)
 
+# A target fails inside its scratch folder, so the input is saved by a whole path.
 $(FUZZ_RUNS): fuzz/%: fuzz-program
 	@mkdir -p $(FUZZ_FOLDER)/corpus/$*
 	MOERIG_FUZZ_TARGET=$* $(FUZZ_FOLDER)/fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=20 -max_len=8192 \
-	    -dict=$(FUZZ_FOLDER)/words -artifact_prefix=$(FUZZ_FOLDER)/$*- $(FUZZ_FOLDER)/corpus/$* tests/fuzz/seeds/$*
+	    -dict=$(FUZZ_FOLDER)/words -artifact_prefix=$(abspath $(FUZZ_FOLDER))/$*- \
+	    $(FUZZ_FOLDER)/corpus/$* tests/fuzz/seeds/$*
 
 fuzz-program:
 	@$(MAKE) $(FUZZ_FOLDER)/fuzzer $(FUZZ_FOLDER)/words BUILD=$(FUZZ_FOLDER) CUDA=0 VECTORISE= CC='$(FUZZ_CC)' \

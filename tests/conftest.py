@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.experiments.model.driver import Launcher
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -50,3 +52,11 @@ def mpirun() -> Callable[[int], list[str]]:
         ]
 
     return prefix
+
+
+@pytest.fixture(scope="session")
+def launcher(
+    build: Path, mpirun: Callable[[int], list[str]], tmp_path_factory: pytest.TempPathFactory
+) -> Launcher:
+    """Runs cases of the model through its driver."""
+    return Launcher(build, mpirun, tmp_path_factory)

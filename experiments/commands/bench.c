@@ -2,7 +2,6 @@
 #include "experiments/commands/bench.h"
 
 #include "experiments/formats/median.h"
-#include "experiments/formats/trace_digest.h"
 #include "experts/trace_costs.h"
 #include "router/placement.h"
 

@@ -47,7 +47,7 @@ static moe_status check_routing_path(const moe_options *options, const moe_corpu
     return moe_routing_file_check(options->routing, options->force);
 }
 
-static moe_status check_data(const moe_trained *trained, moe_span *span)
+static moe_status check_data(const moe_trained *trained, moe_token_span *span)
 {
     const moe_corpus_facts *facts = moe_corpus_facts_of(span->corpus);
     span->tokens = facts->tokens;
@@ -79,7 +79,7 @@ static moe_status print_result(const moe_session *session, const moe_evaluation_
     return moe_flush_output();
 }
 
-static moe_status measure(moe_session *session, moe_model *model, moe_span span,
+static moe_status measure(moe_session *session, moe_model *model, moe_token_span span,
                           moe_evaluation_result *result)
 {
     const moe_options *options = &session->options;
@@ -98,7 +98,7 @@ static moe_status measure(moe_session *session, moe_model *model, moe_span span,
     return is_in_step ? moe_session_agree(session, status) : status;
 }
 
-static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span *span)
+static moe_status evaluate(moe_session *session, moe_trained *trained, moe_token_span *span)
 {
     const moe_options *options = &session->options;
     MOE_TRY(moe_trained_open(session, options->arguments.items[0], trained));
@@ -116,9 +116,10 @@ static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span 
         moe_say(session, "Warning: the model was trained on a context of %d, and may do badly beyond it",
                 trained->config.context);
     trained->config.context = context;
-    MOE_TRY(moe_trained_load(session, trained, MOE_USE_EVALUATION,
-                             moe_choose_micro_batch(options->micro_batch, moe_span_windows(*span, context),
-                                                    options->ranks, context)));
+    MOE_TRY(
+        moe_trained_load(session, trained, MOE_USE_EVALUATION,
+                         moe_choose_micro_batch(options->micro_batch, moe_token_span_windows(*span, context),
+                                                options->ranks, context)));
 
     moe_evaluation_result result = {0};
     MOE_TRY(measure(session, trained->model, *span, &result));
@@ -128,7 +129,7 @@ static moe_status evaluate(moe_session *session, moe_trained *trained, moe_span 
 static moe_status run(moe_session *session)
 {
     moe_trained trained = {0};
-    moe_span span = {0};
+    moe_token_span span = {0};
     const moe_status status = evaluate(session, &trained, &span);
     moe_corpus_close(span.corpus);
     moe_trained_close(session, &trained, status);

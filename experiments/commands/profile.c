@@ -2,6 +2,7 @@
 
 #include "experiments/commands/path_trial.h"
 #include "experiments/commands/report.h"
+#include "experiments/formats/profile_file.h"
 #include "experiments/report/profile_text.h"
 #include "experiments/training/run_folder.h"
 

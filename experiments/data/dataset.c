@@ -17,15 +17,15 @@ moe_status moe_dataset_open_files(moe_dataset *dataset, const moe_dataset_option
 
 static void set_spans(moe_dataset *dataset, const moe_dataset_options *options)
 {
-    moe_span *training = &dataset->training;
-    moe_span *held_out = &dataset->held_out;
+    moe_token_span *training = &dataset->training;
+    moe_token_span *held_out = &dataset->held_out;
     training->tokens = moe_corpus_facts_of(training->corpus)->tokens;
     if (held_out->corpus) {
         held_out->tokens = MIN(moe_corpus_facts_of(held_out->corpus)->tokens, options->eval_tokens);
     } else {
         const int64_t tokens = MIN(training->tokens / HELD_OUT_PART, options->eval_tokens);
         training->tokens -= tokens;
-        *held_out = (moe_span){.corpus = training->corpus, .first = training->tokens, .tokens = tokens};
+        *held_out = (moe_token_span){.corpus = training->corpus, .first = training->tokens, .tokens = tokens};
     }
 }
 

@@ -13,7 +13,7 @@ typedef struct {
 } moe_dataset_options;
 
 typedef struct {
-    moe_span training, held_out;
+    moe_token_span training, held_out;
     int vocab, context, batch;
     uint64_t seed;
     int64_t epoch_windows;

@@ -6,7 +6,6 @@
 #include <fts.h>
 #include <glob.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -28,9 +27,7 @@ static int compare_entries(const FTSENT **a, const FTSENT **b)
 /* A run that is written inside its own data must not become part of it. */
 static bool is_run_folder(const char *folder)
 {
-    char mark[PATH_MAX];
-    return (snprintf(mark, sizeof mark, "%s/trace.h5", folder) < PATH_MAX && access(mark, F_OK) == 0) ||
-           (snprintf(mark, sizeof mark, "%s/sweep.h5", folder) < PATH_MAX && access(mark, F_OK) == 0);
+    return moe_folder_holds(folder, "trace.h5") || moe_folder_holds(folder, "sweep.h5");
 }
 
 static moe_status list_folder(char *folder, moe_strings *files)
@@ -93,7 +90,7 @@ static moe_status list_matches(const char *pattern, moe_strings *files)
 /* A file whose name only looks like a pattern is that file. */
 static bool is_pattern(const char *path)
 {
-    return (path[0] == '~' || strpbrk(path, GLOB_MARKS)) && access(path, F_OK) != 0;
+    return (path[0] == '~' || strpbrk(path, GLOB_MARKS)) && !moe_file_exists(path);
 }
 
 moe_status moe_list_files(const char *path, moe_strings *files, bool *was_named)

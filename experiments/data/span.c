@@ -1,11 +1,12 @@
 #include "experiments/data/span.h"
 
-int64_t moe_span_windows(moe_span span, int context)
+int64_t moe_token_span_windows(moe_token_span span, int context)
 {
     return (span.tokens - 1 + context - 1) / context;
 }
 
-moe_status moe_span_read_window(moe_span span, int context, int64_t window, int32_t *inputs, int32_t *targets)
+moe_status moe_token_span_read_window(moe_token_span span, int context, int64_t window, int32_t *inputs,
+                                      int32_t *targets)
 {
     const int64_t start = window * context;
     const int64_t left = span.tokens - 1 - start;

@@ -57,7 +57,7 @@ static moe_status encode_record(const job *work, moe_encoder *encoder, task *par
 {
     const char *field = work->stream->field ? work->stream->field : "text";
     json_t *text = NULL;
-    MOE_TRY(moe_json_member(record, field, &text));
+    MOE_TRY(moe_json_find_member(record, field, &text));
     if (!json_is_string(text))
         return MOE_REFUSE(
             "the line has no string named \"%s\"; give --field the name of the one with the text", field);

@@ -3,27 +3,11 @@
 #include "experiments/formats/bpe.h"
 
 #include <stdlib.h>
-#include <sys/param.h>
 
 typedef struct moe_symbol {
     int32_t id;             /* -1 once merged into the one before */
     int32_t previous, next; /* -1 at the ends */
 } symbol;
-
-moe_status moe_ids_add(moe_ids *ids, const int32_t *items, size_t count)
-{
-    if (ids->count + count > ids->capacity) {
-        const size_t capacity = MAX(2 * ids->capacity, ids->count + count);
-        int32_t *grown = realloc(ids->items, capacity * sizeof *grown);
-        if (!grown)
-            return MOE_FAIL("out of memory for %zu tokens", capacity);
-        ids->items = grown;
-        ids->capacity = capacity;
-    }
-    for (size_t i = 0; i < count; i++)
-        ids->items[ids->count++] = items[i];
-    return MOE_OK;
-}
 
 moe_status moe_bpe_reserve(moe_bpe *bpe, size_t merges)
 {

@@ -1,5 +1,6 @@
 #include "experiments/formats/checkpoint_file.h"
 
+#include "experiments/formats/foreign_file.h"
 #include "runtime/version.h"
 
 #include <math.h>
@@ -59,7 +60,7 @@ static moe_status read_state(const char *path, moe_run_state *state, char **opti
 {
     *options = NULL;
     *state = (moe_run_state){0};
-    MOE_TRY(moe_hdf5_open(path, &format, file));
+    MOE_TRY(moe_result_file_open(path, &format, file));
     for (int field = 0; field < STATE_FIELDS; field++) {
         bool is_stored = field < REQUIRED_STATE_FIELDS;
         if (!is_stored)

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char BLANKS[] = " \t";
+static const char BLANKS[] = " \t\v\f";          /* all that inih takes for one, within a line */
 static const char NO_BREAK_SPACE[] = "\xc2\xa0"; /* comes with lines copied from web pages */
 
 typedef struct {
@@ -224,17 +224,13 @@ moe_status moe_options_write_rows(const moe_options *options, const bool rows[MO
     FILE *out = open_memstream(text, &length);
     if (!out)
         return MOE_FAIL("out of memory");
-    const char *unwritten_group = NULL;
     for (int row = 0; row < moe_option_count; row++) {
-        const moe_option *option = &moe_option_table[row];
-        if (option->group)
-            unwritten_group = option->group;
         if (!rows[row])
             continue;
-        if (unwritten_group)
-            fprintf(out, "%s[%s]\n", ftell(out) ? "\n" : "", unwritten_group);
-        unwritten_group = NULL;
-        write_setting(out, options, option);
+        const char *heading = moe_option_heading(rows, row);
+        if (heading)
+            fprintf(out, "%s[%s]\n", ftell(out) ? "\n" : "", heading);
+        write_setting(out, options, &moe_option_table[row]);
     }
     return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
 }

@@ -1,6 +1,8 @@
 #include "experiments/formats/foreign_file.h"
 
+#include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MARK(offset, text) (text), (offset), sizeof(text) - 1
 
@@ -33,4 +35,23 @@ moe_status moe_refuse_foreign_file(const char *name, const void *head, size_t le
             memcmp((const char *)head + kinds[row].offset, kinds[row].mark, kinds[row].bytes) == 0)
             return MOE_REFUSE("%s is %s; %s", name, kinds[row].kind, kinds[row].fix);
     return MOE_OK;
+}
+
+moe_status moe_refuse_foreign_path(const char *path)
+{
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe would wait for a writer */
+    if (file < 0)
+        return MOE_OK;
+    char head[MOE_FOREIGN_HEAD_BYTES];
+    const ssize_t length = pread(file, head, sizeof head, 0);
+    close(file);
+    return length > 0 ? moe_refuse_foreign_file(path, head, (size_t)length) : MOE_OK;
+}
+
+moe_status moe_result_file_open(const char *path, const moe_hdf5_format *format, moe_hdf5_file **file)
+{
+    const moe_status status = moe_hdf5_open(path, format, file);
+    if (status != MOE_OK)
+        MOE_TRY(moe_refuse_foreign_path(path));
+    return status;
 }

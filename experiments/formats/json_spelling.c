@@ -17,7 +17,7 @@ json_t *moe_json_plain_scalar(json_t *value)
     return text && strcasecmp(text, "null") == 0 ? json_null() : json_incref(value);
 }
 
-moe_status moe_json_member(json_t *object, const char *key, json_t **member)
+moe_status moe_json_find_member(json_t *object, const char *key, json_t **member)
 {
     *member = json_object_get(object, key);
     if (*member)

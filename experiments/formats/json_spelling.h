@@ -13,4 +13,4 @@ json_t *moe_json_plain_scalar(json_t *value);
 
 /* The member named `key`, or else the one whose name differs only in letter case, or in '-' for '_'. NULL if
  * there is none. Refuses several of the second kind. */
-moe_status moe_json_member(json_t *object, const char *key, json_t **member);
+moe_status moe_json_find_member(json_t *object, const char *key, json_t **member);

@@ -41,17 +41,15 @@ moe_status moe_options_help(unsigned command, char **text)
     FILE *out = open_memstream(text, &length);
     if (!out)
         return MOE_FAIL("out of memory");
-    const char *unwritten_group = NULL;
+    bool rows[MOE_MAX_OPTIONS] = {0};
     for (int row = 0; row < moe_option_count; row++) {
-        const moe_option *option = &moe_option_table[row];
-        if (option->group)
-            unwritten_group = option->group;
-        if (!(option->commands & command))
+        rows[row] = moe_option_table[row].commands & command;
+        if (!rows[row])
             continue;
-        if (unwritten_group)
-            fprintf(out, "\n%s:\n", unwritten_group);
-        unwritten_group = NULL;
-        write_option(out, option);
+        const char *heading = moe_option_heading(rows, row);
+        if (heading)
+            fprintf(out, "\n%s:\n", heading);
+        write_option(out, &moe_option_table[row]);
     }
     return fclose(out) == 0 ? MOE_OK : MOE_FAIL("out of memory");
 }

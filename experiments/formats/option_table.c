@@ -62,7 +62,7 @@ const moe_option moe_option_table[] = {
     {"seed", INT64(seed, 0, 1e18), USE("0", TRAIN | GENERATE | BENCH, FIXED),
      .help = "of all random choices"},
     {"timeout", REAL(timeout, 0.01, 1e7), USE("300", ALL | PROFILE | DOCTOR, FREE),
-     .help = "the seconds to wait for another rank; 60 for profile and doctor"},
+     .help = "the seconds within which a hung rank or GPU ends the run; 60 for profile and doctor"},
     {"restarts", INT(restarts, 0, 1e6), USE("0", TRAIN, FREE),
      .help = "times to resume from the last checkpoint after a rank dies, hangs or fails"},
     {"verify-exchange", SWITCH(verify_exchange), USE(NULL, TRAIN, FREE),

@@ -47,6 +47,9 @@ const moe_option *moe_option_find(const char *name);
 /* The row of that name which `command` takes, or NULL. */
 const moe_option *moe_option_find_for(const char *name, unsigned command);
 
+/* In a list of the rows that are true in `rows`, the group's name that goes before `row`, or NULL. */
+const char *moe_option_heading(const bool rows[MOE_MAX_OPTIONS], int row);
+
 /* Refuses `name`, which `command` does not take, with the nearest that it does. `dashes` precedes names. */
 moe_status moe_option_refuse_name(const char *name, unsigned command, const char *dashes);
 

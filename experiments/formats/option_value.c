@@ -1,4 +1,5 @@
 /* One option at a time: its name, and its value to and from text. */
+#include "experiments/formats/floats.h"
 #include "experiments/formats/option_table.h"
 
 #include <ctype.h>
@@ -22,6 +23,13 @@ const moe_option *moe_option_find_for(const char *name, unsigned command)
         if ((moe_option_table[row].commands & command) && moe_same_name(name, moe_option_table[row].name))
             return &moe_option_table[row];
     return NULL;
+}
+
+const char *moe_option_heading(const bool rows[MOE_MAX_OPTIONS], int row)
+{
+    while (row > 0 && !moe_option_table[row].group && !rows[row - 1])
+        row--;
+    return moe_option_table[row].group;
 }
 
 /* What other trainers call an option, where the spelling gives no clue to ours. */
@@ -200,11 +208,10 @@ bool moe_option_is_open(const moe_options *options, const moe_option *option)
 
 static void format_real(double value, char *text)
 {
-    for (int digits = 15; digits <= 17; digits++) {
-        snprintf(text, MOE_OPTION_TEXT_BYTES, "%.*g", digits, value);
-        if (strtod(text, NULL) == value)
-            return;
-    }
+    int digits = 15;
+    while (digits < 17 && moe_round_to_digits(value, digits) != value)
+        digits++;
+    snprintf(text, MOE_OPTION_TEXT_BYTES, "%.*g", digits, value);
 }
 
 static void format_choice(const char *words, int index, char *text)

@@ -1,5 +1,6 @@
 /* Reading profile.h5. A file may come from anywhere, so every shape and figure is checked. */
 #include "experiments/formats/folders.h"
+#include "experiments/formats/foreign_file.h"
 #include "experiments/formats/profile_file.h"
 #include "runtime/hdf5_dataset.h"
 
@@ -132,7 +133,7 @@ static moe_status read_contents(profile_reader *reader)
     moe_profile *profile = reader->profile;
     int32_t shared_gpu = 0;
     char *device = NULL;
-    MOE_TRY(moe_hdf5_open(reader->path, &moe_profile_format, &reader->file));
+    MOE_TRY(moe_result_file_open(reader->path, &moe_profile_format, &reader->file));
     MOE_TRY(moe_hdf5_get_number(reader->file, "/", "ranks", MOE_HDF5_INT32, &profile->ranks));
     MOE_TRY(moe_hdf5_get_number(reader->file, "/", "hosts", MOE_HDF5_INT32, &profile->hosts));
     MOE_TRY(moe_hdf5_get_number(reader->file, "/", "shared_gpu", MOE_HDF5_INT32, &shared_gpu));

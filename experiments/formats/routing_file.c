@@ -57,8 +57,6 @@ static moe_status check_target(const char *path, bool force)
 moe_status moe_routing_file_check(const char *path, bool force)
 {
     char draft[PATH_MAX];
-    if (!path[0])
-        return MOE_REFUSE("the name of the --routing file is empty");
     MOE_TRY(moe_draft_path(path, draft));
     MOE_TRY(check_target(path, force));
 

@@ -215,7 +215,7 @@ moe_status moe_safetensors_open(const char *folder, moe_safetensors *set)
     if (status == MOE_OK)
         status = moe_join_path(folder, MOE_SAFETENSORS_INDEX, path);
     if (status == MOE_OK)
-        status = moe_json_locate(path, NULL, moe_json_member(index, "weight_map", &map));
+        status = moe_json_locate(path, NULL, moe_json_find_member(index, "weight_map", &map));
     if (status == MOE_OK)
         status = add_shards(set, folder, map);
     json_decref(index);

@@ -1,31 +1,10 @@
 #include "experiments/formats/sweep_csv.h"
 
+#include "experiments/formats/csv.h"
 #include "runtime/durable.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-
-void moe_csv_write_text(FILE *out, const char *text)
-{
-    const char first = text[strspn(text, " \t\r\n")];
-    const bool is_risky = (first && strchr("=+-@", first)) || text[0] == '\t' || text[0] == '\r';
-    fputs(is_risky ? "\"'" : "\"", out);
-    for (; *text; text++) {
-        if (*text == '"')
-            fputc('"', out);
-        fputc(*text, out);
-    }
-    fputc('"', out);
-}
-
-/* With 15 digits where that loses nothing, so that 0.1 is not 0.10000000000000001. */
-static void write_real(FILE *out, double value)
-{
-    char text[32];
-    snprintf(text, sizeof text, "%.15g", value);
-    fprintf(out, "%.*g", strtod(text, NULL) == value ? 15 : 17, value);
-}
 
 static void write_cells(FILE *out, json_t *columns, const json_t *values)
 {
@@ -39,7 +18,7 @@ static void write_cells(FILE *out, json_t *columns, const json_t *values)
         else if (json_is_integer(value))
             fprintf(out, "%lld", (long long)json_integer_value(value));
         else if (json_is_real(value))
-            write_real(out, json_real_value(value));
+            moe_csv_write_real(out, json_real_value(value));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "experiments/formats/sweep_file.h"
 
+#include "experiments/formats/foreign_file.h"
 #include "runtime/hdf5_texts.h"
 #include "runtime/version.h"
 
@@ -333,7 +334,7 @@ moe_status moe_sweep_read(const char *path, moe_sweep *sweep)
     table *self = calloc(1, sizeof *self);
     if (!self)
         return MOE_FAIL("out of host memory for %s", path);
-    moe_status status = moe_hdf5_open(path, &moe_sweep_format, &self->file);
+    moe_status status = moe_result_file_open(path, &moe_sweep_format, &self->file);
     if (status == MOE_OK)
         status = read_table(self, path, sweep);
     return close_table(self, status);

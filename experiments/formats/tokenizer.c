@@ -1,13 +1,9 @@
 /* What an open tokenizer holds, and the way from ids back to text. */
+#include "experiments/formats/folders.h"
 #include "experiments/formats/tokenizer_parts.h"
 #include "runtime/durable.h"
 
-#include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
-
-static const char ID_SEPARATORS[] = " \t\r\n,[]";
 
 const char *moe_tokenizer_json(const moe_tokenizer *tokenizer)
 {
@@ -17,7 +13,7 @@ const char *moe_tokenizer_json(const moe_tokenizer *tokenizer)
 moe_status moe_tokenizer_save(const moe_tokenizer *tokenizer, const char *folder)
 {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/" MOE_TOKENIZER_NAME, folder); /* one too long is refused below */
+    MOE_TRY(moe_join_path(folder, MOE_TOKENIZER_NAME, path));
     return moe_replace_text(path, tokenizer->json);
 }
 
@@ -68,16 +64,4 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
     const bool exists = id >= 0 && id < tokenizer->vocab && tokenizer->tokens[id].text;
     *bytes = exists ? tokenizer->tokens[id].bytes : 0;
     return exists ? tokenizer->tokens[id].text : "";
-}
-
-moe_status moe_ids_read(const char *text, moe_ids *ids)
-{
-    const char *at = text + strspn(text, ID_SEPARATORS);
-    while (isdigit((unsigned char)*at)) {
-        char *end = NULL;
-        const long id = strtol(at, &end, 10);
-        MOE_TRY(moe_ids_add(ids, &(int32_t){(int32_t)MIN(id, INT32_MAX)}, 1));
-        at = end + strspn(end, ID_SEPARATORS);
-    }
-    return *at || ids->count == 0 ? MOE_REFUSE("'%.60s' is not a list of ids", text) : MOE_OK;
 }

@@ -1,7 +1,7 @@
 /* A byte-level BPE tokenizer, from the tokenizer.json of Hugging Face: see docs/data.md. */
 #pragma once
 
-#include "runtime/status.h"
+#include "experiments/formats/ids.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -41,18 +41,6 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
 
 /* The longest word, and the longest stretch of text in which none ends. Merging takes 28 bytes for each. */
 enum { MOE_LONGEST_WORD_MIB = 16 };
-
-/* All zero is empty. The caller frees `items`. */
-typedef struct {
-    int32_t *items;
-    size_t count, capacity;
-    size_t dropped_bytes; /* of the text, for which the vocabulary has no token */
-} moe_ids;
-
-moe_status moe_ids_add(moe_ids *ids, const int32_t *items, size_t count);
-
-/* Adds the ids that `text` lists, as in "464 3290". Refuses text that is anything else. */
-moe_status moe_ids_read(const char *text, moe_ids *ids);
 
 /* Adds the ids of `text`, which may be any bytes: a run of those that are not UTF-8 is a word of its own. */
 moe_status moe_tokenizer_encode(const moe_tokenizer *tokenizer, const char *text, size_t bytes, moe_ids *ids);

@@ -284,15 +284,12 @@ moe_status moe_tokenizer_open(const char *path, moe_tokenizer **tokenizer)
         .most_mib = MOE_JSON_MOST_MIB,
         .fix = "give the " MOE_TOKENIZER_NAME
                " of a byte-level BPE; for SentencePiece and others, make a token file as docs/data.md shows"};
-    char inside[PATH_MAX];
-    if (moe_is_folder(path)) {
-        snprintf(inside, sizeof inside, "%s/" MOE_TOKENIZER_NAME, path);
-        path = inside;
-    }
+    char file[PATH_MAX];
+    moe_file_or_inside(path, MOE_TOKENIZER_NAME, file);
     *tokenizer = NULL;
     char *text = NULL;
-    MOE_TRY(moe_text_read(path, kind, &text));
-    return adopt_text(text, path, tokenizer);
+    MOE_TRY(moe_text_read(file, kind, &text));
+    return adopt_text(text, file, tokenizer);
 }
 
 void moe_tokenizer_close(moe_tokenizer *tokenizer)

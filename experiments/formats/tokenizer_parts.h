@@ -49,6 +49,8 @@ struct moe_tokenizer {
     int prefixed_pattern; /* add_prefix_space acts on the pieces that reach it; -1 for none */
 };
 
+const moe_tokenizer *moe_encoder_tokenizer(const moe_encoder *encoder);
+
 /* Respells a tokenizer.json, or a part of one, in place. Sets `*has_changed` if that changes it. */
 moe_status moe_tokenizer_respell(json_t *part, bool *has_changed);
 

@@ -1,7 +1,7 @@
+#include "experiments/formats/trace_description.h"
 #include "experiments/formats/trace_reading.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -159,50 +159,18 @@ static moe_status read_curves(moe_trace_history *file, int stretches, moe_trace_
                              &trace->curves[MOE_CURVE_DEAD_EXPERTS]);
 }
 
-static moe_status read_description(moe_hdf5_file *file, const char *path, moe_trace_curves *trace,
-                                   moe_trace_shape *shape)
-{
-    char *text = NULL, names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES] = {{0}};
-    MOE_TRY(moe_hdf5_get_text(file, "/", "config", &text));
-    moe_status status = moe_options_read_text(&trace->options, text, path, MOE_SOURCE_STORED);
-    free(text);
-    MOE_TRY(status);
-    MOE_TRY(moe_hdf5_get_text(file, "/", "device", &text));
-    trace->is_on_gpus = strcmp(text, "cuda") == 0;
-    free(text);
-    if (moe_hdf5_get_text(file, "/", "path", &text) == MOE_OK) {
-        snprintf(trace->path, sizeof trace->path, "%s", text);
-        free(text);
-    }
-    int count = 0;
-    MOE_TRY(moe_hdf5_get_list(file, "/", "device_names", MOE_HDF5_NAME, names, MOE_MAX_RANKS, &count));
-    snprintf(trace->device_name, sizeof trace->device_name, "%.*s", MOE_HDF5_NAME_BYTES - 1, names[0]);
-    MOE_TRY(moe_hdf5_get_number(file, "/", "ranks", MOE_HDF5_INT32, &trace->ranks));
-
-    moe_hdf5_dataset sample = {0};
-    status = moe_hdf5_open_dataset(file, "/routing/sample", MOE_HDF5_INT32, &sample);
-    *shape = (moe_trace_shape){.layers = trace->options.layers,
-                               .experts = trace->options.experts,
-                               .top_k = (int)sample.shape[3],
-                               .ranks = 1, /* until the rows are read */
-                               .sample_tokens = (int)sample.shape[2]};
-    if (status == MOE_OK && (shape->experts < 1 || shape->top_k < 1 || shape->sample_tokens < 1))
-        status = MOE_REFUSE("%s is damaged: it has no experts, or no sample of tokens", path);
-    return moe_hdf5_close_dataset(&sample, status);
-}
-
 moe_status moe_trace_curves_read(const char *path, moe_trace_budget budget, moe_trace_curves *trace)
 {
     *trace = (moe_trace_curves){.val_loss = NAN, .best_val_loss = NAN};
     moe_options_init(&trace->options);
-    moe_hdf5_file *described = NULL;
-    moe_trace_shape shape = {0};
-    MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &described));
-    MOE_TRY(moe_hdf5_close(described, read_description(described, path, trace, &shape)));
-
+    moe_trace_description run;
     moe_trace_history file;
-    moe_status status = moe_trace_history_open(&file, path, shape, INT64_MAX);
+    moe_status status = moe_trace_open_described(path, &trace->options, &run, &file);
+    trace->is_on_gpus = run.is_on_gpus;
     trace->shared_gpu = file.shared_gpu != 0;
+    memcpy(trace->device_name, run.device_name, sizeof trace->device_name);
+    if (status == MOE_OK)
+        status = moe_hdf5_get_number(file.file, "/", "ranks", MOE_HDF5_INT32, &trace->ranks);
     if (status == MOE_OK)
         status = read_curves(&file, budget.stretches, trace);
     if (status == MOE_OK && file.rows[MOE_EACH_TRACED_STEP] > 0)

@@ -46,11 +46,11 @@ typedef struct {
     bool is_sampled; /* the trace has too many rows to read them all, so some of each stretch stand for it */
 } moe_trace_load;
 
-/* Means over traced steps that are spread over the time on the latest ranks, after a warm-up. */
+/* Means over traced steps that are spread over the time with the latest settings, after a warm-up. */
 typedef struct {
-    int rows, ranks;
+    int rows, ranks; /* no rows, if no step has been traced with those settings */
     int64_t first_step, last_step;
-    int64_t other_ranks_until; /* the last traced step on other ranks or in other groups, or 0 */
+    int64_t other_settings_until; /* as trace_steady.h has it */
     double part_seconds[MOE_PARTS][MOE_MAX_RANKS];
     double exposed_seconds[MOE_MAX_RANKS], wait_seconds[MOE_MAX_RANKS];
     double allreduce_bytes; /* of all ranks */
@@ -59,7 +59,7 @@ typedef struct {
 
 typedef struct {
     moe_options options; /* the run's */
-    char device_name[MOE_HDF5_NAME_BYTES], path[MOE_HDF5_NAME_BYTES];
+    char device_name[MOE_HDF5_NAME_BYTES];
     bool is_on_gpus, shared_gpu;
     int32_t ranks;
 

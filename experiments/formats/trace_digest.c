@@ -2,101 +2,23 @@
 
 #include "experiments/formats/folders.h"
 #include "experiments/formats/median.h"
+#include "experiments/formats/trace_description.h"
 #include "experiments/formats/trace_steady.h"
 
 #include <limits.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
-static moe_status read_row(moe_trace_history *trace, moe_series series, int64_t row, void *values)
-{
-    return moe_hdf5_read(&trace->series[series], moe_hdf5_rows(&trace->series[series], row, 1), values);
-}
-
-static moe_status attribute_is(moe_hdf5_file *file, const char *name, const char *expected, bool *is)
-{
-    char *text = NULL;
-    MOE_TRY(moe_hdf5_get_text(file, "/", name, &text));
-    *is = strcmp(text, expected) == 0;
-    free(text);
-    return MOE_OK;
-}
-
-static moe_status read_device_names(moe_hdf5_file *file, moe_trace_digest *digest)
-{
-    char names[MOE_MAX_RANKS][MOE_HDF5_NAME_BYTES] = {{0}};
-    int count = 0;
-    MOE_TRY(moe_hdf5_get_list(file, "/", "device_names", MOE_HDF5_NAME, names, MOE_MAX_RANKS, &count));
-    snprintf(digest->device_name, sizeof digest->device_name, "%.*s", MOE_HDF5_NAME_BYTES - 1, names[0]);
-    for (int rank = 1; rank < count; rank++)
-        digest->has_mixed_devices |= strncmp(names[rank], names[0], sizeof names[0]) != 0;
-    return MOE_OK;
-}
-
-static moe_status read_description(moe_hdf5_file *file, const char *path, moe_trace_digest *digest)
-{
-    char *config = NULL;
-    MOE_TRY(moe_hdf5_get_text(file, "/", "config", &config));
-    moe_status status = moe_options_read_text(&digest->options, config, path, MOE_SOURCE_STORED);
-    free(config);
-    MOE_TRY(status);
-    MOE_TRY(attribute_is(file, "device", "cuda", &digest->is_on_gpus));
-    MOE_TRY(read_device_names(file, digest));
-
-    moe_hdf5_dataset sample = {0};
-    status = moe_hdf5_open_dataset(file, "/routing/sample", MOE_HDF5_INT32, &sample);
-    digest->shape = (moe_trace_shape){.layers = digest->options.layers,
-                                      .experts = digest->options.experts,
-                                      .top_k = (int)MIN(sample.shape[3], MOE_MAX_EXPERTS),
-                                      .ranks = 1, /* until the rows are read */
-                                      .sample_tokens = (int)sample.shape[2]};
-    if (status == MOE_OK && (digest->shape.experts < 1 || digest->shape.top_k < 1 || sample.shape[2] < 1))
-        status = MOE_REFUSE("%s is damaged: it has no experts, or no sample of tokens", path);
-    return moe_hdf5_close_dataset(&sample, status);
-}
-
-/* The first row, among `rows`, whose step is at least `step`; the last if there is none. */
-static moe_status find_step(moe_trace_history *trace, moe_series steps, int64_t rows, int64_t step,
-                            int64_t *row)
-{
-    *row = 0;
-    for (int64_t last = rows - 1; *row < last;) {
-        int64_t middle = *row + (last - *row) / 2, found = 0;
-        MOE_TRY(read_row(trace, steps, middle, &found));
-        if (found < step)
-            *row = middle + 1;
-        else
-            last = middle;
-    }
-    return MOE_OK;
-}
-
-static moe_status skip_other_wires(moe_trace_history *trace, const char *path, int64_t *first)
-{
-    int64_t row = 0, step = 0;
-    MOE_TRY(find_step(trace, MOE_SERIES_COMM_STEP, trace->rows[MOE_EACH_TRACED_STEP], trace->wire_first_step,
-                      &row));
-    MOE_TRY(read_row(trace, MOE_SERIES_COMM_STEP, row, &step));
-    if (step < trace->wire_first_step)
-        return MOE_REFUSE(
-            "%s has no step with timings since its --wire, --overlap, --gradient-wire or --recompute "
-            "changed; train for longer, or lower --trace-every",
-            path);
-    *first = MAX(*first, row);
-    return MOE_OK;
-}
-
 static moe_status read_sample(moe_trace_history *trace, int64_t step, int32_t *sample)
 {
     int64_t row = 0, after = 0, before = 0;
-    MOE_TRY(find_step(trace, MOE_SERIES_EVAL_STEP, trace->rows[MOE_EACH_EVALUATION], step, &row));
-    MOE_TRY(read_row(trace, MOE_SERIES_EVAL_STEP, row, &after));
-    MOE_TRY(read_row(trace, MOE_SERIES_EVAL_STEP, MAX(row - 1, 0), &before));
-    return read_row(trace, MOE_SERIES_SAMPLE, row > 0 && step - before < after - step ? row - 1 : row,
-                    sample);
+    MOE_TRY(moe_find_step(trace, MOE_SERIES_EVAL_STEP, step, &row));
+    MOE_TRY(moe_read_row(trace, MOE_SERIES_EVAL_STEP, row, &after));
+    MOE_TRY(moe_read_row(trace, MOE_SERIES_EVAL_STEP, MAX(row - 1, 0), &before));
+    return moe_read_row(trace, MOE_SERIES_SAMPLE, row > 0 && step - before < after - step ? row - 1 : row,
+                        sample);
 }
 
 /* Each is by digested step. */
@@ -109,18 +31,18 @@ static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, in
 {
     const size_t wait_count = (size_t)shape.layers * MOE_PHASES * trace->ranks;
     double parts[MOE_PARTS * MOE_MAX_RANKS];
-    MOE_TRY(read_row(trace, MOE_SERIES_PART_SECONDS, row, parts));
+    MOE_TRY(moe_read_row(trace, MOE_SERIES_PART_SECONDS, row, parts));
     for (int part = 0; part < MOE_PARTS; part++) {
         for (int rank = 0; rank < shape.ranks; rank++)
             times->parts[part][index] += parts[part * trace->ranks + rank];
         times->busy[index] += times->parts[part][index] / shape.ranks;
     }
     double exposed[MOE_MAX_RANKS], waited[MOE_MAX_RANKS] = {0};
-    MOE_TRY(read_row(trace, MOE_SERIES_EXPOSED_SECONDS, row, exposed));
+    MOE_TRY(moe_read_row(trace, MOE_SERIES_EXPOSED_SECONDS, row, exposed));
     double *waits = calloc(wait_count, sizeof *waits);
     if (!waits)
         return MOE_FAIL("out of memory for the trace");
-    const moe_status status = read_row(trace, MOE_SERIES_WAIT_SECONDS, row, waits);
+    const moe_status status = moe_read_row(trace, MOE_SERIES_WAIT_SECONDS, row, waits);
     for (size_t i = 0; i < wait_count; i++)
         waited[i % trace->ranks] += waits[i];
     free(waits);
@@ -150,7 +72,7 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
                           "evaluation (--eval-every)",
                           path);
     moe_steady_rows steady;
-    MOE_TRY(moe_find_latest_ranks(trace, &steady));
+    MOE_TRY(moe_find_steady_rows(trace, &steady));
     digest->shape.ranks = steady.ranks;
     digest->shape.expert_ranks = steady.expert_ranks;
     const moe_trace_shape shape = digest->shape;
@@ -158,7 +80,11 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
         shape.expert_ranks > shape.experts || shape.ranks % shape.expert_ranks != 0)
         return MOE_REFUSE("%s is damaged: it has groups of %d among %d ranks", path, shape.expert_ranks,
                           shape.ranks);
-    MOE_TRY(skip_other_wires(trace, path, &steady.first));
+    if (steady.first == steady.end)
+        return MOE_REFUSE(
+            "%s has no step with timings since its --wire, --overlap, --gradient-wire or --recompute "
+            "changed; train for longer, or lower --trace-every",
+            path);
     moe_skip_warm_up(&steady);
     digest->steps = (int)MIN(MOE_DIGEST_STEPS, steady.end - steady.first);
 
@@ -172,11 +98,11 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
     for (int index = 0; index < digest->steps; index++) {
         const int64_t row = moe_spread_row(steady, index, digest->steps);
         int64_t step = 0, train_row = 0;
-        MOE_TRY(read_row(trace, MOE_SERIES_COMPUTE_STEP, row, &step));
-        MOE_TRY(find_step(trace, MOE_SERIES_TRAIN_STEP, trace->rows[MOE_EACH_STEP], step, &train_row));
-        MOE_TRY(read_row(trace, MOE_SERIES_STEP_SECONDS, train_row, &times.step[index]));
+        MOE_TRY(moe_read_row(trace, MOE_SERIES_COMPUTE_STEP, row, &step));
+        MOE_TRY(moe_find_step(trace, MOE_SERIES_TRAIN_STEP, step, &train_row));
+        MOE_TRY(moe_read_row(trace, MOE_SERIES_STEP_SECONDS, train_row, &times.step[index]));
         MOE_TRY(read_times(trace, shape, row, index, &times));
-        MOE_TRY(read_row(trace, MOE_SERIES_TOKENS, row, digest->loads + index * load_count));
+        MOE_TRY(moe_read_row(trace, MOE_SERIES_TOKENS, row, digest->loads + index * load_count));
         MOE_TRY(read_sample(trace, step, digest->samples + index * sample_count));
         digest->first_step = index == 0 ? step : digest->first_step;
         digest->last_step = step;
@@ -199,11 +125,13 @@ moe_status moe_trace_digest_read(const char *path, moe_trace_digest *digest)
     if (!moe_file_exists(trace_path))
         return MOE_REFUSE("there is no %s; give the --out folder of a training run", trace_path);
 
-    moe_hdf5_file *file = NULL;
-    MOE_TRY(moe_hdf5_open(trace_path, &moe_trace_format, &file));
-    MOE_TRY(moe_hdf5_close(file, read_description(file, trace_path, digest)));
+    moe_trace_description run;
     moe_trace_history trace;
-    moe_status status = moe_trace_history_open(&trace, trace_path, digest->shape, INT64_MAX);
+    moe_status status = moe_trace_open_described(trace_path, &digest->options, &run, &trace);
+    digest->shape = run.shape;
+    digest->is_on_gpus = run.is_on_gpus;
+    digest->has_mixed_devices = run.has_mixed_devices;
+    memcpy(digest->device_name, run.device_name, sizeof digest->device_name);
     digest->shared_gpu = trace.shared_gpu;
     if (status == MOE_OK)
         status = read_steps(&trace, trace_path, digest);

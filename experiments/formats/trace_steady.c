@@ -4,6 +4,25 @@
 
 enum { BLOCK_ROWS = 256 };
 
+moe_status moe_read_row(moe_trace_history *trace, moe_series series, int64_t row, void *values)
+{
+    return moe_hdf5_read(&trace->series[series], moe_hdf5_rows(&trace->series[series], row, 1), values);
+}
+
+moe_status moe_find_step(moe_trace_history *trace, moe_series steps, int64_t step, int64_t *row)
+{
+    *row = 0;
+    for (int64_t last = trace->rows[moe_series_cadence(steps)] - 1; *row < last;) {
+        int64_t middle = *row + (last - *row) / 2, found = 0;
+        MOE_TRY(moe_read_row(trace, steps, middle, &found));
+        if (found < step)
+            *row = middle + 1;
+        else
+            last = middle;
+    }
+    return MOE_OK;
+}
+
 static moe_status read_ranks(moe_trace_history *trace, int64_t first, int64_t count, int32_t *ranks,
                              int32_t *expert_ranks)
 {
@@ -12,7 +31,7 @@ static moe_status read_ranks(moe_trace_history *trace, int64_t first, int64_t co
     return moe_hdf5_read(&trace->series[MOE_SERIES_EXPERT_RANKS], block, expert_ranks);
 }
 
-moe_status moe_find_latest_ranks(moe_trace_history *trace, moe_steady_rows *rows)
+static moe_status find_latest_ranks(moe_trace_history *trace, moe_steady_rows *rows)
 {
     rows->first = rows->end = trace->rows[MOE_EACH_TRACED_STEP];
     MOE_TRY(read_ranks(trace, rows->end - 1, 1, &rows->ranks, &rows->expert_ranks));
@@ -25,6 +44,27 @@ moe_status moe_find_latest_ranks(moe_trace_history *trace, moe_steady_rows *rows
                 return MOE_OK;
     }
     return MOE_OK;
+}
+
+static moe_status skip_other_wires(moe_trace_history *trace, moe_steady_rows *rows)
+{
+    if (trace->wire_first_step <= 1)
+        return MOE_OK;
+    int64_t row = 0, step = 0;
+    MOE_TRY(moe_find_step(trace, MOE_SERIES_COMM_STEP, trace->wire_first_step, &row));
+    MOE_TRY(moe_read_row(trace, MOE_SERIES_COMM_STEP, row, &step));
+    rows->first = step < trace->wire_first_step ? rows->end : MAX(rows->first, row);
+    rows->other_settings_until = MAX(rows->other_settings_until, trace->wire_first_step - 1);
+    return MOE_OK;
+}
+
+moe_status moe_find_steady_rows(moe_trace_history *trace, moe_steady_rows *rows)
+{
+    *rows = (moe_steady_rows){0};
+    MOE_TRY(find_latest_ranks(trace, rows));
+    if (rows->first > 0)
+        MOE_TRY(moe_read_row(trace, MOE_SERIES_COMM_STEP, rows->first - 1, &rows->other_settings_until));
+    return skip_other_wires(trace, rows);
 }
 
 void moe_skip_warm_up(moe_steady_rows *rows)

@@ -1,4 +1,5 @@
-/* Which of a trace's traced steps stand for the run as it now is. A resume may have changed its ranks. */
+/* Which of a trace's traced steps stand for the run as it now is. A resume may have changed its settings: its
+ * ranks, their groups, --wire, --overlap, --gradient-wire or --recompute. */
 #pragma once
 
 #include "experts/trace_history.h"
@@ -7,14 +8,20 @@
 typedef struct {
     int64_t first, end;
     int32_t ranks, expert_ranks;
+    int64_t other_settings_until; /* the last step that is known to have had others, or 0 */
 } moe_steady_rows;
 
-/* The longest such stretch that ends the trace, which has at least one traced row. The caller checks the two
- * counts, which are as the file has them. */
-moe_status moe_find_latest_ranks(moe_trace_history *trace, moe_steady_rows *rows);
+/* Those with the latest settings, in a trace with at least one traced row. There are none if the wire changed
+ * after the last. The caller checks the two counts, which are as the file has them. */
+moe_status moe_find_steady_rows(moe_trace_history *trace, moe_steady_rows *rows);
 
 /* Leaves out the first tenth: at least two rows, but at most half. */
 void moe_skip_warm_up(moe_steady_rows *rows);
 
 /* One of `count` rows that are spread evenly from the first to the last. */
 int64_t moe_spread_row(moe_steady_rows rows, int index, int count);
+
+/* The first row of a series of steps that has at least `step`; the last if there is none. */
+moe_status moe_find_step(moe_trace_history *trace, moe_series steps, int64_t step, int64_t *row);
+
+moe_status moe_read_row(moe_trace_history *trace, moe_series series, int64_t row, void *values);

@@ -1,4 +1,4 @@
-/* The mean times and bytes of a step in a moe_trace_curves, on the run's latest ranks. */
+/* The mean times and bytes of a step in a moe_trace_curves, with the run's latest settings. */
 #include "experiments/formats/trace_reading.h"
 #include "experiments/formats/trace_steady.h"
 
@@ -14,40 +14,38 @@ static moe_status add_times(moe_trace_history *file, int64_t row, int exchanges,
     const int stride = file->ranks, ranks = times->ranks;
     const double *seconds = room;
     const int64_t *bytes = room;
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_PART_SECONDS], row, 1, room));
+    MOE_TRY(moe_read_row(file, MOE_SERIES_PART_SECONDS, row, room));
     for (int part = 0; part < MOE_PARTS; part++)
         for (int rank = 0; rank < ranks; rank++)
             times->part_seconds[part][rank] += seconds[part * stride + rank] / times->rows;
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_EXPOSED_SECONDS], row, 1, room));
+    MOE_TRY(moe_read_row(file, MOE_SERIES_EXPOSED_SECONDS, row, room));
     for (int rank = 0; rank < ranks; rank++)
         times->exposed_seconds[rank] += seconds[rank] / times->rows;
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_WAIT_SECONDS], row, 1, room));
+    MOE_TRY(moe_read_row(file, MOE_SERIES_WAIT_SECONDS, row, room));
     for (int exchange = 0; exchange < exchanges; exchange++)
         for (int rank = 0; rank < ranks; rank++)
             times->wait_seconds[rank] += seconds[exchange * stride + rank] / times->rows;
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_ALLREDUCE_BYTES], row, 1, room));
+    MOE_TRY(moe_read_row(file, MOE_SERIES_ALLREDUCE_BYTES, row, room));
     for (int rank = 0; rank < ranks; rank++)
         times->allreduce_bytes += (double)bytes[rank] / times->rows;
-    MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_BYTES], row, 1, room));
+    MOE_TRY(moe_read_row(file, MOE_SERIES_BYTES, row, room));
     for (int exchange = 0; exchange < exchanges; exchange++)
         for (int source = 0; source < ranks; source++)
             for (int destination = 0; destination < ranks; destination++)
                 times->bytes[source * ranks + destination] +=
                     (double)bytes[(exchange * stride + source) * stride + destination] / times->rows;
-    return moe_read_rows(&file->series[MOE_SERIES_COMM_STEP], row, 1, &times->last_step);
+    return moe_read_row(file, MOE_SERIES_COMM_STEP, row, &times->last_step);
 }
 
 moe_status moe_trace_read_times(moe_trace_history *file, const char *path, moe_trace_curves *trace)
 {
     moe_trace_times *times = &trace->times;
     moe_steady_rows steady;
-    MOE_TRY(moe_find_latest_ranks(file, &steady));
+    MOE_TRY(moe_find_steady_rows(file, &steady));
     times->ranks = steady.ranks;
     if (times->ranks < 1 || times->ranks > file->ranks)
         return MOE_REFUSE("%s is damaged: a step had %d of its %d ranks", path, times->ranks, file->ranks);
-    if (steady.first > 0)
-        MOE_TRY(moe_read_rows(&file->series[MOE_SERIES_COMM_STEP], steady.first - 1, 1,
-                              &times->other_ranks_until));
+    times->other_settings_until = steady.other_settings_until;
     moe_skip_warm_up(&steady);
 
     const int exchanges = trace->options.layers * MOE_PHASES;

@@ -1,7 +1,7 @@
 /* All that `moerig doctor` learns of a rig, and what it makes of it. An unknown number is NaN. */
 #pragma once
 
-#include "experiments/formats/profile_file.h"
+#include "experiments/formats/profile_figures.h"
 #include "runtime/nvml.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* The measurements of a profile. Each is collective, on a rank whose group is all the ranks. */
 #pragma once
 
-#include "experiments/formats/profile_file.h"
+#include "experiments/formats/profile_figures.h"
 #include "experiments/links/replay.h"
 
 typedef struct {

@@ -1,6 +1,7 @@
 #include "experiments/links/replay.h"
 
 #include "experiments/formats/folders.h"
+#include "experiments/formats/foreign_file.h"
 #include "experts/trace_layout.h"
 
 #include <limits.h>
@@ -55,7 +56,7 @@ static moe_status read_steps(trace_reader *trace, int64_t rows, moe_replay *repl
 
 static moe_status read_trace(trace_reader *trace, const char *path, moe_replay *replay)
 {
-    MOE_TRY(moe_hdf5_open(path, &moe_trace_format, &trace->file));
+    MOE_TRY(moe_result_file_open(path, &moe_trace_format, &trace->file));
     MOE_TRY(moe_hdf5_get_text(trace->file, "/", "config", &replay->config));
     MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/step", MOE_HDF5_INT64, &trace->steps));
     MOE_TRY(moe_hdf5_open_dataset(trace->file, "/comm/ranks", MOE_HDF5_INT32, &trace->ranks));

@@ -147,7 +147,7 @@ moe_figure *moe_add_figure(moe_contents *contents, moe_figure figure)
     const char *name = figure.name;
     for (int copy = 2; !contents->lacks_memory && has_figure(contents, figure.name); copy++)
         figure.name = moe_contents_text(contents, "%s-%d", name, copy);
-    moe_grid *grid = &figure.grid;
+    moe_figure_grid *grid = &figure.grid;
     if (figure.kind == MOE_FIGURE_GRID)
         grid->cells = moe_contents_allocate(contents, (size_t)grid->panels * grid->rows * grid->columns,
                                             sizeof *grid->cells);

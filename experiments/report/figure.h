@@ -18,7 +18,7 @@ typedef struct {
     const moe_tick
         *marks; /* ascending; if there are any, they are the ticks, and a plot has a point at each */
     int mark_count;
-} moe_axis;
+} moe_figure_axis;
 
 /* A y that is not finite is a gap. `low` and `high` are NaN where there is no range. */
 typedef struct {
@@ -43,7 +43,7 @@ typedef struct {
     float *cells;        /* [panels, rows, columns] */
     double *edges;       /* [columns + 1] along x; NULL if columns count from 0 */
     bool is_ratio;       /* the scale is logarithmic, with 1 in its middle */
-} moe_grid;
+} moe_figure_grid;
 
 typedef enum {
     MOE_FIGURE_CURVES, /* ranges are bands */
@@ -58,9 +58,9 @@ typedef struct moe_figure {
     const char *title, *caption;
     bool is_wide, has_markers; /* points always have markers */
     bool is_unjoined;          /* x has no order, so no line joins the points */
-    moe_axis x, y;
+    moe_figure_axis x, y;
     moe_plot *plots;
-    moe_grid grid;
+    moe_figure_grid grid;
     struct moe_figure *next;
 } moe_figure;
 

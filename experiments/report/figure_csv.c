@@ -1,6 +1,6 @@
 /* A figure's numbers, a row for each point or cell. The headings are its axes' labels. */
+#include "experiments/formats/csv.h"
 #include "experiments/formats/encoding.h"
-#include "experiments/formats/sweep_csv.h"
 #include "experiments/report/figure.h"
 
 #include <limits.h>
@@ -52,7 +52,7 @@ static void write_plots(FILE *stream, const moe_figure *figure)
 /* A column that spans a stretch is known by its end. */
 static void write_grid(FILE *stream, const moe_figure *figure)
 {
-    const moe_grid *grid = &figure->grid;
+    const moe_figure_grid *grid = &figure->grid;
     write_text(stream, "panel", ',');
     write_text(stream, figure->y.label, ',');
     write_text(stream, figure->x.label, ',');

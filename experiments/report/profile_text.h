@@ -1,7 +1,7 @@
 /* A profile, as people read it. */
 #pragma once
 
-#include "experiments/formats/profile_file.h"
+#include "experiments/formats/profile_figures.h"
 
 #include <stdio.h>
 

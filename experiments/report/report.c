@@ -1,4 +1,5 @@
 /* From paths to a report's contents. */
+#include "experiments/formats/foreign_file.h"
 #include "experiments/formats/profile_file.h"
 #include "experiments/formats/sweep_file.h"
 #include "experiments/report/topics.h"
@@ -84,6 +85,7 @@ static moe_status look_at(gathering *all, const char *path)
             return moe_hdf5_close(file, MOE_OK);
         }
     }
+    MOE_TRY(moe_refuse_foreign_path(path));
     return MOE_REFUSE(
         "%s is not a trace, a sweep or a profile that this build reads; give the --out folder of one", path);
 }

@@ -79,7 +79,7 @@ static void add_byte_ticks(moe_ruler *ruler, int intervals)
     }
 }
 
-static void add_marks(moe_ruler *ruler, const moe_axis *axis)
+static void add_marks(moe_ruler *ruler, const moe_figure_axis *axis)
 {
     for (int index = 0; index < axis->mark_count; index += 1 + (axis->mark_count - 1) / MOE_MOST_TICKS) {
         ruler->ticks[ruler->count].value = axis->marks[index].value;
@@ -87,7 +87,7 @@ static void add_marks(moe_ruler *ruler, const moe_axis *axis)
     }
 }
 
-static void set_range(moe_ruler *ruler, const moe_axis *axis, double low, double high, double margin)
+static void set_range(moe_ruler *ruler, const moe_figure_axis *axis, double low, double high, double margin)
 {
     const double limit = 1e300;
     if (axis->mark_count > 0) {
@@ -110,7 +110,7 @@ static void set_range(moe_ruler *ruler, const moe_axis *axis, double low, double
     ruler->high = high + room;
 }
 
-moe_ruler moe_ruler_make(const moe_axis *axis, double low, double high, int intervals, double margin)
+moe_ruler moe_ruler_make(const moe_figure_axis *axis, double low, double high, int intervals, double margin)
 {
     moe_ruler ruler = {.scale = axis->scale};
     set_range(&ruler, axis, low, high, margin);

@@ -20,7 +20,7 @@ typedef struct {
 
 /* Covers `low` to `high` in at most about `intervals` steps; with `low` above `high`, there is no data. The
  * range grows by `margin` of itself at each end that is not an axis's zero. */
-moe_ruler moe_ruler_make(const moe_axis *axis, double low, double high, int intervals, double margin);
+moe_ruler moe_ruler_make(const moe_figure_axis *axis, double low, double high, int intervals, double margin);
 
 double moe_ruler_place(const moe_ruler *ruler, double value);
 const char *moe_ruler_label(const moe_ruler *ruler, int tick);

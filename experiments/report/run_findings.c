@@ -205,11 +205,11 @@ static void find_speed(moe_contents *contents, const moe_reported_run *run)
                  "A typical step takes %s, which is %s tokens/s, on %d %s%s (%s).",
                  moe_seconds_words(seconds).text, moe_count_words(moe_run_step_tokens(run) / seconds).text,
                  ranks, trace->is_on_gpus ? "GPU" : "CPU rank", moe_plural(ranks), trace->device_name);
-    if (trace->times.other_ranks_until > 0)
+    if (trace->times.other_settings_until > 0)
         moe_note(contents, "resumed", run->name,
-                 "The run was resumed on another number of ranks, or in groups of another size. Its speed "
-                 "and traffic are those after step %lld.",
-                 (long long)trace->times.other_ranks_until);
+                 "The run was resumed with another --ranks, --expert-ranks, --wire, --overlap, "
+                 "--gradient-wire or --recompute. Its speed and traffic are those after step %lld.",
+                 (long long)trace->times.other_settings_until);
     if (trace->times.rows > 0)
         find_time_shares(contents, run);
 }

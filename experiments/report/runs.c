@@ -113,7 +113,7 @@ double moe_run_step_seconds(const moe_reported_run *run)
     double seconds[MOST_STRETCHES];
     int count = 0;
     for (const moe_stretch *stretch = curve->stretches; stretch < curve->stretches + curve->count; stretch++)
-        if (stretch->mean > 0 && stretch->step > (double)run->trace.times.other_ranks_until)
+        if (stretch->mean > 0 && stretch->step > (double)run->trace.times.other_settings_until)
             seconds[count++] = stretch->mean;
     return count > 0 && !run->trace.shared_gpu ? moe_median(seconds, count) : NAN;
 }
@@ -144,12 +144,12 @@ double moe_run_x(const moe_reported_run *run, double step)
     return step * moe_run_step_tokens(run) * (run->x_axis == MOE_X_FLOPS ? run->token_flops : 1);
 }
 
-moe_axis moe_run_axis(const moe_reported_run *run)
+moe_figure_axis moe_run_axis(const moe_reported_run *run)
 {
     static const char *const labels[] = {[MOE_X_TOKENS] = "training data (tokens)",
                                          [MOE_X_FLOPS] = "training compute (FLOPs)",
                                          [MOE_X_HOURS] = "training time (hours)",
                                          [MOE_X_STEPS] = "training length (steps)"};
-    return (moe_axis){
+    return (moe_figure_axis){
         .label = labels[run->x_axis], .is_from_zero = true, .is_whole = run->x_axis != MOE_X_HOURS};
 }

@@ -14,7 +14,7 @@ static const int viridis[] = {0x440154, 0x472d7b, 0x3b528b, 0x2c728e, 0x21918c,
 typedef struct {
     FILE *stream;
     const moe_figure *figure;
-    const moe_grid *grid;
+    const moe_figure_grid *grid;
     double most; /* the top of the scale; for ratios, its bottom is the reciprocal */
     int across;
     double width, height, title_height; /* of a panel */
@@ -43,7 +43,7 @@ static int shade_of(const layout *in, double value)
 }
 
 /* For ratios, the least of 2, 4 and 8 that leaves no more than one cell in fifty off the scale. */
-static double top_of_scale(const moe_grid *grid)
+static double top_of_scale(const moe_figure_grid *grid)
 {
     const size_t count = (size_t)grid->panels * grid->rows * grid->columns;
     size_t beyond_two = 0, beyond_four = 0;
@@ -83,7 +83,7 @@ static void draw_shade(const layout *in, const float *cells, int shade)
 /* Where there is room, so that no value rests on its colour alone. */
 static void draw_values(const layout *in, const float *cells, double x, double y)
 {
-    const moe_grid *grid = in->grid;
+    const moe_figure_grid *grid = in->grid;
     const double width = in->width / grid->columns, height = in->height / grid->rows;
     for (int index = 0; index < grid->rows * grid->columns && !grid->edges && height >= 15; index++) {
         const int shade = shade_of(in, cells[index]), row = index / grid->columns;
@@ -134,7 +134,7 @@ static moe_ruler edge_ruler(const layout *in, double from)
 
 static void draw_panel(const layout *in, int panel, double x, double y)
 {
-    const moe_grid *grid = in->grid;
+    const moe_figure_grid *grid = in->grid;
     const float *cells = grid->cells + (size_t)panel * grid->rows * grid->columns;
     if (grid->titles[panel])
         moe_svg_text(in->stream, (moe_svg_label){.x = x, .y = y - 6, .width = in->width},
@@ -174,7 +174,7 @@ static void draw_key(const layout *in)
                 "<rect x=\"%.0f\" y=\"%.0f\" width=\"8\" height=\"12\" fill=\"%s\" "
                 "shape-rendering=\"crispEdges\"/>",
                 from + 8 * shade, y, shade_colour(shade).text);
-    moe_ruler ruler = moe_ruler_make(&(moe_axis){0}, 0, in->most, 5, 0);
+    moe_ruler ruler = moe_ruler_make(&(moe_figure_axis){0}, 0, in->most, 5, 0);
     if (in->grid->is_ratio) {
         ruler = (moe_ruler){.scale = MOE_SCALE_LOG, .low = 1 / in->most, .high = in->most};
         const int octaves = (int)log2(in->most);
@@ -196,7 +196,7 @@ static void draw_key(const layout *in)
 }
 
 /* Whole pixels, so that all rows look alike. */
-static int row_height(const moe_grid *grid)
+static int row_height(const moe_figure_grid *grid)
 {
     if (grid->rows <= 4)
         return MIN(60, 120 / grid->rows);
@@ -207,7 +207,7 @@ static int row_height(const moe_grid *grid)
 
 void moe_svg_draw_grid(FILE *stream, const moe_figure *figure)
 {
-    const moe_grid *grid = &figure->grid;
+    const moe_figure_grid *grid = &figure->grid;
     layout in = {.stream = stream,
                  .figure = figure,
                  .grid = grid,

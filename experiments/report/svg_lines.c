@@ -10,12 +10,12 @@ typedef struct {
     double low, high;
 } extent;
 
-static bool has_place(const moe_axis *axis, double value)
+static bool has_place(const moe_figure_axis *axis, double value)
 {
     return isfinite(value) && (axis->scale == MOE_SCALE_LINEAR || value > 0);
 }
 
-static void include(extent *range, const moe_axis *axis, double value)
+static void include(extent *range, const moe_figure_axis *axis, double value)
 {
     if (has_place(axis, value))
         *range = (extent){fmin(range->low, value), fmax(range->high, value)};

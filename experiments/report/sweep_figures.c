@@ -40,10 +40,11 @@ static int compare_marks(const void *a, const void *b)
 }
 
 /* Numbers lie to scale where their labels then have room; anything else is evenly spaced. */
-static moe_axis option_axis(moe_contents *contents, moe_sweep_points points, int option, bool *are_numbers)
+static moe_figure_axis option_axis(moe_contents *contents, moe_sweep_points points, int option,
+                                   bool *are_numbers)
 {
     moe_tick *marks = moe_contents_allocate(contents, points.count, sizeof *marks);
-    moe_axis axis = {.label = moe_contents_text(contents, "%s", points.axes[option]), .marks = marks};
+    moe_figure_axis axis = {.label = moe_contents_text(contents, "%s", points.axes[option]), .marks = marks};
     *are_numbers = true;
     for (int index = 0; marks && index < points.count; index++) {
         const char *text = points.items[index].values[option];
@@ -92,7 +93,7 @@ static const char *line_name(moe_contents *contents, moe_sweep_points points, in
 static void add_lines(moe_contents *contents, moe_figure *figure, moe_sweep_points points, int option,
                       moe_measure measure)
 {
-    const moe_axis *axis = &figure->x;
+    const moe_figure_axis *axis = &figure->x;
     bool *is_placed = moe_contents_allocate(contents, points.count, sizeof *is_placed);
     for (int first = 0, lines = 0; is_placed && first < points.count; first++) {
         if (is_placed[first])
@@ -126,7 +127,7 @@ static void add_against(moe_contents *contents, moe_sweep_points points, int opt
     bool has_seeds = false, are_numbers = false;
     for (int index = 0; index < points.count; index++)
         has_seeds |= isfinite(points.items[index].measures[measure].low);
-    const moe_axis axis = option_axis(contents, points, option, &are_numbers);
+    const moe_figure_axis axis = option_axis(contents, points, option, &are_numbers);
     if (axis.mark_count == 0)
         return;
     const bool is_disturbed = measures[measure].is_timed && points.sweep->jobs > 1;

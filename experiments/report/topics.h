@@ -33,7 +33,7 @@ double moe_run_imbalance(const moe_reported_run *run);
 
 /* Where a step is along the x axis, and that axis. */
 double moe_run_x(const moe_reported_run *run, double step);
-moe_axis moe_run_axis(const moe_reported_run *run);
+moe_figure_axis moe_run_axis(const moe_reported_run *run);
 
 void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run);
 void moe_add_run_comparison(moe_contents *contents, const moe_reported_run *runs, int count);

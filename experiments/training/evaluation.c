@@ -19,8 +19,8 @@ static moe_status read_windows(evaluator *work, int64_t first, int windows)
 {
     const size_t context = work->config->context;
     for (int index = 0; index < windows; index++)
-        MOE_TRY(moe_span_read_window(work->request->span, (int)context, first + index,
-                                     work->inputs + index * context, work->targets + index * context));
+        MOE_TRY(moe_token_span_read_window(work->request->span, (int)context, first + index,
+                                           work->inputs + index * context, work->targets + index * context));
     return MOE_OK;
 }
 
@@ -44,7 +44,7 @@ static moe_status keep_routing(evaluator *work, int64_t first_window, int window
 static moe_status run_passes(evaluator *work, double *loss_sum)
 {
     moe_world *world = work->world;
-    const int64_t windows = moe_span_windows(work->request->span, work->config->context);
+    const int64_t windows = moe_token_span_windows(work->request->span, work->config->context);
     const int64_t pass_windows = (int64_t)moe_model_options_of(work->model)->sequences * world->ranks;
     for (int64_t done = 0; done < windows; done += pass_windows) {
         const int64_t count = MIN(pass_windows, windows - done);

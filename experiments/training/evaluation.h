@@ -5,7 +5,7 @@
 #include "experiments/training/routing_log.h"
 
 typedef struct {
-    moe_span span; /* of at least 2 tokens */
+    moe_token_span span; /* of at least 2 tokens */
 
     /* If not NULL, gets on every rank the experts that training would give the first `sample_tokens`
      * tokens, as [layers, sample_tokens, moe_model_choices_each]. They are fewer than the span's. */

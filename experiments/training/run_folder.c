@@ -1,5 +1,6 @@
 #include "experiments/training/run_folder.h"
 
+#include "experiments/formats/foreign_file.h"
 #include "runtime/device.h"
 #include "runtime/durable.h"
 
@@ -85,6 +86,8 @@ static moe_status check_results(const moe_run_folder *folder, moe_folder_use use
                               "--force, or choose another --out",
                               folder->path, name);
     }
+    if (use == MOE_FOLDER_RESUME)
+        MOE_TRY(moe_refuse_foreign_path(folder->trace));
     if (use != MOE_FOLDER_RESUME || moe_file_exists(folder->checkpoint))
         return MOE_OK;
 

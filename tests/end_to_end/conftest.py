@@ -9,6 +9,7 @@ import pytest
 pytest.register_assert_rewrite("tests.end_to_end.command", "tests.end_to_end.training_runs")
 
 from tests.end_to_end.command import SMALL_MODEL, Moerig  # noqa: E402
+from tests.end_to_end.reporting import Reporter  # noqa: E402
 from tests.end_to_end.stored_files import VERSION_1  # noqa: E402
 from tests.end_to_end.training_runs import Runner, prose  # noqa: E402
 
@@ -21,6 +22,17 @@ def moerig(build: Path, device: str, tmp_path: Path) -> Moerig:
 @pytest.fixture
 def runner(build: Path, device: str, tmp_path: Path) -> Runner:
     return Runner(build, device, tmp_path)
+
+
+@pytest.fixture
+def report(build: Path, tmp_path: Path) -> Reporter:
+    return Reporter(build / "moerig", tmp_path)
+
+
+@pytest.fixture
+def sweep_data(tmp_path: Path) -> None:
+    """The data.txt that the sweeps of sweeping.py train on."""
+    (tmp_path / "data.txt").write_text(prose(5000))
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.end_to_end.command import Moerig
-from tests.end_to_end.training_runs import prose
 
 WIDTH = 32
 TINY = (
@@ -19,11 +18,6 @@ TINY = (
     "--steps 4"
 )
 SWEEP = f"sweep {TINY} --data data.txt --out grid"
-
-
-def with_data(moerig: Moerig) -> Moerig:
-    (moerig.folder / "data.txt").write_text(prose(5000))
-    return moerig
 
 
 def rows(moerig: Moerig, out: str = "grid") -> list[dict[str, str]]:

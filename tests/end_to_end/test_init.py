@@ -13,13 +13,6 @@ from tests.end_to_end.training_runs import prose
 TRAIN = "train --data ids.bin --val-data ids.bin --batch 4 --warmup 0 --schedule constant"
 
 
-@pytest.fixture
-def model(moerig: Moerig, token_run: Path) -> Path:
-    (300 + np.arange(400) % 40).astype("<u2").tofile(moerig.folder / "ids.bin")
-    moerig.output("export --out model", token_run)
-    return moerig.folder / "model"
-
-
 def tensors_of(run: Path, group: str = "weights") -> dict[str, bytes]:
     with h5py.File(run / "checkpoint.h5") as checkpoint:
         return {name: tensor[()].tobytes() for name, tensor in checkpoint[group].items()}

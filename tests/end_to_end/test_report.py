@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import time
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -18,11 +17,6 @@ from tests.end_to_end.reporting import HOSTILE, Reporter, make_long_run, make_pr
 from tests.end_to_end.training_runs import prose
 
 GPU: dict[str, Any] = {"device": "cuda", "device_names": ["NVIDIA H100 80GB HBM3"], "transport": "nccl"}
-
-
-@pytest.fixture
-def report(build: Path, tmp_path: Path) -> Reporter:
-    return Reporter(build / "moerig", tmp_path)
 
 
 def test_a_healthy_run_has_no_warning(report: Reporter) -> None:
@@ -94,6 +88,31 @@ def test_a_change_of_groups_alone_restarts_the_timing_as_it_does_for_predict(
     assert {float(row[2]) for row in report.rows("time")[1:] if row[0] == "experts"} == {20}
     words = [str(report.program), "predict", str(run), "--link", "pcie4x4"]
     assert f"steps {first} to 600" in subprocess.check_output(words, text=True)
+
+
+def test_a_change_of_wire_restarts_the_timing_as_it_does_for_predict(report: Reporter) -> None:
+    is_before = np.arange(600) < 400
+    data: dict[str, Any] = {
+        "train/seconds": np.where(is_before, 9, 0.1),
+        "compute/seconds": np.where(is_before, 1.8, 0.02)[:, None, None],
+    }
+    run = make_run(report.folder / "run", data, steps=600, wire="fp8", overlap=1, wire_first_step=401)
+    found = report.findings(run, "--out", "page.html")
+    assert "takes 100 ms" in found["speed"]
+    assert "--wire" in found["resumed"] and "after step 400." in found["resumed"]
+    assert "from 421 to 600." in (report.folder / "page.html").read_text()
+    report.figures(run)
+    assert {float(row[2]) for row in report.rows("time")[1:] if row[0] == "experts"} == {20}
+    assert "steps 421 to 600" in report.predict(run, "--link", "pcie4x4")["measured"][0]
+
+
+def test_with_no_traced_step_since_a_change_of_wire_only_the_speed_is_given(report: Reporter) -> None:
+    data: dict[str, Any] = {"train/seconds": [9] * 200 + [0.1] * 20}
+    changed: dict[str, Any] = {"wire": "fp8", "overlap": 1, "wire_first_step": 201}
+    run = make_run(report.folder / "run", data, steps=220, every=50, **changed)
+    found = report.findings(run)
+    assert "takes 100 ms" in found["speed"] and "after step 200." in found["resumed"]
+    assert "time" not in found and not {"time", "traffic"} & report.figures(run)
 
 
 def test_divergence_and_a_rising_validation_loss_are_warnings(report: Reporter) -> None:

@@ -23,11 +23,6 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
     opened.close()
 
 
-@pytest.fixture
-def report(build: Path, tmp_path: Path) -> Reporter:
-    return Reporter(build / "moerig", tmp_path)
-
-
 def show(browser: Browser, report: Reporter, *words: object) -> None:
     figures = report.answer(*words, "--out", "page.html")["figures"]
     browser.open(report.folder / "page.html")

@@ -19,6 +19,7 @@ from tests.end_to_end import small_tokenizer
 from tests.end_to_end.command import SMALL_MODEL, Moerig
 from tests.end_to_end.predicting import Predictor, topology
 from tests.end_to_end.small_tokenizer import E_ACUTE, END, THE, read_llmc
+from tests.end_to_end.stored_files import SWEEP
 from tests.end_to_end.training_runs import prose
 
 DRY_RUN = "train --dry-run --ranks 1"
@@ -53,6 +54,15 @@ def test_a_config_reads_the_same_however_it_was_saved(moerig: Moerig) -> None:
     for form, save in SAVED.items():
         (moerig.folder / "a.ini").write_bytes(save(text))
         assert moerig.json(f"{DRY_RUN} --config a.ini") == expected, form
+
+
+@pytest.mark.parametrize("blank", " \t\v\f\xa0")
+def test_an_indented_line_of_a_config_stands_by_itself(moerig: Moerig, blank: str) -> None:
+    config = moerig.folder / "a.ini"
+    config.write_text(f"layers = 2\n{blank}top-k = 3{blank}\n")
+    assert moerig.json(f"{DRY_RUN} --config a.ini") == moerig.json(f"{DRY_RUN} --layers 2 --top-k 3")
+    config.write_text(f"data = a.txt\n{blank}b.txt")
+    assert "a.ini:2: this line is not 'name = value'" in moerig.refusal(f"{DRY_RUN} --config a.ini")
 
 
 def test_a_log_reads_the_same_however_it_was_saved(moerig: Moerig, token_run: Path) -> None:
@@ -196,6 +206,32 @@ def test_a_packed_file_or_a_pointer_is_named_wherever_it_is_given(
     assert f"a.log is {kind}" in Predictor(moerig.program, token_run).refusal(
         "--link", moerig.folder / "a.log"
     )
+
+
+@pytest.mark.parametrize("kind", ["a Git LFS pointer", "compressed with gzip"])
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("plain/trace.h5", "report plain --out page.html"),
+        ("plain/trace.h5", "predict plain --link pcie4x4"),
+        ("plain/trace.h5", "profile --replay plain --out again"),
+        ("plain/trace.h5", "train --resume --out plain --ranks 1"),
+        ("plain/checkpoint.h5", "train --resume --out plain --ranks 1"),
+        ("plain/checkpoint.h5", "eval plain --ranks 1 --data data.txt"),
+        ("plain/checkpoint.h5", "export plain/checkpoint.h5 --out model"),
+        ("links/profile.h5", "report links --out page.html"),
+        ("links/profile.h5", "predict plain --link links"),
+        ("links/profile.h5", "predict plain --link links/profile.h5"),
+        ("grid/sweep.h5", "report grid --out page.html"),
+        ("grid/sweep.h5", f"{SWEEP} --vary top-k=1,9 --out grid"),
+        ("renamed.h5", "report renamed.h5 --out page.html"),
+    ],
+)
+def test_a_packed_file_or_a_pointer_is_named_in_place_of_a_result(
+    stored: Moerig, name: str, command: str, kind: str
+) -> None:
+    (stored.folder / name).write_bytes(FOREIGN[kind])
+    assert f"{name} is {kind}" in stored.refusal(command)
 
 
 @pytest.mark.parametrize(

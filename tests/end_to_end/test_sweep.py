@@ -9,13 +9,10 @@ import pytest
 
 from tests.end_to_end import stand_in
 from tests.end_to_end.command import Moerig
-from tests.end_to_end.sweeping import SWEEP, TINY, WIDTH, column, live, logs, processes_in, rows, with_data
+from tests.end_to_end.sweeping import SWEEP, TINY, WIDTH, column, live, logs, processes_in, rows
 from tests.end_to_end.training_runs import prose, wait_until
 
-
-@pytest.fixture(autouse=True)
-def _data(moerig: Moerig) -> None:
-    with_data(moerig)
+pytestmark = pytest.mark.usefixtures("sweep_data")
 
 
 @pytest.mark.gpu

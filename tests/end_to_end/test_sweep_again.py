@@ -20,16 +20,12 @@ from tests.end_to_end.sweeping import (
     logs,
     processes_in,
     rows,
-    with_data,
 )
 from tests.end_to_end.training_runs import PATIENCE_SECONDS, descendants, prose, wait_until
 
 ENDLESS = f"{SWEEP} --seeds 2 --steps 1M --checkpoint-every 20"
 
-
-@pytest.fixture(autouse=True)
-def _data(moerig: Moerig) -> None:
-    with_data(moerig)
+pytestmark = pytest.mark.usefixtures("sweep_data")
 
 
 def has(moerig: Moerig, pattern: str) -> Callable[[], bool]:

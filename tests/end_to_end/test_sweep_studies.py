@@ -9,14 +9,11 @@ import pytest
 from tests.end_to_end import small_tokenizer
 from tests.end_to_end.command import Moerig
 from tests.end_to_end.reporting import Reporter, fixed, make_run, make_sweep
-from tests.end_to_end.sweeping import SWEEP, column, logs, with_data
+from tests.end_to_end.sweeping import SWEEP, column, logs
 
 FROM_MODEL = "sweep --data data.txt --ranks 1 --steps 2 --batch 2 --eval-tokens 64 --vary lr=0,0.1"
 
-
-@pytest.fixture
-def report(build: Path, moerig: Moerig) -> Reporter:
-    return Reporter(build / "moerig", with_data(moerig).folder)
+pytestmark = pytest.mark.usefixtures("sweep_data")
 
 
 def test_a_capacity_limit_does_not_hide_the_imbalance(moerig: Moerig, report: Reporter) -> None:

@@ -1,5 +1,6 @@
 /* The files that moerig writes and reads again. Parts: "trace", "checkpoint", "profile" or "sweep", and edits
- * to that file of version 1, as hdf5_edits.h has them; or any other word, and a sweep's record of a run. */
+ * to that file of version 1, as hdf5_edits.h has them; "new-profile", and edits to the profile as this build
+ * would write it; or any other word, and a sweep's record of a run. */
 #include "experiments/commands/sweep.h"
 #include "experiments/formats/profile_file.h"
 #include "experiments/formats/trace_curves.h"
@@ -78,11 +79,22 @@ static moe_status read_profile(const char *path)
 {
     moe_profile *profile = NULL;
     MOE_TRY(moe_profile_read(path, &profile));
-    for (const moe_path_profile *one = profile->paths; one < profile->paths + profile->path_count; one++)
+    for (const moe_path_profile *one = profile->paths; one < profile->paths + profile->path_count; one++) {
+        PROMISE(one->toll_seconds >= 0 && one->toll_share >= 0);
         for (int size = 0; size < one->sizes; size++)
             PROMISE(one->even[size].bytes > 0 && isfinite(moe_algorithm_gb_per_s(one->even[size])));
+    }
     free(profile);
     return MOE_OK;
+}
+
+/* That gives it the figures that the stored one lacks, such as the toll. */
+static void rewrite_profile(const char *stored, const char *name)
+{
+    moe_profile *profile = NULL;
+    fuzz_copy(stored, name);
+    PROMISE(moe_profile_read(name, &profile) == MOE_OK && moe_profile_write(name, profile, NULL) == MOE_OK);
+    free(profile);
 }
 
 static moe_status read_sweep(const char *path)
@@ -121,17 +133,19 @@ moe_status fuzz_results(fuzz_input input)
 {
     static const struct {
         const char *name, *stored;
+        void (*copy)(const char *stored, const char *name);
         moe_status (*read)(const char *path);
-    } kinds[] = {{"trace", STORED "plain/trace.h5", read_trace},
-                 {"checkpoint", STORED "ornate/checkpoint.h5", read_checkpoint},
-                 {"profile", STORED "links/profile.h5", read_profile},
-                 {"sweep", STORED "grid/sweep.h5", read_sweep}};
+    } kinds[] = {{"trace", STORED "plain/trace.h5", fuzz_copy, read_trace},
+                 {"checkpoint", STORED "ornate/checkpoint.h5", fuzz_copy, read_checkpoint},
+                 {"profile", STORED "links/profile.h5", fuzz_copy, read_profile},
+                 {"new-profile", STORED "links/profile.h5", rewrite_profile, read_profile},
+                 {"sweep", STORED "grid/sweep.h5", fuzz_copy, read_sweep}};
     const fuzz_input name = fuzz_next_part(&input);
     for (size_t row = 0; row < sizeof kinds / sizeof *kinds; row++) {
         if (name.length != strlen(kinds[row].name) || memcmp(name.bytes, kinds[row].name, name.length) != 0)
             continue;
         char *edits = fuzz_text(input);
-        fuzz_copy(kinds[row].stored, "edited.h5");
+        kinds[row].copy(kinds[row].stored, "edited.h5");
         fuzz_edit_hdf5("edited.h5", edits);
         free(edits);
         return kinds[row].read("edited.h5");

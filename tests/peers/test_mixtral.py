@@ -1,8 +1,6 @@
 """The loss and every gradient on the CPU, against transformers' Mixtral, OLMoE and Qwen3-MoE."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -133,13 +131,8 @@ def step_of_mixtral(case: Case) -> tuple[dict[str, float], Tensors]:
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["1-rank", "3-ranks"])
-def world(
-    request: pytest.FixtureRequest,
-    build: Path,
-    mpirun: Callable[[int], list[str]],
-    tmp_path_factory: pytest.TempPathFactory,
-) -> Launch:
-    return Launcher(build, mpirun, tmp_path_factory)(CASES | {"generating": GENERATING}, request.param)
+def world(request: pytest.FixtureRequest, launcher: Launcher) -> Launch:
+    return launcher(CASES | {"generating": GENERATING}, request.param)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,9 +4,7 @@ Every expert is computed for every token here, and a [tokens, experts] matrix of
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -140,12 +138,7 @@ class Model:
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["1-rank", "3-ranks"])
-def world(
-    request: pytest.FixtureRequest,
-    build: Path,
-    mpirun: Callable[[int], list[str]],
-    tmp_path_factory: pytest.TempPathFactory,
-) -> Launch:
+def world(request: pytest.FixtureRequest, launcher: Launcher) -> Launch:
     cases = dict(CASES)
     for name in TRAINED:  # validation follows a step, whose tiny bias rate leaves the bias as it was
         cases[f"{name}_validated"] = replace(
@@ -153,7 +146,7 @@ def world(
         )
         cases[f"{name}_evaluated"] = replace(CASES[name], scored=SCORED, use=EVALUATION)
         cases[f"{name}_generated"] = replace(CASES[name], scored=SCORED, use=GENERATION, batch=1)
-    return Launcher(build, mpirun, tmp_path_factory)(cases, request.param)
+    return launcher(cases, request.param)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -273,11 +273,11 @@ static void the_windows_of_a_span_predict_every_token_but_the_first_once(void **
     (void)state;
     write_tokens("a.bin", 0, 0, 30);
     EXPECT_OK(reopen(PATHS("a.bin")));
-    const moe_span span = {.corpus = corpus, .first = 19, .tokens = 11};
-    assert_int_equal(moe_span_windows(span, 5), 2);
-    assert_int_equal(moe_span_windows(span, 4), 3);
+    const moe_token_span span = {.corpus = corpus, .first = 19, .tokens = 11};
+    assert_int_equal(moe_token_span_windows(span, 5), 2);
+    assert_int_equal(moe_token_span_windows(span, 4), 3);
     int32_t inputs[4], targets[4];
-    EXPECT_OK(moe_span_read_window(span, 4, 2, inputs, targets));
+    EXPECT_OK(moe_token_span_read_window(span, 4, 2, inputs, targets));
     assert_memory_equal(inputs, ((int32_t[]){27, 28, 0, 0}), sizeof inputs);
     assert_memory_equal(targets, ((int32_t[]){28, 29, -1, -1}), sizeof targets);
 }

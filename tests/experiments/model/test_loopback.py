@@ -3,9 +3,7 @@
 Both run on the device under test. Each sum gains only zeros on the way, so even bf16 gives the same values.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,12 +21,10 @@ CASES = {name: AGREEING[name] for name in NAMES} | {
 
 
 @pytest.fixture(scope="module")
-def launch(
-    build: Path, mpirun: Callable[[int], list[str]], tmp_path_factory: pytest.TempPathFactory, device: str
-) -> Launch:
+def launch(launcher: Launcher, device: str) -> Launch:
     cases = CASES | {"evaluation": OTHERS["evaluation_after_training"]}
     looped = {f"{name}_looped": replace(case, loopback=True) for name, case in cases.items()}
-    return Launcher(build, mpirun, tmp_path_factory)(cases | looped, device=device)
+    return launcher(cases | looped, device=device)
 
 
 @pytest.mark.parametrize("name", CASES)

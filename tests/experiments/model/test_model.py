@@ -6,9 +6,7 @@ rank, which tests/peers holds to transformers. A GPU replays the reference's rou
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,13 +42,6 @@ WORLDS = (
     if ON_GPU
     else ["1-mpi", "2-mpi", "3-mpi", "4-mpi", "8-mpi"]
 )
-
-
-@pytest.fixture(scope="module")
-def launcher(
-    build: Path, mpirun: Callable[[int], list[str]], tmp_path_factory: pytest.TempPathFactory
-) -> Launcher:
-    return Launcher(build, mpirun, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")

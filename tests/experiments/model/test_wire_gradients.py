@@ -5,9 +5,7 @@ rank. All replay one routing, so that rounding cannot flip a choice.
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,13 +58,6 @@ FURTHER = [("plain", NATIVE, 2), ("top_5_of_19", NATIVE, 16), ("to_first_rank", 
 FURTHER += [("odd_width", BF16, 1), ("to_last_rank", BF16, 2)]
 VARIANTS = [(name, *setting) for name in TRAINED for setting in SETTINGS] + FURTHER
 WITH_BOTH = ("generation", "evaluation", "not_finite", "starved", "adamw", "adamw_again")
-
-
-@pytest.fixture(scope="module")
-def launcher(
-    build: Path, mpirun: Callable[[int], list[str]], tmp_path_factory: pytest.TempPathFactory
-) -> Launcher:
-    return Launcher(build, mpirun, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")

@@ -1,56 +1,15 @@
-/* Writing profile.h5, and the figures that follow from a timing. */
+/* Writing profile.h5. */
 #include "experiments/formats/profile_file.h"
 
 #include "experts/trace_costs.h"
 #include "runtime/hdf5_dataset.h"
 #include "runtime/version.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 const moe_hdf5_format moe_profile_format = {.name = "moerig profile", .version = 1};
-
-const char *const moe_path_verdict_names[MOE_PATH_VERDICTS] = {"right", "absent", "wrong", "hung", "failed"};
-const char *const moe_copy_direction_names[MOE_COPY_DIRECTIONS] = {"to_device", "to_host", "both_ways"};
-
-double moe_algorithm_gb_per_s(moe_timing timing)
-{
-    return (double)timing.bytes / timing.seconds / 1e9;
-}
-
-double moe_all_to_all_bus_gb_per_s(moe_timing timing, int ranks)
-{
-    return moe_algorithm_gb_per_s(timing) * (ranks - 1) / ranks;
-}
-
-double moe_all_reduce_bus_gb_per_s(moe_timing timing, int ranks)
-{
-    return 2 * moe_all_to_all_bus_gb_per_s(timing, ranks);
-}
-
-const moe_path_profile *moe_profile_best_path(const moe_profile *profile)
-{
-    const moe_path_profile *best = NULL;
-    for (const moe_path_profile *path = profile->paths; path < profile->paths + profile->path_count; path++)
-        if (path->outcome.verdict == MOE_PATH_RIGHT && path->sizes > 0 &&
-            (!best || path->even[path->sizes - 1].seconds < best->even[best->sizes - 1].seconds))
-            best = path;
-    return best;
-}
-
-bool moe_pair_is_slow(const moe_path_profile *profile, int source, int destination)
-{
-    static const double SLOW_SHARE = 0.6;
-    const moe_routes *routes = &profile->outcome.routes;
-    double best = 0;
-    for (int a = 0; a < routes->ranks; a++)
-        for (int b = 0; b < routes->ranks; b++)
-            if (routes->between[a][b] == routes->between[source][destination])
-                best = fmax(best, profile->pair_gb_per_s[a][b]);
-    return !routes->shares_gpu && profile->pair_gb_per_s[source][destination] < SLOW_SHARE * best;
-}
 
 typedef enum { PATH, SIZE, PHASE, SOURCE, DESTINATION, DEVICE, DIRECTION, AXES } axis;
 
@@ -175,12 +134,12 @@ static moe_status write_timings(profile_writer *writer, const char *group, size_
 }
 
 /* `offset` is that of a double in a path's profile. */
-static moe_status write_figure(profile_writer *writer, const char *name, const char *units, size_t offset)
+static moe_status write_figure(profile_writer *writer, const char *group, const char *name, const char *units,
+                               size_t offset)
 {
     for (int path = 0; path < length_of(writer, PATH); path++)
         memcpy(&writer->values[path], (const char *)writer->measured[path] + offset, sizeof(double));
-    return write_array(writer, (array){"/all_to_all", name, units, MOE_HDF5_FLOAT64, 1, {PATH}},
-                       writer->values);
+    return write_array(writer, (array){group, name, units, MOE_HDF5_FLOAT64, 1, {PATH}}, writer->values);
 }
 
 static moe_status write_pairs(profile_writer *writer)
@@ -212,10 +171,8 @@ static moe_status write_pairs(profile_writer *writer)
 
 static moe_status write_replay(profile_writer *writer, const char *run)
 {
-    for (int path = 0; path < length_of(writer, PATH); path++)
-        writer->values[path] = writer->measured[path]->replayed_step_seconds;
-    MOE_TRY(write_array(writer, (array){"/replay", "step_seconds", "s", MOE_HDF5_FLOAT64, 1, {PATH}},
-                        writer->values));
+    MOE_TRY(write_figure(writer, "/replay", "step_seconds", "s",
+                         offsetof(moe_path_profile, replayed_step_seconds)));
     MOE_TRY(write_timings(writer, "/replay", offsetof(moe_path_profile, replayed), PHASE,
                           moe_all_to_all_bus_gb_per_s));
     return moe_hdf5_set_text(writer->file, "/replay", "run", run);
@@ -272,9 +229,11 @@ static moe_status write_contents(profile_writer *writer, const char *replayed_ru
                           moe_all_to_all_bus_gb_per_s));
     MOE_TRY(write_timings(writer, "/all_reduce", offsetof(moe_path_profile, all_reduce), SIZE,
                           moe_all_reduce_bus_gb_per_s));
-    MOE_TRY(write_figure(writer, "head_start_seconds", "s", offsetof(moe_path_profile, head_start_seconds)));
-    MOE_TRY(write_figure(writer, "toll_seconds", "s", offsetof(moe_path_profile, toll_seconds)));
-    MOE_TRY(write_figure(writer, "toll_share", "1", offsetof(moe_path_profile, toll_share)));
+    MOE_TRY(write_figure(writer, "/all_to_all", "head_start_seconds", "s",
+                         offsetof(moe_path_profile, head_start_seconds)));
+    MOE_TRY(
+        write_figure(writer, "/all_to_all", "toll_seconds", "s", offsetof(moe_path_profile, toll_seconds)));
+    MOE_TRY(write_figure(writer, "/all_to_all", "toll_share", "1", offsetof(moe_path_profile, toll_share)));
     MOE_TRY(write_pairs(writer));
     if (writer->profile->has_replay)
         MOE_TRY(write_replay(writer, replayed_run ? replayed_run : ""));
