@@ -83,9 +83,7 @@ static moe_status check_length(const moe_text_piece *rest)
             "%s:%lld: the line is longer than the limit of %d MiB; give each document a line of its own",
             rest->name, (long long)rest->first_line, MOE_JSON_MOST_MIB);
     if (!rest->is_json_lines && rest->bytes > (size_t)MOE_LONGEST_WORD_MIB << 20)
-        return MOE_REFUSE("%s has a stretch in which no word ends, longer than the limit of %d MiB; break it "
-                          "into lines or files",
-                          rest->name, MOE_LONGEST_WORD_MIB);
+        return MOE_REFUSE("%s " MOE_HAS_ENDLESS_WORD, rest->name, MOE_LONGEST_WORD_MIB);
     return MOE_OK;
 }
 
@@ -110,8 +108,9 @@ static moe_status give_out(moe_text_piece *rest, size_t cut, moe_text_piece *pie
     rest->text = after;
     rest->bytes -= cut;
     rest->begins_file = false;
-    for (size_t at = 0; piece->is_json_lines && at < cut; at++)
-        rest->first_line += piece->text[at] == '\n';
+    const char *at = piece->text, *end = at + cut;
+    for (; piece->is_json_lines && (at = memchr(at, '\n', end - at)); at++)
+        rest->first_line++;
     return MOE_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "experiments/data/token_stream.h"
 
 #include "experiments/formats/encoding.h"
+#include "experiments/formats/json_peek.h"
 #include "experiments/formats/json_spelling.h"
 #include "experiments/formats/json_text.h"
 
@@ -14,6 +15,9 @@
 
 enum { MOST_THREADS = 32, PIECES_A_THREAD = 4, NO_SEPARATOR = -1, UNKNOWN_SEPARATOR = -2 };
 
+/* A round takes no more pieces once it holds this much, as it may if they are huge lines. */
+enum { ROUND_BYTES = 32 << 20 };
+
 typedef struct {
     moe_text_piece piece;
     moe_ids ids; /* with a separator before each document */
@@ -24,6 +28,7 @@ typedef struct {
 
 typedef struct {
     const moe_token_stream *stream;
+    const char *field;
     int32_t separator;
     int threads;
     moe_encoder *encoders[MOST_THREADS];
@@ -53,14 +58,35 @@ static moe_status begin_document(const job *work, task *part)
     return moe_ids_add(&part->ids, &work->separator, work->separator >= 0);
 }
 
+/* Parsing a huge line takes seconds, so its text is held to the limit on words before that. */
+static moe_status check_words(const job *work, const char *line, size_t bytes)
+{
+    const size_t most = (size_t)MOE_LONGEST_WORD_MIB << 20, room = most + 2 * (size_t)MOE_CHARACTER_BYTES;
+    moe_json_peek peek;
+    if (bytes <= most || !moe_json_peek_at(line, bytes, work->field, &peek))
+        return MOE_OK;
+    char *window = malloc(room); /* it begins where a word does */
+    if (!window)
+        return MOE_FAIL("out of memory");
+    size_t held = 0, searched = 0, passed = 1;
+    while (passed > 0 && (held += moe_json_peek_read(&peek, window + held, room - held)) > most) {
+        passed = moe_last_word_end(work->stream->tokenizer, window, held, searched, most);
+        searched = most - passed;
+        held -= passed;
+        memmove(window, window + passed, held);
+    }
+    free(window);
+    return passed > 0 ? MOE_OK : MOE_REFUSE("the text " MOE_HAS_ENDLESS_WORD, MOE_LONGEST_WORD_MIB);
+}
+
 static moe_status encode_record(const job *work, moe_encoder *encoder, task *part, json_t *record)
 {
-    const char *field = work->stream->field ? work->stream->field : "text";
     json_t *text = NULL;
-    MOE_TRY(moe_json_find_member(record, field, &text));
+    MOE_TRY(moe_json_find_member(record, work->field, &text));
     if (!json_is_string(text))
         return MOE_REFUSE(
-            "the line has no string named \"%s\"; give --field the name of the one with the text", field);
+            "the line has no string named \"%s\"; give --field the name of the one with the text",
+            work->field);
     if (json_string_length(text) == 0)
         return MOE_OK;
     MOE_TRY(begin_document(work, part));
@@ -81,8 +107,11 @@ static moe_status encode_line(const job *work, moe_encoder *encoder, task *part,
                                     .flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
                                     .ignores_numbers = true};
     json_t *record = NULL;
-    MOE_TRY(moe_json_parse(line + marks, bytes - marks, source, &record));
-    const moe_status status = encode_record(work, encoder, part, record);
+    moe_status status = check_words(work, line, bytes);
+    if (status == MOE_OK) {
+        MOE_TRY(moe_json_parse(line + marks, bytes - marks, source, &record));
+        status = encode_record(work, encoder, part, record);
+    }
     json_decref(record);
     if (status != MOE_OK)
         moe_set_error("%s:%" PRId64 ": %s", source.name, number, moe_error_message());
@@ -147,8 +176,9 @@ static moe_status write_piece(const job *work, const task *part, moe_token_file 
 static moe_status run_round(job *work, moe_token_file *out, moe_stream_tally *tally, bool *has_ended)
 {
     int count = 0;
-    while (count < work->threads * PIECES_A_THREAD && !*has_ended) {
+    for (size_t held = 0; count < work->threads * PIECES_A_THREAD && held < ROUND_BYTES && !*has_ended;) {
         MOE_TRY(moe_text_reader_next(&work->reader, &work->tasks[count].piece));
+        held += work->tasks[count].piece.bytes;
         *has_ended = work->tasks[count].piece.bytes == 0;
         count += !*has_ended;
     }
@@ -197,6 +227,7 @@ moe_status moe_stream_tokens(const moe_token_stream *stream, moe_token_file *out
     if (!work)
         return MOE_FAIL("out of memory");
     work->stream = stream;
+    work->field = stream->field ? stream->field : "text";
     work->threads = MIN(stream->threads, MOST_THREADS);
     const moe_status status = run(work, out, tally);
     moe_text_reader_close(&work->reader);

@@ -1,6 +1,8 @@
 /* Where a long text can be cut without changing its ids. */
+#include "experiments/formats/encoding.h"
 #include "experiments/formats/tokenizer_parts.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -8,29 +10,55 @@
 
 enum { CUT_MARGIN_BYTES = 256 };
 
-/* The first letter of a character's Unicode category, which is Z for a control too; 0 if it is not UTF-8. */
-static char category_at(const char *text)
+typedef enum { OTHER, LETTER_OR_DIGIT, PUNCTUATION, SPACE_OR_CONTROL } character_kind;
+
+static bool is_continuation(char byte)
 {
-    utf8proc_int32_t code = 0;
-    if (utf8proc_iterate((const utf8proc_uint8_t *)text, 4, &code) < 0)
-        return 0;
-    if (utf8proc_category(code) == UTF8PROC_CATEGORY_CC)
-        return 'Z';
-    return utf8proc_category_string(code)[0];
+    return (byte & 0xc0) == 0x80;
 }
 
-/* Where the usual patterns end a word whatever came before: at a space after anything but white space, and at
- * white space or punctuation after a letter or a digit. */
-static bool ends_word(const char *at)
+/* Bytes that are not UTF-8 may be taken for any kind. Checking them would double the time of a search. */
+static character_kind kind_of(const char *character, size_t bytes)
 {
-    const char after = category_at(at);
-    if ((after != 'Z' && after != 'P') || *at == '\'')
-        return false;
-    const char *last = at - 1;
-    while (at - last < 4 && (*last & 0xc0) == 0x80)
-        last--;
-    const char before = category_at(last);
-    return before == 'L' || before == 'N' || (*at == ' ' && before != 'Z');
+    utf8proc_int32_t code = (unsigned char)character[0];
+    if (code < 0x80 && isalnum(code))
+        return LETTER_OR_DIGIT;
+    if (bytes > 1)
+        code &= 0x7f >> bytes;
+    for (size_t i = 1; i < bytes; i++)
+        code = code << 6 | (character[i] & 0x3f);
+    const int category = utf8proc_get_property(code)->category;
+    if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_CC)
+        return SPACE_OR_CONTROL;
+    if (category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO)
+        return PUNCTUATION;
+    const bool is_letter = category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
+    const bool is_digit = category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO;
+    return is_letter || is_digit ? LETTER_OR_DIGIT : OTHER;
+}
+
+/* The usual patterns end a word, whatever came before, at a space after anything but white space, and at
+ * white space or punctuation after a letter or a digit. */
+size_t moe_last_word_end(const moe_tokenizer *tokenizer, const char *text, size_t bytes, size_t least,
+                         size_t most)
+{
+    if (tokenizer->pattern_count == 0 && tokenizer->bpe.ranks != 0) /* merges may join anything */
+        return 0;
+    size_t at = most + 1;
+    while (at < MIN(bytes, most + MOE_CHARACTER_BYTES) && is_continuation(text[at]))
+        at++;
+    for (character_kind after = OTHER; at > least && most > least;) {
+        size_t last = at - 1;
+        while (last > 0 && at - last < MOE_CHARACTER_BYTES && is_continuation(text[last]))
+            last--;
+        const character_kind before = kind_of(text + last, at - last);
+        const bool may_end = after == SPACE_OR_CONTROL || (after == PUNCTUATION && text[at] != '\'');
+        if (may_end && (before == LETTER_OR_DIGIT || (text[at] == ' ' && before != SPACE_OR_CONTROL)))
+            return at;
+        after = before;
+        at = last;
+    }
+    return 0;
 }
 
 /* Tries a cut on the text around it, in which an added token or an unusual pattern may join the two sides. */
@@ -54,13 +82,13 @@ moe_status moe_encoder_find_cut(moe_encoder *encoder, const char *text, size_t b
 {
     const moe_tokenizer *tokenizer = moe_encoder_tokenizer(encoder);
     const size_t margin = CUT_MARGIN_BYTES + (tokenizer->added_count ? tokenizer->added[0].bytes : 0);
-    const bool has_words = tokenizer->pattern_count > 0 || tokenizer->bpe.ranks == 0; /* or merges join all */
-    *cut = 0;
-    for (size_t at = bytes - MIN(bytes, margin); !*cut && at > MAX(least, margin); at--) {
+    *cut = bytes - MIN(bytes, margin);
+    while ((*cut = moe_last_word_end(tokenizer, text, bytes, MAX(least, margin), *cut)) > 0) {
         bool is_clean = false;
-        if (has_words && ends_word(text + at))
-            MOE_TRY(try_cut(encoder, text + at, margin, &is_clean));
-        *cut = is_clean ? at : 0;
+        MOE_TRY(try_cut(encoder, text + *cut, margin, &is_clean));
+        if (is_clean)
+            break;
+        --*cut;
     }
     return MOE_OK;
 }

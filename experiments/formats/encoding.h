@@ -5,6 +5,8 @@
 
 #include <stddef.h>
 
+enum { MOE_CHARACTER_BYTES = 4 }; /* the most in UTF-8 */
+
 /* The name of the encoding, such as "UTF-16LE", if a file that begins with `head` has its byte-order mark or
  * is plainly in it without one. Otherwise NULL. */
 const char *moe_wide_encoding(const void *head, size_t length);

@@ -41,6 +41,8 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
 
 /* The longest word, and the longest stretch of text in which none ends. Merging takes 28 bytes for each. */
 enum { MOE_LONGEST_WORD_MIB = 16 };
+#define MOE_HAS_ENDLESS_WORD \
+    "has a stretch in which no word ends, longer than the limit of %d MiB; break it into lines"
 
 /* Adds the ids of `text`, which may be any bytes: a run of those that are not UTF-8 is a word of its own. */
 moe_status moe_tokenizer_encode(const moe_tokenizer *tokenizer, const char *text, size_t bytes, moe_ids *ids);
@@ -52,6 +54,11 @@ typedef struct moe_encoder moe_encoder;
 moe_status moe_encoder_create(const moe_tokenizer *tokenizer, moe_encoder **encoder);
 void moe_encoder_destroy(moe_encoder *encoder);
 moe_status moe_encode(moe_encoder *encoder, const char *text, size_t bytes, moe_ids *ids);
+
+/* The last place after `least`, and up to `most`, where a word usually ends; or 0. `most` is below `bytes`.
+ */
+size_t moe_last_word_end(const moe_tokenizer *tokenizer, const char *text, size_t bytes, size_t least,
+                         size_t most);
 
 /* Finds the last place after `least` where the start of a longer text can be cut, so that the two parts have
  * the ids of the whole. Gives 0 if there is none. */

@@ -68,6 +68,10 @@ def repeat(start: bytes, middle: bytes, count: int) -> Maker:
     return lambda path: path.write_bytes(start + middle * count)
 
 
+def long_word(start: str, letter: str, count: int, lines: int = 1) -> Maker:
+    return lambda path: path.write_text((json.dumps({"text": start + letter * count}) + "\n") * lines)
+
+
 def header(text: bytes) -> Maker:
     return lambda path: path.write_bytes(struct.pack("<Q", len(text)) + text)
 
@@ -88,6 +92,7 @@ def splitting(*patterns: str) -> Maker:
 
 DEEP, WIDE = repeat(b'{"a":', b"[", 64), repeat(b'{"a":[', b"{},", 1 << 21)
 CONFIG, WEIGHTS, TOKENIZER = "model/config.json", "model/model.safetensors", "tokenizer.json"
+IN_A_LINE = f"{TOKENIZE} a.jsonl", "a.jsonl:1: the text has a stretch in which no word ends"
 FILES: dict[str, tuple[str, Maker, str, str]] = {
     "config": ("a.ini", sparse(16 * MIB + 1), f"{DRY_RUN} --config a.ini", "limit of 16 MiB"),
     "huge config": ("a.ini", sparse(10**10), f"{DRY_RUN} --config a.ini", "limit of 16 MiB"),
@@ -116,12 +121,9 @@ FILES: dict[str, tuple[str, Maker, str, str]] = {
     "line": ("a.jsonl", sparse(10**10, b"{}\n"), f"{TOKENIZE} a.jsonl", "a.jsonl:2: the line is longer"),
     "line depth": ("a.jsonl", DEEP, f"{TOKENIZE} a.jsonl", "limit of 64 levels"),
     "word": ("a.txt", repeat(b"", b"a", 17 * MIB), f"{TOKENIZE} a.txt", "limit of 16 MiB"),
-    "word in a line": (
-        "a.jsonl",
-        lambda path: path.write_text(json.dumps({"text": "a" * (16 * MIB + 1)})),
-        f"{TOKENIZE} a.jsonl",
-        "limit of 16 MiB",
-    ),
+    "word in a line": ("a.jsonl", long_word("", "a", 16 * MIB + 1), *IN_A_LINE),
+    "escaped word": ("a.jsonl", long_word("Some words: ", "é", 8 * MIB), *IN_A_LINE),
+    "huge words": ("a.jsonl", long_word("", "a", 64 * MIB, lines=4), *IN_A_LINE),
 }
 
 
@@ -182,6 +184,14 @@ def test_files_at_their_limits_are_read(moerig: Moerig, model: Path) -> None:
     assert moerig.json(f"{DRY_RUN} --config a.ini") == moerig.json(f"{DRY_RUN} --layers 3")
     edit_json(model / "config.json", {"problem_type": json.loads("[" * 63 + "]" * 63), "dtype": "[{," * 99})
     moerig.output(EXPORT)
+
+
+def test_a_line_may_pass_the_limit_on_words_if_no_word_of_its_text_does(moerig: Moerig) -> None:
+    small_tokenizer.write(moerig.folder / TOKENIZER)
+    text = "b" * (16 * MIB) + " the" * MIB
+    (moerig.folder / "a.jsonl").write_text(json.dumps({"image": {"text": "b" * 17 * MIB}, "text": text}))
+    assert moerig.json(f"{TOKENIZE} a.jsonl")["tokens"] == 17 * MIB
+    (moerig.folder / "a.jsonl").unlink()
 
 
 def test_a_log_of_nothing_but_titles_takes_no_quadratic_time(moerig: Moerig, token_run: Path) -> None:

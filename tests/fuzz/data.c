@@ -2,6 +2,9 @@
  * or JSON Lines. After a "+", the contents repeat until they fill several of the reader's pieces. */
 #include "experiments/data/corpus.h"
 #include "experiments/data/token_stream.h"
+#include "experiments/formats/json_peek.h"
+#include "experiments/formats/json_spelling.h"
+#include "experiments/formats/json_text.h"
 #include "kernels/random.h"
 #include "tests/fuzz/targets.h"
 
@@ -65,6 +68,41 @@ static moe_status tokenize_whole_and_in_pieces(const moe_strings *files)
     return status;
 }
 
+/* The product peeks only at huge lines. Here any is peeked at, in small sips, and held to Jansson's reading.
+ */
+static void peek_at_line(const char *line, size_t bytes)
+{
+    char *copy = malloc(bytes + 1), *peeked = malloc(bytes + MOE_CHARACTER_BYTES + 1);
+    PROMISE(copy && peeked);
+    moe_json_peek peek;
+    const bool is_found = moe_json_peek_at(line, bytes, "text", &peek);
+    size_t length = 0;
+    for (size_t sip = is_found; sip > 0; length += sip)
+        sip = moe_json_peek_read(&peek, peeked + length, MOE_CHARACTER_BYTES + 1);
+
+    const moe_json_source source = {
+        .name = "line", .fix = "", .flags = JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES};
+    json_t *record = NULL, *text = NULL;
+    if (moe_json_parse(memcpy(copy, line, bytes), bytes, source, &record) == MOE_OK &&
+        moe_json_find_member(record, "text", &text) == MOE_OK && json_is_string(text)) {
+        PROMISE(is_found || memchr(line, '/', bytes) || memchr(line, '#', bytes));
+        PROMISE(!is_found ||
+                (length == json_string_length(text) && memcmp(peeked, json_string_value(text), length) == 0));
+    }
+    json_decref(record);
+    free(copy);
+    free(peeked);
+}
+
+static void peek_at_lines(fuzz_input input)
+{
+    for (const char *line = input.bytes, *end = line + input.length, *next; line < end; line = next) {
+        next = memchr(line, '\n', end - line);
+        next = next ? next + 1 : end;
+        peek_at_line(line, next - line);
+    }
+}
+
 static void write_repeated(const char *name, fuzz_input contents)
 {
     const size_t length = (REPEATED_BYTES / contents.length + 1) * contents.length;
@@ -85,6 +123,7 @@ moe_status fuzz_data(fuzz_input input)
     else
         fuzz_write(name, input);
     free(ending);
+    peek_at_lines(input);
     const moe_strings files = {.items = &name, .count = 1};
     MOE_TRY(read_tokens(&files));
     return moe_is_token_path(name) ? MOE_OK : tokenize_whole_and_in_pieces(&files);
