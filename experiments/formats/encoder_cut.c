@@ -2,7 +2,6 @@
 #include "experiments/formats/encoding.h"
 #include "experiments/formats/tokenizer_parts.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -17,24 +16,34 @@ static bool is_continuation(char byte)
     return (byte & 0xc0) == 0x80;
 }
 
-/* Bytes that are not UTF-8 may be taken for any kind. Checking them would double the time of a search. */
+/* Of the character that ends at `end`. A stray byte is a character of its own. */
+static size_t character_start(const char *text, size_t end)
+{
+    size_t start = end - 1;
+    while (start > 0 && end - start < MOE_CHARACTER_BYTES && is_continuation(text[start]))
+        start--;
+    const unsigned char first = text[start];
+    return end - start == 1U + (first >= 0xc0) + (first >= 0xe0) + (first >= 0xf0) ? start : end - 1;
+}
+
+/* Only the kinds that a cut may precede are checked to be UTF-8, which keeps a search of one huge word fast.
+ */
 static character_kind kind_of(const char *character, size_t bytes)
 {
     utf8proc_int32_t code = (unsigned char)character[0];
-    if (code < 0x80 && isalnum(code))
-        return LETTER_OR_DIGIT;
     if (bytes > 1)
         code &= 0x7f >> bytes;
     for (size_t i = 1; i < bytes; i++)
         code = code << 6 | (character[i] & 0x3f);
     const int category = utf8proc_get_property(code)->category;
-    if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_CC)
-        return SPACE_OR_CONTROL;
+    if ((category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO) ||
+        (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO))
+        return LETTER_OR_DIGIT;
+    if (character[0] & 0x80 && moe_utf8_bytes(character, bytes) == 0)
+        return OTHER;
     if (category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO)
         return PUNCTUATION;
-    const bool is_letter = category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
-    const bool is_digit = category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO;
-    return is_letter || is_digit ? LETTER_OR_DIGIT : OTHER;
+    return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_CC ? SPACE_OR_CONTROL : OTHER;
 }
 
 /* The usual patterns end a word, whatever came before, at a space after anything but white space, and at
@@ -44,14 +53,16 @@ size_t moe_last_word_end(const moe_tokenizer *tokenizer, const char *text, size_
 {
     if (tokenizer->pattern_count == 0 && tokenizer->bpe.ranks != 0) /* merges may join anything */
         return 0;
+    character_kind ascii_kinds[0x80];
+    for (int byte = 0; byte < 0x80; byte++)
+        ascii_kinds[byte] = kind_of(&(char){(char)byte}, 1);
     size_t at = most + 1;
     while (at < MIN(bytes, most + MOE_CHARACTER_BYTES) && is_continuation(text[at]))
         at++;
     for (character_kind after = OTHER; at > least && most > least;) {
-        size_t last = at - 1;
-        while (last > 0 && at - last < MOE_CHARACTER_BYTES && is_continuation(text[last]))
-            last--;
-        const character_kind before = kind_of(text + last, at - last);
+        const unsigned char byte = text[at - 1];
+        const size_t last = byte < 0x80 ? at - 1 : character_start(text, at);
+        const character_kind before = byte < 0x80 ? ascii_kinds[byte] : kind_of(text + last, at - last);
         const bool may_end = after == SPACE_OR_CONTROL || (after == PUNCTUATION && text[at] != '\'');
         if (may_end && (before == LETTER_OR_DIGIT || (text[at] == ' ' && before != SPACE_OR_CONTROL)))
             return at;

@@ -7,17 +7,20 @@
 
 enum { KEY_BYTES = 256, UNIT_ESCAPE_BYTES = 6 };
 
+/* Letters of either case have bit 6, and count from 1. */
+static int32_t hex_digit(unsigned char digit)
+{
+    return (digit + 9 * (digit >> 6)) & 0xf;
+}
+
 /* The UTF-16 unit of the \u escape that comes next, or -1. */
-static int32_t take_unit(moe_json_peek *peek)
+static inline int32_t take_unit(moe_json_peek *peek)
 {
     const char *at = peek->at;
     if (peek->end - at < UNIT_ESCAPE_BYTES || at[0] != '\\' || at[1] != 'u')
         return -1;
-    int32_t unit = 0;
-    for (int i = 2; i < UNIT_ESCAPE_BYTES; i++)
-        unit = unit << 4 | ((at[i] + 9 * (at[i] > '9')) & 0xf);
     peek->at += UNIT_ESCAPE_BYTES;
-    return unit;
+    return hex_digit(at[2]) << 12 | hex_digit(at[3]) << 8 | hex_digit(at[4]) << 4 | hex_digit(at[5]);
 }
 
 static size_t unescape(moe_json_peek *peek, char *out)
@@ -48,35 +51,57 @@ size_t moe_json_peek_read(moe_json_peek *peek, char *out, size_t room)
     return bytes;
 }
 
-/* Gives the string's closing quote, or the text's last byte. `name` is left empty if the string is long. */
-static const char *pass_string(moe_json_peek string, char name[KEY_BYTES])
+/* Each of the next two gives the thing's last byte, or the text's. */
+
+static const char *pass_string(moe_json_peek string)
 {
-    name[moe_json_peek_read(&string, name, KEY_BYTES - 1)] = '\0';
-    for (char rest[KEY_BYTES]; moe_json_peek_read(&string, rest, sizeof rest) > 0;)
-        name[0] = '\0';
-    return string.at < string.end ? string.at : string.end - 1;
+    for (const char *at = string.at; (at = memchr(at, string.quote, string.end - at)); at++) {
+        ptrdiff_t backslashes = 0;
+        while (at[-1 - backslashes] == '\\') /* the opening quote stops it */
+            backslashes++;
+        if (backslashes % 2 == 0)
+            return at;
+    }
+    return string.end - 1;
+}
+
+static const char *pass_comment(const char *start, const char *end)
+{
+    const bool is_block = end - start >= 2 && memcmp(start, "/*", 2) == 0;
+    const char *last =
+        is_block ? memmem(start + 2, end - start - 2, "*/", 2) : memchr(start, '\n', end - start);
+    return last ? last + is_block : end - 1;
+}
+
+typedef enum { OTHER_NAME, SAME_NAME, EXACT_NAME } likeness;
+
+static likeness compare_name(moe_json_peek string, const char *key)
+{
+    char name[KEY_BYTES];
+    name[moe_json_peek_read(&string, name, sizeof name - 1)] = '\0';
+    return strcmp(name, key) == 0 ? EXACT_NAME : moe_same_name(name, key) ? SAME_NAME : OTHER_NAME;
 }
 
 bool moe_json_peek_at(const char *text, size_t bytes, const char *key, moe_json_peek *peek)
 {
-    char name[KEY_BYTES] = "";
-    bool is_value = false, is_found = false;
+    likeness latest = OTHER_NAME, best = OTHER_NAME;
+    bool is_value = false;
     int depth = 0;
     for (const char *at = text, *end = text + bytes; at < end; at++) {
-        if (*at == '/' || *at == '#')
-            return false;
         depth += (*at == '{' || *at == '[') - (*at == '}' || *at == ']');
         is_value = *at == ':' || (is_value && *at != ',');
-        if (*at != '"' && *at != '\'')
-            continue;
-        const moe_json_peek string = {at + 1, end, *at};
-        if (depth == 1 && is_value && name[0] && moe_same_name(name, key)) {
-            *peek = string;
-            is_found = true;
-            if (strcmp(name, key) == 0)
-                break;
+        if (*at == '/' || *at == '#') {
+            at = pass_comment(at, end);
+        } else if (*at == '"' || *at == '\'') {
+            const moe_json_peek string = {at + 1, end, *at};
+            if (depth == 1 && !is_value) {
+                latest = compare_name(string, key);
+            } else if (depth == 1 && latest != OTHER_NAME && latest >= best) {
+                *peek = string;
+                best = latest;
+            }
+            at = pass_string(string);
         }
-        at = pass_string(string, name);
     }
-    return is_found;
+    return best != OTHER_NAME;
 }

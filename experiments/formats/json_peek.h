@@ -12,7 +12,7 @@ typedef struct {
     char quote;
 } moe_json_peek;
 
-/* Finds the string that moe_json_find_member would, unless its key repeats or a comment comes first. */
+/* Finds the string that moe_json_find_member would. */
 bool moe_json_peek_at(const char *text, size_t bytes, const char *key, moe_json_peek *peek);
 
 /* Gives the string's next bytes, unescaped. It leaves less than MOE_CHARACTER_BYTES of the room unused, until

@@ -42,7 +42,7 @@ const char *moe_tokenizer_token(const moe_tokenizer *tokenizer, int32_t id, size
 /* The longest word, and the longest stretch of text in which none ends. Merging takes 28 bytes for each. */
 enum { MOE_LONGEST_WORD_MIB = 16 };
 #define MOE_HAS_ENDLESS_WORD \
-    "has a stretch in which no word ends, longer than the limit of %d MiB; break it into lines"
+    "has a stretch in which no word ends, longer than the limit of %d MiB; break it up, or leave it out"
 
 /* Adds the ids of `text`, which may be any bytes: a run of those that are not UTF-8 is a word of its own. */
 moe_status moe_tokenizer_encode(const moe_tokenizer *tokenizer, const char *text, size_t bytes, moe_ids *ids);

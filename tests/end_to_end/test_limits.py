@@ -122,7 +122,8 @@ FILES: dict[str, tuple[str, Maker, str, str]] = {
     "line depth": ("a.jsonl", DEEP, f"{TOKENIZE} a.jsonl", "limit of 64 levels"),
     "word": ("a.txt", repeat(b"", b"a", 17 * MIB), f"{TOKENIZE} a.txt", "limit of 16 MiB"),
     "word in a line": ("a.jsonl", long_word("", "a", 16 * MIB + 1), *IN_A_LINE),
-    "escaped word": ("a.jsonl", long_word("Some words: ", "é", 8 * MIB), *IN_A_LINE),
+    "word after a comment": ("a.jsonl", repeat(b'{/* "mine" */ "Text": "', b"a", 32 * MIB), *IN_A_LINE),
+    "escaped word": ("a.jsonl", long_word("Some words: ", "中", 16 * MIB // 3 + 1), *IN_A_LINE),
     "huge words": ("a.jsonl", long_word("", "a", 64 * MIB, lines=4), *IN_A_LINE),
 }
 
@@ -192,6 +193,13 @@ def test_a_line_may_pass_the_limit_on_words_if_no_word_of_its_text_does(moerig: 
     (moerig.folder / "a.jsonl").write_text(json.dumps({"image": {"text": "b" * 17 * MIB}, "text": text}))
     assert moerig.json(f"{TOKENIZE} a.jsonl")["tokens"] == 17 * MIB
     (moerig.folder / "a.jsonl").unlink()
+
+
+def test_words_end_at_spaces_among_bytes_that_are_not_utf8(moerig: Moerig) -> None:
+    small_tokenizer.write(moerig.folder / TOKENIZER)
+    (moerig.folder / "a.txt").write_bytes((b"b" * 12 + b" \xa9\xa9\xa9") * (17 * MIB // 16))
+    assert moerig.json(f"{TOKENIZE} a.txt")["tokens"] == 17 * MIB
+    (moerig.folder / "a.txt").unlink()
 
 
 def test_a_log_of_nothing_but_titles_takes_no_quadratic_time(moerig: Moerig, token_run: Path) -> None:

@@ -106,6 +106,19 @@ def test_a_long_text_is_never_cut_inside_a_word_or_an_added_token(moerig: Moerig
     assert ids == [300, SPACE_THE, TWO_SPACES, 32, TH, E_ACUTE, 101] * 50_000
 
 
+@pytest.mark.parametrize("shift", [0, 4])
+def test_a_long_run_of_bytes_that_are_not_utf8_is_never_cut(moerig: Moerig, shift: int) -> None:
+    """C0 A1 spells "!" in a way that UTF-8 forbids. A cut after an odd number of groups would part a pair."""
+    merges = [("À", "¡"), ("À¡", "é"), ("À¡é", "é"), ("À¡éé", "À¡éé")]
+    model = small_tokenizer.describe()["model"]
+    vocab = model["vocab"] | {left + right: 300 + n for n, (left, right) in enumerate(merges)}
+    files = {"a.txt": b"x " * 999 + b"x" * shift + b"\xc0\xa1\xe9\xe9" * 200_000}
+    ids = ids_of(
+        moerig, files, model={"vocab": vocab, "merges": MERGES + merges}, added_tokens=[added("<" * 16, END)]
+    )
+    assert ids[1998 + shift :] == [303] * 100_000
+
+
 def test_a_long_text_gets_one_prefix_space(moerig: Moerig) -> None:
     ids = ids_of(moerig, {"a.txt": b"the,a.a\na " * 100_000}, "", **PREFIXED)
     assert ids == [SPACE_THE, *b",a.a\na"] * 100_000 + [32]

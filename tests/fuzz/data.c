@@ -80,15 +80,12 @@ static void peek_at_line(const char *line, size_t bytes)
     for (size_t sip = is_found; sip > 0; length += sip)
         sip = moe_json_peek_read(&peek, peeked + length, MOE_CHARACTER_BYTES + 1);
 
-    const moe_json_source source = {
-        .name = "line", .fix = "", .flags = JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES};
+    const moe_json_source source = {.name = "line", .fix = "", .flags = JSON_ALLOW_NUL};
     json_t *record = NULL, *text = NULL;
     if (moe_json_parse(memcpy(copy, line, bytes), bytes, source, &record) == MOE_OK &&
-        moe_json_find_member(record, "text", &text) == MOE_OK && json_is_string(text)) {
-        PROMISE(is_found || memchr(line, '/', bytes) || memchr(line, '#', bytes));
-        PROMISE(!is_found ||
-                (length == json_string_length(text) && memcmp(peeked, json_string_value(text), length) == 0));
-    }
+        moe_json_find_member(record, "text", &text) == MOE_OK && json_is_string(text))
+        PROMISE(is_found && length == json_string_length(text) &&
+                memcmp(peeked, json_string_value(text), length) == 0);
     json_decref(record);
     free(copy);
     free(peeked);
