@@ -1,5 +1,6 @@
 #include "experiments/formats/json_peek.h"
 
+#include "experiments/formats/json_text.h"
 #include "experiments/formats/words.h"
 
 #include <string.h>
@@ -51,20 +52,7 @@ size_t moe_json_peek_read(moe_json_peek *peek, char *out, size_t room)
     return bytes;
 }
 
-/* Each of the next two gives the thing's last byte, or the text's. */
-
-static const char *pass_string(moe_json_peek string)
-{
-    for (const char *at = string.at; (at = memchr(at, string.quote, string.end - at)); at++) {
-        ptrdiff_t backslashes = 0;
-        while (at[-1 - backslashes] == '\\') /* the opening quote stops it */
-            backslashes++;
-        if (backslashes % 2 == 0)
-            return at;
-    }
-    return string.end - 1;
-}
-
+/* Gives its last byte, or the text's. */
 static const char *pass_comment(const char *start, const char *end)
 {
     const bool is_block = end - start >= 2 && memcmp(start, "/*", 2) == 0;
@@ -100,7 +88,8 @@ bool moe_json_peek_at(const char *text, size_t bytes, const char *key, moe_json_
                 *peek = string;
                 best = latest;
             }
-            at = pass_string(string);
+            const char *quote = at + moe_json_closing_quote(at, end);
+            at = quote < end ? quote : end - 1;
         }
     }
     return best != OTHER_NAME;

@@ -6,24 +6,28 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-/* The quote that closes the string at `start`, or `end`. */
-static char *closing_quote(char *start, char *end)
+size_t moe_json_closing_quote(const char *start, const char *end)
 {
-    char *at = start + 1;
-    while (at < end && *at != *start)
-        at += *at == '\\' && at + 1 < end ? 2 : 1;
-    return at;
+    for (const char *at = start + 1; (at = memchr(at, *start, end - at)); at++) {
+        ptrdiff_t backslashes = 0;
+        while (at[-1 - backslashes] == '\\') /* the opening quote stops it */
+            backslashes++;
+        if (backslashes % 2 == 0)
+            return at - start;
+    }
+    return end - start;
 }
 
 /* Each of the next three takes the first byte of a thing, and gives its last. */
 
 static char *mend_string(char *start, char *end)
 {
-    char *last = closing_quote(start, end);
+    char *last = start + moe_json_closing_quote(start, end);
     if (last == end)
         return end - 1;
     if (*start == '\'' && !memchr(start, '"', last - start))

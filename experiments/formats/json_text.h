@@ -22,6 +22,9 @@ typedef struct {
 /* It leaves `text` as plain JSON. The caller gives up the reference; a failure gives NULL. */
 moe_status moe_json_parse(char *text, size_t bytes, moe_json_source source, json_t **value);
 
+/* The offset of the quote that closes the one at `start`, or else of `end`. */
+size_t moe_json_closing_quote(const char *start, const char *end);
+
 /* Reads a file that holds one object, in which no key repeats. */
 moe_status moe_json_read(const char *path, const char *fix, json_t **object);
 
