@@ -38,7 +38,7 @@ static moe_status open_device(moe_rank *rank, moe_rank_options options)
 moe_status moe_rank_open(moe_rank *rank, moe_world *world, moe_rank_options options)
 {
     *rank = (moe_rank){.world = world};
-    MOE_TRY(moe_world_form_groups(world, options.expert_ranks));
+    MOE_TRY(moe_world_arrange(world, &options.mesh));
     MOE_TRY(moe_world_agree(world, open_device(rank, options)));
     MOE_TRY(moe_world_agree(world, moe_timeline_create(world, rank->device, &rank->timeline)));
     if (moe_path_steer_nccl(options.path))
@@ -82,6 +82,8 @@ moe_label moe_transfer_label(moe_transfer_kind kind, int layer)
         [MOE_PHASE_COMBINE_BACKWARD] = "combine backward",
         [MOE_TRANSFER_GRADIENTS] = "gradient sum",
         [MOE_TRANSFER_STATISTICS] = "statistics sum",
+        [MOE_TRANSFER_ACTIVATIONS] = "activations",
+        [MOE_TRANSFER_ACTIVATION_GRADIENTS] = "activation gradients",
     };
     return (moe_label){.name = names[kind], .kind = (int)kind, .layer = layer};
 }

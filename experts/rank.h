@@ -24,7 +24,9 @@ typedef enum {
     MOE_PHASE_COMBINE_BACKWARD,  /* the gradients of the outputs go to the experts */
     MOE_PHASES,
     MOE_TRANSFER_GRADIENTS = MOE_PHASES,
-    MOE_TRANSFER_STATISTICS, /* the routers' counts, the loss and the gradient's norm */
+    MOE_TRANSFER_STATISTICS,  /* the routers' counts, the loss and the gradient's norm */
+    MOE_TRANSFER_ACTIVATIONS, /* these two between stages */
+    MOE_TRANSFER_ACTIVATION_GRADIENTS,
 } moe_transfer_kind;
 
 typedef struct {
@@ -32,7 +34,7 @@ typedef struct {
     moe_transport_kind transport;
     moe_path path; /* only steers: moe_exchange_routes tells what was taken */
     moe_kernel_class kernel_class;
-    int expert_ranks; /* divides the number of ranks */
+    moe_mesh mesh;
 } moe_rank_options;
 
 typedef struct {

@@ -65,9 +65,10 @@ static moe_status send_portion(stream *flow, int replica_rank, moe_extent within
 static moe_status save_piece(stream *flow, moe_piece piece)
 {
     moe_world *world = flow->world;
-    const moe_placement placement = {.experts = flow->tensor->experts, .expert_ranks = world->group_ranks};
+    const moe_placement placement = {.experts = flow->tensor->experts,
+                                     .expert_ranks = world->mesh.expert_ranks};
     const int first = placement.experts > 0 ? moe_placement_owner(placement, piece.expert) : 0;
-    const int stride = placement.experts > 0 ? world->group_ranks : 1;
+    const int stride = placement.experts > 0 ? world->mesh.expert_ranks : 1;
     const portion own = find_portion(flow, piece);
     moe_status status = copy_now(flow->device, flow->staging + own.within.begin, own.values,
                                  moe_extent_count(own.within) * sizeof(float));

@@ -185,7 +185,8 @@ moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_mode
     MOE_TRY(
         moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, trained->config.experts,
                                                            session->options.expert_ranks, &expert_ranks)));
-    MOE_TRY(moe_session_open_rank(session, expert_ranks));
+    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, expert_ranks);
+    MOE_TRY(moe_session_open_rank(session, &mesh));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &options, &trained->model)));
     return moe_trained_fill(session, trained, trained->model);
 }

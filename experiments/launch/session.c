@@ -70,14 +70,14 @@ moe_status moe_check_transport(const moe_options *options)
     return MOE_OK;
 }
 
-moe_status moe_session_open_rank(moe_session *session, int expert_ranks)
+moe_status moe_session_open_rank(moe_session *session, const moe_mesh *mesh)
 {
     const moe_options *options = &session->options;
     const moe_rank_options choices = {.device = (moe_device_kind)options->device,
                                       .transport = (moe_transport_kind)options->transport,
                                       .path = (moe_path)options->path,
                                       .kernel_class = (moe_kernel_class)options->kernels,
-                                      .expert_ranks = expert_ranks};
+                                      .mesh = *mesh};
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, moe_check_transport(options))));
     moe_rank_close(&session->rank);
     const moe_status status = moe_rank_open(&session->rank, session->world, choices);

@@ -30,7 +30,7 @@ bool moe_session_can_free(const moe_session *session, moe_status status);
 
 /* Opens session->rank as the options ask, and says once if it fell back to the CPU or if ranks share a GPU.
  * Calling it again closes the rank first. Collective; its failure is agreed. */
-moe_status moe_session_open_rank(moe_session *session, int expert_ranks);
+moe_status moe_session_open_rank(moe_session *session, const moe_mesh *mesh);
 
 /* The most device memory that any rank has had allocated. Collective. */
 moe_status moe_session_peak_bytes(const moe_session *session, size_t *bytes);

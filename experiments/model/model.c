@@ -46,8 +46,8 @@ static moe_status build(moe_model *model, moe_rank *rank, const moe_model_option
 {
     moe_device *device = rank->device;
     model->rank = rank;
-    MOE_TRY(moe_model_describe(model, options, device->kind, rank->world->ranks, rank->world->group_ranks,
-                               rank->world->rank));
+    MOE_TRY(moe_model_describe(model, options, device->kind, rank->world->ranks,
+                               rank->world->mesh.expert_ranks, rank->world->rank));
     MOE_TRY(moe_device_allocate(device, model->size.parameter_bytes + model->size.activation_bytes,
                                 (void **)&model->memory));
     moe_model_lay_out(model);

@@ -63,7 +63,7 @@ moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank 
 {
     const moe_device_kind device = rank->device->kind;
     moe_model_memory needed = {0};
-    const int ranks = rank->world->ranks, expert_ranks = rank->world->group_ranks;
+    const int ranks = rank->world->ranks, expert_ranks = rank->world->mesh.expert_ranks;
     MOE_TRY(moe_model_plan(options, device, ranks, expert_ranks, &needed));
     if (all_bytes(needed) <= free_bytes)
         return MOE_OK;

@@ -171,7 +171,7 @@ static moe_layer_io layer_io(const moe_pass *pass, int layer)
     io.shared_down_gradient = tensors->shared_down->gradient;
     io.accumulate = !pass->training->is_first;
     if (pass->training->is_last &&
-        model->rank->world->ranks == model->rank->world->group_ranks) /* lone experts */
+        model->rank->world->ranks == model->rank->world->mesh.expert_ranks) /* lone experts */
         io.gradient_squares = pass->training->gradient_squares;
     io.balance_loss = pass->training->balance_loss;
     io.z_loss = pass->training->z_loss;

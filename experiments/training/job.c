@@ -215,7 +215,8 @@ moe_status moe_job_open(moe_session *session, moe_job *job)
     if (job->origin.name)
         MOE_TRY(moe_init_check_plan(session, &job->origin, &job->plan.dataset));
 
-    MOE_TRY(moe_session_open_rank(session, job->plan.expert_ranks));
+    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, job->plan.expert_ranks);
+    MOE_TRY(moe_session_open_rank(session, &mesh));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &job->plan.model, &job->model)));
     MOE_TRY(identify_inputs(job));
     MOE_TRY(moe_session_agree(session, fill_model(job)));

@@ -61,7 +61,7 @@ moe_status moe_recorder_open(moe_recorder *recorder, moe_job *job)
                                    .experts = config->experts,
                                    .top_k = moe_model_choices_each(config, true),
                                    .ranks = rank->world->ranks,
-                                   .expert_ranks = rank->world->group_ranks,
+                                   .expert_ranks = rank->world->mesh.expert_ranks,
                                    .sample_tokens =
                                        (int)MIN(SAMPLE_TOKENS, job->plan.dataset.held_out.tokens - 1)};
     *recorder = (moe_recorder){

@@ -36,11 +36,12 @@ static moe_status open_rank(moerig_context *context, const moerig_context_option
     const moe_rank_options chosen = {
         .device = is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
         .transport = uses_nccl ? MOE_TRANSPORT_NCCL : MOE_TRANSPORT_MPI,
-        .expert_ranks = options->expert_ranks ? (int)options->expert_ranks : context->world->ranks,
+        .mesh = moe_mesh_in_order(context->world->ranks, 1,
+                                  options->expert_ranks ? (int)options->expert_ranks : context->world->ranks),
     };
     moe_proposal proposal = {.status = checked};
     moe_propose(&proposal, "call=context_create device=%s transport=%s expert_ranks=%d",
-                moe_device_kind_name(chosen.device), uses_nccl ? "nccl" : "mpi", chosen.expert_ranks);
+                moe_device_kind_name(chosen.device), uses_nccl ? "nccl" : "mpi", chosen.mesh.expert_ranks);
     MOE_TRY(moe_meet(context, &proposal));
     MOE_TRY(moe_rank_open(&context->rank, context->world, chosen));
     return moe_world_agree(context->world, moe_event_create(context->rank.device, &context->handover));

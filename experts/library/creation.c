@@ -38,7 +38,7 @@ static moe_status check_ranges(const moerig_layer_options *options, const moe_wo
         return MOE_REFUSE("bias_rate (%g) must be at most 1, and capacity_factor (%g) at most %d",
                           options->bias_rate, options->capacity_factor, MOE_MAX_EXPERTS);
     int expert_ranks = 0;
-    return moe_choose_expert_ranks(world->ranks, options->experts, world->group_ranks, &expert_ranks);
+    return moe_choose_expert_ranks(world->ranks, options->experts, world->mesh.expert_ranks, &expert_ranks);
 }
 
 static moe_status find_shape(const moe_rank *rank, const moerig_layer_options *options,
@@ -61,7 +61,7 @@ static moe_status find_shape(const moe_rank *rank, const moerig_layer_options *o
                     .capacity_factor = options->capacity_factor},
         .renormalise = top_k > 1 && !options->raw_weights,
         .training = !options->inference_only,
-        .expert_ranks = rank->world->group_ranks,
+        .expert_ranks = rank->world->mesh.expert_ranks,
         .real_bytes = rank->backend->real_bytes,
         .spare_bytes = SPARE_BYTES,
     };

@@ -75,7 +75,7 @@ static void write_config(const moe_world *world, const moe_stack_shape *model,
              "[training]\nbatch = %d\nsteps = %d\n",
              world->ranks, model->layers, model->width, context, model->experts, model->expert_width,
              model->top_k, model->shared_experts, moe_gate_name(model->routing.gate),
-             model->routing.bias_rate, model->routing.capacity_factor, world->group_ranks,
+             model->routing.bias_rate, model->routing.capacity_factor, world->mesh.expert_ranks,
              (int)MIN(tokens / context, MOST_BATCH), (int)MAX(options->steps, 1));
     uselocale(before);
     if (plain)
@@ -93,7 +93,7 @@ static moe_status allocate(moerig_context *context, const moe_stack_shape *model
                                       .experts = model->experts,
                                       .top_k = model->top_k,
                                       .ranks = world->ranks,
-                                      .expert_ranks = world->group_ranks,
+                                      .expert_ranks = world->mesh.expert_ranks,
                                       .sample_tokens = 1};
     tracer->totals = calloc(model->layers, sizeof *tracer->totals);
     tracer->own_cost = malloc(cost_bytes);

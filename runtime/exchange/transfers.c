@@ -91,6 +91,24 @@ moe_status moe_exchange_finish(moe_exchange *exchange, moe_ticket ticket)
     return moe_queue_finish(&exchange->queue, ticket);
 }
 
+moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel, moe_label label,
+                                             void *data, size_t bytes, moe_ticket *ticket)
+{
+    const bool is_send = channel == MOE_TO_NEXT || channel == MOE_TO_PREVIOUS;
+    const int way = channel == MOE_TO_NEXT || channel == MOE_FROM_NEXT ? 1 : -1;
+    const moe_message message = {exchange->queue.transport.world->stage + way, data, bytes};
+    const transfer_order order = {.kind = ALL_TO_ALL,
+                                  .team = MOE_TEAM_PIPELINE,
+                                  .lists = {label, &message, &message, is_send, !is_send}};
+    return start(exchange, label, &order, bytes == 0, ticket);
+}
+
+moe_status moe_exchange_finish_between_stages(moe_exchange *exchange, moe_channel channel, moe_ticket ticket)
+{
+    (void)channel;
+    return moe_exchange_finish(exchange, ticket);
+}
+
 /* The counts are wanted on the host, so they go from host to host whatever the transport. */
 moe_status moe_exchange_swap_counts(moe_exchange *exchange, moe_label label, const void *mine, size_t bytes,
                                     void *all)
@@ -100,11 +118,11 @@ moe_status moe_exchange_swap_counts(moe_exchange *exchange, moe_label label, con
     char *own = (char *)all + world->expert_rank * bytes;
     MOE_TRY(moe_queue_check_health(&exchange->queue));
     MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, own, mine, bytes));
-    if (world->group_ranks == 1)
+    if (world->mesh.expert_ranks == 1)
         return moe_device_finish_stream(device, MOE_STREAM_COMPUTE);
 
     moe_transfer_facts facts = {.label = label, .team = MOE_TEAM_GROUP, .stream = MOE_STREAM_COMPUTE};
-    for (int expert_rank = 0; expert_rank < world->group_ranks; expert_rank++)
+    for (int expert_rank = 0; expert_rank < world->mesh.expert_ranks; expert_rank++)
         if (expert_rank != world->expert_rank)
             facts.bytes_to[moe_team_rank(world, MOE_TEAM_GROUP, expert_rank)] = (int64_t)bytes;
     moe_stopwatch stopwatch;

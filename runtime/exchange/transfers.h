@@ -37,6 +37,12 @@ moe_status moe_exchange_start_all_gather(moe_exchange *exchange, moe_label label
 /* Finishes the ticket's transfer and all those started before it. Finishing again does nothing. */
 moe_status moe_exchange_finish(moe_exchange *exchange, moe_ticket ticket);
 
+/* Starts a send to, or a receive from, a neighbour in the pipeline. One of no bytes costs nothing. A ticket
+ * holds within its channel. */
+moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel, moe_label label,
+                                             void *data, size_t bytes, moe_ticket *ticket);
+moe_status moe_exchange_finish_between_stages(moe_exchange *exchange, moe_channel channel, moe_ticket ticket);
+
 /* Waits for the compute stream, then gives the host all[expert rank] = that group member's `bytes` bytes of
  * device memory at `mine`. `all` comes from moe_device_allocate_host. Timed as a transfer from the moment
  * this rank's bytes are ready. */

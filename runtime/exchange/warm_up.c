@@ -32,10 +32,10 @@ static void fill_blocks(const moe_world *world, float *blocks)
     for (int i = 0; i < VALUES; i++) {
         for (int team = 0; team < MOE_TEAMS; team++)
             block(blocks, team)[i] = block(blocks, MOE_TEAMS + team)[i] = summand(world->rank, i);
-        for (int expert_rank = 0; expert_rank < world->group_ranks; expert_rank++) {
+        for (int expert_rank = 0; expert_rank < world->mesh.expert_ranks; expert_rank++) {
             const int peer = moe_team_rank(world, MOE_TEAM_GROUP, expert_rank);
             block(blocks, FIRST_SENT + expert_rank)[i] = message_value(world->rank, peer, i);
-            block(blocks, FIRST_SENT + world->group_ranks + expert_rank)[i] = -1;
+            block(blocks, FIRST_SENT + world->mesh.expert_ranks + expert_rank)[i] = -1;
         }
     }
 }
@@ -55,12 +55,12 @@ static moe_status transfer_blocks(moe_exchange *exchange, const moe_world *world
 {
     moe_message sends[MOE_MAX_RANKS] = {0}, receives[MOE_MAX_RANKS] = {0};
     int count = 0;
-    for (int expert_rank = 0; expert_rank < world->group_ranks; expert_rank++) {
+    for (int expert_rank = 0; expert_rank < world->mesh.expert_ranks; expert_rank++) {
         if (expert_rank == world->expert_rank)
             continue;
         sends[count] = (moe_message){expert_rank, block(blocks, FIRST_SENT + expert_rank), BLOCK_BYTES};
         receives[count++] = (moe_message){
-            expert_rank, block(blocks, FIRST_SENT + world->group_ranks + expert_rank), BLOCK_BYTES};
+            expert_rank, block(blocks, FIRST_SENT + world->mesh.expert_ranks + expert_rank), BLOCK_BYTES};
     }
     moe_ticket ticket = 0;
     MOE_TRY(moe_exchange_start(exchange, &(moe_all_to_all){LABEL, sends, receives, count, count}, &ticket));
@@ -74,9 +74,9 @@ static moe_status transfer_blocks(moe_exchange *exchange, const moe_world *world
 static moe_status check_blocks(const moe_world *world, float *blocks)
 {
     for (int i = 0; i < VALUES; i++) {
-        for (int expert_rank = 0; expert_rank < world->group_ranks; expert_rank++) {
+        for (int expert_rank = 0; expert_rank < world->mesh.expert_ranks; expert_rank++) {
             const int peer = moe_team_rank(world, MOE_TEAM_GROUP, expert_rank);
-            const float received = block(blocks, FIRST_SENT + world->group_ranks + expert_rank)[i];
+            const float received = block(blocks, FIRST_SENT + world->mesh.expert_ranks + expert_rank)[i];
             if (peer != world->rank && received != message_value(peer, world->rank, i))
                 return MOE_FAIL("a test message from rank %d reached rank %d with " MOE_WRONG_BYTES "; %s",
                                 peer, world->rank, ADVICE);
@@ -106,7 +106,7 @@ static moe_status run_blocks(moe_exchange *exchange, moe_world *world, moe_devic
 
 moe_status moe_exchange_warm_up(moe_exchange *exchange, moe_world *world, moe_device *device)
 {
-    const size_t bytes = (FIRST_SENT + 2 * (size_t)world->group_ranks) * BLOCK_BYTES;
+    const size_t bytes = (FIRST_SENT + 2 * (size_t)world->mesh.expert_ranks) * BLOCK_BYTES;
     void *host = NULL, *blocks = NULL;
     moe_status status = moe_device_allocate_host(device, bytes, &host);
     if (status == MOE_OK)

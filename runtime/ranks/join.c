@@ -58,7 +58,8 @@ static moe_status open_world(const void *communicator, double timeout_seconds, m
     moe_world_reach(opened, 0, "start-up");
     moe_status status = communicator || moe_world_was_launched() ? join(opened, communicator) : MOE_OK;
     if (status == MOE_OK)
-        status = moe_world_form_groups(opened, opened->ranks);
+        opened->mesh = moe_mesh_in_order(opened->ranks, 1, opened->ranks);
+    opened->expert_rank = opened->rank;
     if (status == MOE_OK)
         *world = opened;
     else

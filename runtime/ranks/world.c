@@ -27,35 +27,32 @@ moe_ranks_name moe_name_ranks(uint64_t ranks)
     return name;
 }
 
-moe_status moe_world_form_groups(moe_world *world, int group_ranks)
+moe_status moe_world_arrange(moe_world *world, const moe_mesh *mesh)
 {
-    if (group_ranks < 1 || world->ranks % group_ranks != 0)
+    if (mesh->ranks != world->ranks || mesh->stages < 1 || mesh->ranks % mesh->stages != 0)
+        return MOE_REFUSE("%d ranks cannot form %d stages; choose a --stages that divides %d", world->ranks,
+                          mesh->stages, world->ranks);
+    const int stage_ranks = moe_mesh_stage_ranks(mesh);
+    if (mesh->expert_ranks < 1 || stage_ranks % mesh->expert_ranks != 0)
         return MOE_REFUSE("%d ranks cannot form groups of %d; choose an --expert-ranks that divides %d",
-                          world->ranks, group_ranks, world->ranks);
-    world->group_ranks = group_ranks;
-    world->group = world->rank / group_ranks;
-    world->expert_rank = world->rank % group_ranks;
+                          stage_ranks, mesh->expert_ranks, stage_ranks);
+    world->mesh = *mesh;
+    world->stage = moe_team_index(world, MOE_TEAM_PIPELINE);
+    world->expert_rank = moe_team_index(world, MOE_TEAM_GROUP);
     return MOE_OK;
 }
 
 int moe_team_size(const moe_world *world, moe_team team)
 {
-    if (team == MOE_TEAM_ALL)
-        return world->ranks;
-    return team == MOE_TEAM_GROUP ? world->group_ranks : world->ranks / world->group_ranks;
+    return moe_mesh_team_size(&world->mesh, world->rank, team);
 }
 
 int moe_team_rank(const moe_world *world, moe_team team, int index)
 {
-    if (team == MOE_TEAM_ALL)
-        return index;
-    return team == MOE_TEAM_GROUP ? world->group * world->group_ranks + index
-                                  : index * world->group_ranks + world->expert_rank;
+    return moe_mesh_team_rank(&world->mesh, world->rank, team, index);
 }
 
 int moe_team_index(const moe_world *world, moe_team team)
 {
-    if (team == MOE_TEAM_ALL)
-        return world->rank;
-    return team == MOE_TEAM_GROUP ? world->expert_rank : world->group;
+    return moe_mesh_team_index(&world->mesh, world->rank, team);
 }

@@ -1,20 +1,12 @@
 /* The ranks of a run, and their teams. join.h makes a world, and collectives.h has its ranks talk. */
 #pragma once
 
+#include "runtime/ranks/mesh.h"
 #include "runtime/ranks/position.h"
 #include "runtime/status.h"
 
 #include <stdbool.h>
 #include <stddef.h>
-
-enum { MOE_MAX_RANKS = 64 };
-
-typedef enum {
-    MOE_TEAM_ALL,
-    MOE_TEAM_GROUP,    /* this rank's group */
-    MOE_TEAM_REPLICAS, /* the ranks with this one's expert rank, one from each group */
-    MOE_TEAMS
-} moe_team;
 
 /* A run is to be over within the timeout of a fault. So every wait gives up early, and leaves the rest for
  * reporting and for ending the ranks. */
@@ -27,8 +19,8 @@ moe_timeout moe_split_timeout(double timeout_seconds);
 typedef struct moe_world {
     int rank, ranks;
     int host_rank, host_ranks; /* among the ranks on this host */
-    int group, group_ranks;    /* one group of all ranks until moe_world_form_groups */
-    int expert_rank;           /* this rank's index in its group */
+    moe_mesh mesh;             /* one stage, and one group, until moe_world_arrange */
+    int stage, expert_rank;    /* this rank's */
     moe_timeout timeout;
     /* Its communicator is another program's, whose MPI, environment and choice of GPU are to be left as they
      * are. */
@@ -54,9 +46,8 @@ moe_ranks_name moe_name_ranks(uint64_t ranks);
 /* Sets the step and the position. */
 void moe_world_reach(moe_world *world, int64_t step, const char *phase);
 
-/* Splits the ranks into groups of `group_ranks`, which divides their number. Collective; may be repeated
- * while no exchange is open. */
-moe_status moe_world_form_groups(moe_world *world, int group_ranks);
+/* Gives each rank its stage and its group. Collective; may be repeated while no exchange is open. */
+moe_status moe_world_arrange(moe_world *world, const moe_mesh *mesh);
 
 int moe_team_size(const moe_world *world, moe_team team);
 

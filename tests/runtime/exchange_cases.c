@@ -157,7 +157,7 @@ static moe_status counts(test_rig *rig)
     MOE_TRY(moe_device_fill(rig->device, rig->memory, world->rank + 1, RIG_BYTES));
     MOE_TRY(moe_exchange_swap_counts(rig->exchange, RIG_LABEL, rig->memory + RIG_BYTES - BYTES, BYTES,
                                      rig->host));
-    for (int i = 0; i < BYTES * world->group_ranks; i++)
+    for (int i = 0; i < BYTES * world->mesh.expert_ranks; i++)
         rig_expect(rig->host[i] == world->rank - world->expert_rank + i / BYTES + 1, "byte %d is %d", i,
                    rig->host[i]);
     return MOE_OK;

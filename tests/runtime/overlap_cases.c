@@ -12,7 +12,7 @@ static const moe_label DISPATCH = {"dispatch", 0, 2}, SUM = {"sum", 1, -1};
 /* Starts passing bytes to the next rank, and then a sum. Memory holds those sent, received and summed. */
 static moe_status start_both(test_rig *rig, size_t bytes, moe_ticket *ticket)
 {
-    const int expert_ranks = rig->world->group_ranks, me = rig->world->expert_rank;
+    const int expert_ranks = rig->world->mesh.expert_ranks, me = rig->world->expert_rank;
     moe_message out = {(me + 1) % expert_ranks, rig->memory, bytes};
     moe_message in = {(me + expert_ranks - 1) % expert_ranks, rig->memory + bytes, bytes};
     MOE_TRY(moe_exchange_start(rig->exchange, &(moe_all_to_all){DISPATCH, &out, &in, 1, 1}, ticket));

@@ -149,7 +149,8 @@ static moe_status run_scripted_cases(test_rig *rig)
 {
     static moe_transport_ops transport;
     rig_script_clocks(rig->device);
-    MOE_TRY(moe_world_form_groups(rig->world, 2));
+    const moe_mesh pairs = moe_mesh_in_order(rig->world->ranks, 1, 2);
+    MOE_TRY(moe_world_arrange(rig->world, &pairs));
     for (int blocks_host = 0; blocks_host < 2; blocks_host++) {
         moe_exchange_close(rig->exchange);
         transport = rig_scripted_transport(blocks_host);
@@ -165,7 +166,9 @@ static moe_status run_task(test_rig *rig, const char *transport, const char *tas
     if (strcmp(transport, "scripted") == 0)
         return run_scripted_cases(rig);
     const int group_ranks = (int)strtol(task, NULL, 10);
-    MOE_TRY(moe_world_form_groups(rig->world, group_ranks > 0 ? group_ranks : rig->world->ranks));
+    const moe_mesh mesh =
+        moe_mesh_in_order(rig->world->ranks, 1, group_ranks > 0 ? group_ranks : rig->world->ranks);
+    MOE_TRY(moe_world_arrange(rig->world, &mesh));
     MOE_TRY(open_exchange(rig, transport));
     if (strcmp(task, "huge") == 0)
         return run_cases(rig, task, huge_cases);

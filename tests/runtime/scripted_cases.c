@@ -88,7 +88,7 @@ static moe_status late_rank_shows_as_waiting(test_rig *rig)
 {
     const moe_world *world = rig->world;
     const int lateness = world->rank == world->ranks - 1 ? 10 : 0;
-    const int group_lateness = world->rank >= world->ranks - world->group_ranks ? 10 : 0;
+    const int group_lateness = world->rank >= world->ranks - world->mesh.expert_ranks ? 10 : 0;
     moe_ticket ticket = 0;
     moe_page page;
     MOE_TRY(open_page(rig));

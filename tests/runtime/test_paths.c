@@ -157,7 +157,7 @@ static void check_space_is_freed(FILE *log)
 static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
 {
     (void)state;
-    const moe_world world = {.rank = 3, .ranks = 4, .group = 1, .group_ranks = 2, .expert_rank = 1};
+    const moe_world world = {.rank = 3, .ranks = 4, .mesh = moe_mesh_in_order(4, 1, 2), .expert_rank = 1};
     setenv("NCCL_DEBUG", "WARN", 1);
     unsetenv("NCCL_DEBUG_FILE");
     moe_route_log_capture();

@@ -227,7 +227,8 @@ static void impossible_requests_are_refused_with_the_fix(void **state)
 
     assert_int_equal(moe_device_open(MOE_DEVICE_CUDA, 999, &gpu), MOE_BAD_INPUT);
     assert_non_null(strstr(moe_error_message(), "there is no GPU"));
-    assert_int_equal(moe_world_form_groups(rig.world, 2), MOE_BAD_INPUT);
+    const moe_mesh pairs = moe_mesh_in_order(1, 1, 2);
+    assert_int_equal(moe_world_arrange(rig.world, &pairs), MOE_BAD_INPUT);
     assert_non_null(strstr(moe_error_message(), "--expert-ranks"));
 }
 

@@ -3,7 +3,7 @@
 /* Sends 1000 (expert rank + 1) bytes, in two messages, to the next expert rank. */
 static moe_status pass_on(test_rig *rig, moe_label label)
 {
-    const int expert_ranks = rig->world->group_ranks, me = rig->world->expert_rank;
+    const int expert_ranks = rig->world->mesh.expert_ranks, me = rig->world->expert_rank;
     const int next = (me + 1) % expert_ranks, previous = (me + expert_ranks - 1) % expert_ranks,
               count = expert_ranks > 1 ? 2 : 0;
     char *in = rig->memory + RIG_BYTES / 2;
@@ -27,7 +27,7 @@ static moe_status sum_over_all(test_rig *rig, moe_label label)
 static moe_status bytes_are_counted(test_rig *rig)
 {
     const moe_world *world = rig->world;
-    const int rounds = world->group + 1;
+    const int rounds = moe_team_index(world, MOE_TEAM_REPLICAS) + 1;
     MOE_TRY(moe_timeline_open_page(rig->timeline, true));
     MOE_TRY(moe_exchange_swap_counts(rig->exchange, (moe_label){"plan", 0, 7}, rig->memory, 8, rig->host));
     for (int round = 0; round < rounds; round++)
@@ -43,17 +43,18 @@ static moe_status bytes_are_counted(test_rig *rig)
         MOE_TRY(pass_on(rig, (moe_label){"later", 0, 8}));
         MOE_TRY(moe_timeline_close_page(rig->timeline));
     }
-    const int expected_count = (world->group_ranks > 1 ? 1 + rounds : 0) + (world->ranks > 1);
+    const int expected_count = (world->mesh.expert_ranks > 1 ? 1 + rounds : 0) + (world->ranks > 1);
     rig_expect(page.transfer_count == expected_count, "%d transfers, not %d", page.transfer_count,
                expected_count);
     const int first = world->rank - world->expert_rank,
-              next = first + (world->expert_rank + 1) % world->group_ranks;
+              next = first + (world->expert_rank + 1) % world->mesh.expert_ranks;
     for (int i = 0; i < page.transfer_count; i++) {
         const moe_timed_transfer *transfer = &page.transfers[i];
         const int kind = i + 1 == page.transfer_count ? 2 : i > 0;
         rig_expect(transfer->label.kind == kind && transfer->label.layer == 7, "transfer %d is misnamed", i);
         for (int rank = 0; rank < MOE_MAX_RANKS; rank++) {
-            const bool is_peer = rank != world->rank && rank >= first && rank < first + world->group_ranks;
+            const bool is_peer =
+                rank != world->rank && rank >= first && rank < first + world->mesh.expert_ranks;
             const int expected[] = {is_peer ? 8 : 0, rank == next ? 1000 * (world->expert_rank + 1) : 0,
                                     rank == (world->rank + 1) % world->ranks ? 800 * (world->ranks - 1) : 0};
             rig_expect(transfer->bytes_to[rank] == expected[kind],

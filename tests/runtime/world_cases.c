@@ -7,7 +7,7 @@
 /* Groups are runs of neighbouring ranks. */
 static bool is_in_team(const moe_world *world, moe_team team, int rank)
 {
-    const int size = world->group_ranks;
+    const int size = world->mesh.expert_ranks;
     if (team == MOE_TEAM_GROUP)
         return rank / size == world->rank / size;
     return team == MOE_TEAM_ALL || rank % size == world->rank % size;

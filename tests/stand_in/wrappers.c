@@ -109,7 +109,7 @@ static void act_as_nccl(moe_transport *transport, const moe_all_to_all *transfer
     FILE *file = transport->is_warm ? fopen(log, "a") : NULL;
     for (int index = 0; file && index < transfer->send_count; index++)
         if (transfer->sends[index].bytes > 0)
-            fprintf(file, "%d %d %d\n", world->group_ranks, world->rank,
+            fprintf(file, "%d %d %d\n", world->mesh.expert_ranks, world->rank,
                     moe_team_rank(world, MOE_TEAM_GROUP, transfer->sends[index].member));
     if (file)
         fclose(file);

@@ -193,7 +193,7 @@ static moe_status all_to_all(moe_probe *probe, const moe_pair_bytes *pairs, doub
     moe_message sends[MOE_MAX_RANKS], receives[MOE_MAX_RANKS];
     int count = 0;
     size_t received_values = 0;
-    for (int expert_rank = 0; expert_rank < world->group_ranks; expert_rank++) {
+    for (int expert_rank = 0; expert_rank < world->mesh.expert_ranks; expert_rank++) {
         const int peer = moe_team_rank(world, MOE_TEAM_GROUP, expert_rank);
         if (peer == me)
             continue;
@@ -254,7 +254,7 @@ moe_status moe_probe_all_reduce(moe_probe *probe, size_t bytes, double *seconds)
 moe_status moe_probe_round_trips(moe_probe *probe, int first, int second, int trips, double *seconds)
 {
     const int me = probe->rank->world->rank, peer = me == first ? second : first;
-    const int expert_rank = peer % probe->rank->world->group_ranks;
+    const int expert_rank = peer % probe->rank->world->mesh.expert_ranks;
     const bool takes_part = me == first || me == second;
     const bool is_on_host = strcmp(moe_exchange_transport_name(probe->rank->exchange), "mpi") == 0;
     const size_t bytes = SMALL_VALUES * sizeof(float), shift = shift_of(probe);

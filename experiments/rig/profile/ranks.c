@@ -15,7 +15,7 @@ static moe_status open_rank(moe_session *session, moe_path path, int group_ranks
     const moe_rank_options choices = {.device = (moe_device_kind)session->options.device,
                                       .transport = MOE_TRANSPORT_AUTO,
                                       .path = path,
-                                      .expert_ranks = group_ranks};
+                                      .mesh = moe_mesh_in_order(session->world->ranks, 1, group_ranks)};
     moe_rank_close(&session->rank);
     return moe_session_agree(session, moe_rank_open(&session->rank, session->world, choices));
 }

@@ -143,7 +143,7 @@ static json_object *make_row(const moe_session *session, const moe_benchmark *ch
         {"device", moe_json_string(moe_device_kind_name(rank->device->kind))},
         {"device_name", moe_json_string(rank->device->name)},
         {"kernels", moe_json_string(rank->backend->name)}, {"ranks", moe_json_integer(session->world->ranks)},
-        {"expert_ranks", moe_json_integer(session->world->group_ranks)},
+        {"expert_ranks", moe_json_integer(session->world->mesh.expert_ranks)},
         {"wire", moe_json_string(moe_wire_name(session->options.wire))},
         {"overlap", moe_json_integer(session->options.overlap)},
         {"transport", moe_json_string(moe_exchange_transport_name(rank->exchange))},
@@ -187,7 +187,8 @@ moe_status moe_bench(moe_session *session, const char *shape_name, json_object *
     MOE_TRY(moe_session_agree(session, check_loopback(options))); /* a launcher's ranks are known only now */
     MOE_TRY(moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, shape->config.experts,
                                                                options->expert_ranks, &expert_ranks)));
-    MOE_TRY(moe_session_open_rank(session, expert_ranks));
+    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, expert_ranks);
+    MOE_TRY(moe_session_open_rank(session, &mesh));
 
     measurement times = {0};
     MOE_TRY(run_shape(session, chosen, shape, &times));

@@ -112,7 +112,7 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
     moe_rank *rank = &session->rank;
     moe_world *world = session->world;
     const moe_model_config *config = &shape->config;
-    const moe_placement placement = {.experts = config->experts, .expert_ranks = world->group_ranks};
+    const moe_placement placement = {.experts = config->experts, .expert_ranks = world->mesh.expert_ranks};
     const int first_token = shape->tokens * world->rank / world->ranks;
     layer_bench *bench = *state = moe_allocate(1, sizeof *bench);
     *bench = (layer_bench){
@@ -137,7 +137,7 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
         .top_k = config->top_k,
         .renormalise = config->top_k > 1,
         .training = true,
-        .expert_ranks = world->group_ranks,
+        .expert_ranks = world->mesh.expert_ranks,
         .loopback = session->options.loopback,
         .wire = session->options.wire,
         .overlap = session->options.overlap,

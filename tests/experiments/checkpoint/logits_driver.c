@@ -56,9 +56,10 @@ static moe_status run_folder(moe_rank *rank, moe_world *world, moe_device_kind d
     moe_model *model = NULL;
     MOE_TRY(moe_hf_folder_open(path, &folder));
     const int expert_ranks = folder.config.model.experts < world->ranks ? 1 : world->ranks;
-    if (!rank->exchange || expert_ranks != world->group_ranks) {
-        const moe_rank_options choices = {
-            .device = device, .transport = MOE_TRANSPORT_AUTO, .expert_ranks = expert_ranks};
+    if (!rank->exchange || expert_ranks != world->mesh.expert_ranks) {
+        const moe_rank_options choices = {.device = device,
+                                          .transport = MOE_TRANSPORT_AUTO,
+                                          .mesh = moe_mesh_in_order(world->ranks, 1, expert_ranks)};
         moe_rank_close(rank);
         MOE_TRY(moe_rank_open(rank, world, choices));
     }

@@ -363,9 +363,11 @@ static moe_status run_job(job *j, moe_world *world, moe_rank_options options)
 {
     if (!j->settings)
         return MOE_FAIL("cannot read case.json");
+    int expert_ranks = 0;
     MOE_TRY(moe_choose_expert_ranks(world->ranks, integer(j, "experts"), integer(j, "expert_ranks"),
-                                    &options.expert_ranks));
-    if (!j->rank->exchange || options.expert_ranks != world->group_ranks) {
+                                    &expert_ranks));
+    options.mesh = moe_mesh_in_order(world->ranks, 1, expert_ranks);
+    if (!j->rank->exchange || expert_ranks != world->mesh.expert_ranks) {
         moe_rank_close(j->rank);
         MOE_TRY(moe_rank_open(j->rank, world, options));
     }
@@ -374,7 +376,7 @@ static moe_status run_job(job *j, moe_world *world, moe_rank_options options)
                            moe_json_string(moe_device_kind_name(j->rank->device->kind)));
     json_object_object_add(j->results, "transport",
                            moe_json_string(moe_exchange_transport_name(j->rank->exchange)));
-    json_object_object_add(j->results, "group_ranks", json_object_new_int64(world->group_ranks));
+    json_object_object_add(j->results, "group_ranks", json_object_new_int64(world->mesh.expert_ranks));
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/results.%d", j->folder, world->rank);
     return json_object_to_file(path, j->results) == 0 ? MOE_OK : MOE_FAIL("cannot write %s", path);
