@@ -18,7 +18,7 @@ MOE_INLINE void moe_drop_item(const moe_drop_excess_args *args, size_t index)
     }
 }
 
-/* For these two, `index` is layer * experts + expert. */
+/* For the rest, `index` is layer * experts + expert. */
 MOE_INLINE void moe_count_load_item(const moe_count_load_args *args, int index)
 {
     const int layer = index / args->experts;
@@ -35,4 +35,10 @@ MOE_INLINE void moe_update_bias_item(const moe_update_bias_args *args, int index
         shortfall += (int64_t)layer_load[expert] - args->load[index];
     if (shortfall != 0 && !*args->halted)
         args->bias[index] += shortfall > 0 ? args->rate : -args->rate;
+}
+
+MOE_INLINE void moe_update_share_item(const moe_update_shares_args *args, int index)
+{
+    if (!*args->halted)
+        args->shares[index] = (float)args->load[index] * args->scale;
 }

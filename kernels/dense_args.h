@@ -66,6 +66,24 @@ typedef struct {
     bool accumulate;   /* for gain_gradient */
 } moe_norm_backward_args;
 
+/* out = residual + dropout(branch): the sum that `norm` begins with, as reals. It ends a pipeline stage. */
+typedef struct {
+    const float *residual; /* [tokens, width], as are the other two */
+    const void *branch;
+    void *out;
+    int tokens, width;
+    moe_dropout dropout;
+} moe_add_branch_args;
+
+/* residual_gradient = out_gradient; branch_gradient = dropout(out_gradient). */
+typedef struct {
+    const void *out_gradient;
+    float *residual_gradient;
+    void *branch_gradient;
+    int tokens, width;
+    moe_dropout dropout;
+} moe_add_branch_backward_args;
+
 /* Causal attention, for `rotate`, `attention` and `attention_backward`. A token's row of qkv is its `heads`
  * queries, then `kv_heads` keys, then as many values. Query head h uses key head h / (heads / kv_heads).
  *

@@ -74,6 +74,15 @@ typedef struct {
     float rate;
 } moe_update_bias_args;
 
+/* shares[i] = load[i] * scale, unless *halted is set. */
+typedef struct {
+    const int32_t *load;
+    float *shares;
+    const int32_t *halted;
+    int count;
+    float scale;
+} moe_update_shares_args;
+
 /* With (g, u) the two halves of gate_up[t]:
  *
  * swiglu           hidden[t] = silu(g) u

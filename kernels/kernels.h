@@ -22,46 +22,49 @@ typedef struct {
 } moe_kernel_shape;
 
 /* Every kernel, with the type of its arguments. */
-#define MOE_KERNEL_LIST(X)                     \
-    X(matmul, moe_matmul_args)                 \
-    X(embed, moe_embed_args)                   \
-    X(embed_backward, moe_embed_backward_args) \
-    X(norm, moe_norm_args)                     \
-    X(norm_backward, moe_norm_backward_args)   \
-    X(qk_norm, moe_qk_norm_args)               \
-    X(qk_norm_backward, moe_qk_norm_args)      \
-    X(rotate, moe_attention_args)              \
-    X(attention, moe_attention_args)           \
-    X(attention_backward, moe_attention_args)  \
-    X(cross_entropy, moe_cross_entropy_args)   \
-    X(route, moe_route_args)                   \
-    X(route_backward, moe_route_backward_args) \
-    X(gate, moe_gate_args)                     \
-    X(gate_backward, moe_gate_backward_args)   \
-    X(gate_entropy, moe_gate_entropy_args)     \
-    X(drop_excess, moe_drop_excess_args)       \
-    X(count_load, moe_count_load_args)         \
-    X(update_bias, moe_update_bias_args)       \
-    X(swiglu, moe_swiglu_args)                 \
-    X(swiglu_backward, moe_swiglu_args)        \
-    X(count_traffic, moe_count_traffic_args)   \
-    X(permute, moe_permute_args)               \
-    X(pack, moe_pack_args)                     \
-    X(encode, moe_wire_args)                   \
-    X(decode, moe_wire_args)                   \
-    X(combine, moe_combine_args)               \
-    X(experts_up, moe_experts_args)            \
-    X(experts_down, moe_experts_args)          \
-    X(experts_down_backward, moe_experts_args) \
-    X(experts_down_gradient, moe_experts_args) \
-    X(experts_up_backward, moe_experts_args)   \
-    X(experts_up_gradient, moe_experts_args)   \
-    X(sum, moe_sum_args)                       \
-    X(adamw, moe_adamw_args)                   \
-    X(to_bf16, moe_to_bf16_args)               \
-    X(add_bf16, moe_add_bf16_args)             \
-    X(draw, moe_draw_args)                     \
-    X(to_reals, moe_convert_args)              \
+#define MOE_KERNEL_LIST(X)                               \
+    X(matmul, moe_matmul_args)                           \
+    X(embed, moe_embed_args)                             \
+    X(embed_backward, moe_embed_backward_args)           \
+    X(norm, moe_norm_args)                               \
+    X(norm_backward, moe_norm_backward_args)             \
+    X(add_branch, moe_add_branch_args)                   \
+    X(add_branch_backward, moe_add_branch_backward_args) \
+    X(qk_norm, moe_qk_norm_args)                         \
+    X(qk_norm_backward, moe_qk_norm_args)                \
+    X(rotate, moe_attention_args)                        \
+    X(attention, moe_attention_args)                     \
+    X(attention_backward, moe_attention_args)            \
+    X(cross_entropy, moe_cross_entropy_args)             \
+    X(route, moe_route_args)                             \
+    X(route_backward, moe_route_backward_args)           \
+    X(gate, moe_gate_args)                               \
+    X(gate_backward, moe_gate_backward_args)             \
+    X(gate_entropy, moe_gate_entropy_args)               \
+    X(drop_excess, moe_drop_excess_args)                 \
+    X(count_load, moe_count_load_args)                   \
+    X(update_bias, moe_update_bias_args)                 \
+    X(update_shares, moe_update_shares_args)             \
+    X(swiglu, moe_swiglu_args)                           \
+    X(swiglu_backward, moe_swiglu_args)                  \
+    X(count_traffic, moe_count_traffic_args)             \
+    X(permute, moe_permute_args)                         \
+    X(pack, moe_pack_args)                               \
+    X(encode, moe_wire_args)                             \
+    X(decode, moe_wire_args)                             \
+    X(combine, moe_combine_args)                         \
+    X(experts_up, moe_experts_args)                      \
+    X(experts_down, moe_experts_args)                    \
+    X(experts_down_backward, moe_experts_args)           \
+    X(experts_down_gradient, moe_experts_args)           \
+    X(experts_up_backward, moe_experts_args)             \
+    X(experts_up_gradient, moe_experts_args)             \
+    X(sum, moe_sum_args)                                 \
+    X(adamw, moe_adamw_args)                             \
+    X(to_bf16, moe_to_bf16_args)                         \
+    X(add_bf16, moe_add_bf16_args)                       \
+    X(draw, moe_draw_args)                               \
+    X(to_reals, moe_convert_args)                        \
     X(to_floats, moe_convert_args)
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Capacity and bias. One thread does it: it is a few operations a choice. */
+/* Capacity, bias and shares. One thread does it: it is a few operations a choice. */
 #include "kernels/balance.h"
 #include "kernels/cpu/backend.h"
 
@@ -23,5 +23,13 @@ moe_status moe_cpu_update_bias(moe_backend *backend, const moe_update_bias_args 
     (void)backend;
     for (int index = 0; index < args->layers * args->experts; index++)
         moe_update_bias_item(args, index);
+    return MOE_OK;
+}
+
+moe_status moe_cpu_update_shares(moe_backend *backend, const moe_update_shares_args *args)
+{
+    (void)backend;
+    for (int index = 0; index < args->count; index++)
+        moe_update_share_item(args, index);
     return MOE_OK;
 }

@@ -1,4 +1,4 @@
-/* Capacity and bias. A thread takes one item; all three are small, and bound by latency. */
+/* Capacity, bias and shares. A thread takes one item; all are small, and bound by latency. */
 #include "kernels/cuda/common.cuh"
 
 #include "kernels/balance.h"
@@ -48,6 +48,20 @@ moe_status update_bias(moe_backend *backend, const moe_update_bias_args *args)
 {
     return launch(backend, "update_bias", update_bias_kernel,
                   {blocks_for(args->layers * args->experts, threads), threads}, *args);
+}
+
+static __global__ void update_shares_kernel(moe_update_shares_args args)
+{
+    follow_earlier_kernels();
+    const int index = static_cast<int>(grid_thread());
+    if (index < args.count)
+        moe_update_share_item(&args, index);
+}
+
+moe_status update_shares(moe_backend *backend, const moe_update_shares_args *args)
+{
+    return launch(backend, "update_shares", update_shares_kernel, {blocks_for(args->count, threads), threads},
+                  *args);
 }
 
 } // namespace moe

@@ -80,3 +80,24 @@ void update_bias_steps_against_the_load_unless_halted(void)
         case_end();
     }
 }
+
+void update_shares_scales_the_load_unless_halted(void)
+{
+    for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        const size_t count = sizes[i / 2][0] * sizes[i / 2][1];
+        const bool is_halted = i % 2;
+        case_begin("%zu shares, halted %d", count, is_halted);
+        const buffer *load = case_input("load", INTEGERS, 1, count, 0);
+        const buffer *halted = case_input("halted", INTEGERS, 1, 1, 0);
+        buffer *shares = case_output("shares", FLOATS, 1, count, is_halted);
+        halted->values[0] = is_halted;
+        for (size_t at = 0; at < count; at++) {
+            load->values[at] = case_random(1 << 30);
+            if (!is_halted)
+                shares->expected[at] = load->values[at] * 3e-9;
+        }
+        CASE_RUN(update_shares, .load = load->device, .shares = shares->device, .halted = halted->device,
+                 .count = count, .scale = 3e-9F);
+        case_end();
+    }
+}

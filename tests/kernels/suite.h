@@ -19,6 +19,8 @@
     X(norm_matches_reference)                               \
     X(norm_backward_matches_reference)                      \
     X(norm_reference_has_the_right_slope)                   \
+    X(add_branch_matches_reference)                         \
+    X(add_branch_backward_matches_reference)                \
     X(qk_norm_matches_reference)                            \
     X(qk_norm_backward_matches_reference)                   \
     X(qk_norm_reference_has_the_right_slope)                \
@@ -40,6 +42,7 @@
     X(drop_excess_keeps_each_experts_first_choices)         \
     X(count_load_adds_up_passes)                            \
     X(update_bias_steps_against_the_load_unless_halted)     \
+    X(update_shares_scales_the_load_unless_halted)          \
     X(swiglu_matches_reference)                             \
     X(swiglu_backward_matches_finite_differences)           \
     X(count_traffic_matches_reference)                      \
