@@ -201,7 +201,8 @@ static moe_status open_gpu(moe_device *device)
     int low = 0, high = 0;
     MOE_TRY(CHECK(cudaDeviceGetStreamPriorityRange(&low, &high)));
     MOE_TRY(create_stream(low, &device->streams[MOE_STREAM_COMPUTE]));
-    MOE_TRY(create_stream(high, &device->streams[MOE_STREAM_EXCHANGE]));
+    for (moe_stream stream = MOE_STREAM_EXCHANGE; stream < MOE_STREAMS; stream++)
+        MOE_TRY(create_stream(high, &device->streams[stream]));
 
     clock_anchor *anchor = device->state = calloc(1, sizeof *anchor);
     if (!anchor)

@@ -119,15 +119,16 @@ moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t b
 moe_status moe_device_finish_stream(moe_device *device, moe_stream stream)
 {
     moe_event *finished = ((whole_device *)device)->finished;
-    if (stream == MOE_STREAM_EXCHANGE && device->catch_up)
-        MOE_TRY(device->catch_up(device->watcher, INT64_MAX));
+    if (stream != MOE_STREAM_COMPUTE && device->catch_up)
+        MOE_TRY(device->catch_up(device->watcher, stream, INT64_MAX));
     MOE_TRY(moe_event_set(device, finished, stream));
     return moe_event_wait(device, finished);
 }
 
 moe_status moe_device_finish(moe_device *device)
 {
-    MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_EXCHANGE));
+    for (moe_stream stream = MOE_STREAM_EXCHANGE; stream < MOE_STREAMS; stream++)
+        MOE_TRY(moe_device_finish_stream(device, stream));
     return moe_device_finish_stream(device, MOE_STREAM_COMPUTE);
 }
 

@@ -1,4 +1,4 @@
-/* A device is where arithmetic runs: the CPU or one GPU. It has memory, two streams and events.
+/* A device is where arithmetic runs: the CPU or one GPU. It has memory, streams and events.
  * Work on a stream is queued in order and may run later; on the CPU it is done when the call returns. */
 #pragma once
 
@@ -10,7 +10,10 @@
 #include <stdint.h>
 
 typedef enum { MOE_DEVICE_CPU, MOE_DEVICE_CUDA, MOE_DEVICE_AUTO } moe_device_kind;
-typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS } moe_stream;
+
+/* Each channel of transfers has a stream: the teams' is MOE_STREAM_EXCHANGE, and four between stages follow.
+ */
+typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS = MOE_STREAM_EXCHANGE + 5 } moe_stream;
 
 enum { MOE_BUS_ID_BYTES = 32 };
 
@@ -28,13 +31,16 @@ typedef struct {
     void *streams[MOE_STREAMS];    /* cudaStream_t on a GPU */
     size_t allocated_bytes, peak_bytes;
     bool has_hung; /* never cleared; its memory is then not freed, which would wait for ever */
+    /* The most thread blocks that transfers occupy at once, each on a multiprocessor that compute then lacks.
+     * The exchange sets it as it opens; it is 0 for one rank, and under MPI. */
+    int transfer_blocks;
 
     /* Called again and again while the host waits for an event; a failure ends the wait. The exchange sets
      * it, so that no wait outlasts the timeout. */
     moe_status (*watch)(void *watcher, double waited_seconds);
     /* Set by an exchange whose transfers reach their stream only after their start: waits until those up to
-     * `ticket` have. */
-    moe_status (*catch_up)(void *watcher, int64_t ticket);
+     * a stream's `ticket` have. */
+    moe_status (*catch_up)(void *watcher, moe_stream stream, int64_t ticket);
     void *watcher;
 
     /* Told of each wait for an event, as it ends. The timeline sets it. */
@@ -84,7 +90,7 @@ moe_status moe_device_copy(moe_device *device, moe_stream stream, void *to, cons
 /* Queues on the compute stream the setting of every byte to `value`. */
 moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t bytes);
 
-/* The host waits until both streams, or one, have run all that is queued. */
+/* The host waits until all streams, or one, have run all that is queued. */
 moe_status moe_device_finish(moe_device *device);
 moe_status moe_device_finish_stream(moe_device *device, moe_stream stream);
 

@@ -78,8 +78,9 @@ static moe_status run(void *context, moe_ticket ticket)
     return run_between_events(context, transfer) == MOE_OK ? MOE_OK : name_in_error(&transfer->position);
 }
 
-static moe_status catch_up(void *context, moe_ticket ticket)
+static moe_status catch_up(void *context, moe_stream stream, moe_ticket ticket)
 {
+    (void)stream;
     moe_queue *queue = context;
     MOE_TRY(moe_queue_check_health(queue));
     ticket = MIN(ticket, queue->started);
@@ -102,7 +103,7 @@ static moe_status make_room(moe_queue *queue)
     if (displaced <= queue->ended)
         return MOE_OK;
     if (queue->progress)
-        return catch_up(queue, displaced);
+        return catch_up(queue, MOE_STREAM_EXCHANGE, displaced);
     MOE_TRY(moe_event_wait(queue->transport.device, queued(queue, displaced)->done));
     queue->ended = MAX(displaced, queue->ended); /* the watch moves it too */
     return MOE_OK;
@@ -152,8 +153,11 @@ moe_status moe_queue_start(moe_queue *queue, moe_label label, const transfer_ord
     const moe_world *world = queue->transport.world;
     const moe_ticket next = queue->started + 1;
     queued_transfer *transfer = queued(queue, next);
-    moe_transfer_facts facts = {
-        .label = label, .team = order->team, .stream = MOE_STREAM_EXCHANGE, .ticket = next};
+    moe_transfer_facts facts = {.label = label,
+                                .team = order->team,
+                                .channel = order->channel,
+                                .stream = MOE_STREAM_EXCHANGE,
+                                .ticket = next};
     count_bytes(world, order, facts.bytes_to);
 
     /* If the compute stream runs dry while the host is in here, that is exposed time too. */
@@ -185,7 +189,7 @@ moe_status moe_queue_finish(moe_queue *queue, moe_ticket ticket)
     const queued_transfer *transfer = queued(queue, ticket);
     MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label));
     if (queue->progress)
-        MOE_TRY(catch_up(queue, ticket));
+        MOE_TRY(catch_up(queue, MOE_STREAM_EXCHANGE, ticket));
     else
         MOE_TRY(moe_event_hold(queue->transport.device, transfer->done, MOE_STREAM_COMPUTE));
     return moe_timeline_end_stall(queue->timeline);

@@ -12,6 +12,7 @@ enum { MAX_QUEUED = 16 };
 /* What a transport is to do. */
 typedef struct {
     enum { ALL_TO_ALL, SUM, REDUCE_SCATTER } kind;
+    moe_channel channel;
     moe_team team;
     moe_all_to_all lists; /* of the first kind */
     float *values;        /* of the others */

@@ -98,6 +98,7 @@ moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel
     const int way = channel == MOE_TO_NEXT || channel == MOE_FROM_NEXT ? 1 : -1;
     const moe_message message = {exchange->queue.transport.world->stage + way, data, bytes};
     const transfer_order order = {.kind = ALL_TO_ALL,
+                                  .channel = channel,
                                   .team = MOE_TEAM_PIPELINE,
                                   .lists = {label, &message, &message, is_send, !is_send}};
     return start(exchange, label, &order, bytes == 0, ticket);

@@ -30,7 +30,7 @@ static moe_timed_span make_span(moe_span_kind kind, moe_label label, double star
 
 static moe_timed_span transfer_span(const page_entry *entry, const moe_timed_transfer *transfer)
 {
-    const moe_span_kind kind = entry->stream == MOE_STREAM_EXCHANGE ? MOE_SPAN_TRANSFER : MOE_SPAN_COUNT_SWAP;
+    const moe_span_kind kind = entry->stream == MOE_STREAM_COMPUTE ? MOE_SPAN_COUNT_SWAP : MOE_SPAN_TRANSFER;
     moe_timed_span span = make_span(kind, entry->label, entry[0].seconds, entry[1].seconds);
     span.wait_seconds = transfer->wait_seconds;
     for (int rank = 0; rank < MOE_MAX_RANKS; rank++)

@@ -25,7 +25,7 @@ typedef struct {
     moe_timed_transfer *transfers;
     host_wait *waits;
     int entry_count, entry_capacity, transfer_count, transfer_capacity, wait_count, wait_capacity;
-    int64_t last_ticket;
+    int64_t last_tickets[MOE_STREAMS];
     bool is_detailed;
     const char *const *part_names; /* NULL unless it keeps spans */
 } page_record;

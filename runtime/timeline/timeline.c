@@ -130,7 +130,7 @@ moe_status moe_timeline_open_page(moe_timeline *timeline, bool detailed)
         return MOE_FAIL("a page of the timeline was opened before an earlier one was closed or read");
     page_record *page = timeline->open = &timeline->pages[timeline->pages_closed % PAGES];
     page->entry_count = page->transfer_count = page->wait_count = 0;
-    page->last_ticket = 0;
+    memset(page->last_tickets, 0, sizeof page->last_tickets);
     page->is_detailed = detailed;
     page->part_names = detailed ? timeline->part_names : NULL;
     timeline->part = 0;
@@ -190,7 +190,7 @@ moe_status moe_timeline_add_transfer(moe_timeline *timeline, const moe_transfer_
     moe_timed_transfer *transfer = &transfers[page->transfer_count++];
     *transfer = (moe_timed_transfer){.label = facts->label};
     memcpy(transfer->bytes_to, facts->bytes_to, sizeof transfer->bytes_to);
-    page->last_ticket = facts->ticket > 0 ? facts->ticket : page->last_ticket;
+    page->last_tickets[facts->stream] = facts->ticket;
 
     MOE_TRY(add_entry(timeline, TRANSFER, facts->label));
     MOE_TRY(add_entry(timeline, TRANSFER_END, facts->label));
@@ -222,8 +222,8 @@ moe_status moe_timeline_add_wait(moe_timeline *timeline, moe_label label, double
 static moe_status read_events(moe_timeline *timeline, page_record *page)
 {
     moe_device *device = timeline->device;
-    if (device->catch_up && page->last_ticket > 0)
-        MOE_TRY(device->catch_up(device->watcher, page->last_ticket));
+    for (moe_stream stream = MOE_STREAM_EXCHANGE; device->catch_up && stream < MOE_STREAMS; stream++)
+        MOE_TRY(device->catch_up(device->watcher, stream, page->last_tickets[stream]));
     MOE_TRY(moe_event_wait(timeline->device, page->entries[page->entry_count - 1].event));
     for (page_entry *entry = page->entries; entry < page->entries + page->entry_count; entry++) {
         if (entry->begins >= TRANSFER) /* it may outlast the page */

@@ -34,8 +34,9 @@ moe_status moe_timeline_read_page(moe_timeline *timeline, moe_page *page);
 typedef struct {
     moe_label label;
     moe_team team;
+    moe_channel channel; /* for any but the teams', the team is MOE_TEAM_PIPELINE */
     moe_stream stream;
-    int64_t ticket; /* 0 for a swap of counts */
+    int64_t ticket; /* within its channel; 0 for a swap of counts */
     int64_t bytes_to[MOE_MAX_RANKS];
 } moe_transfer_facts;
 

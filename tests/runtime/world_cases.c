@@ -4,13 +4,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Groups are runs of neighbouring ranks. */
+/* There is one stage, whose groups are runs of neighbouring ranks. */
 static bool is_in_team(const moe_world *world, moe_team team, int rank)
 {
     const int size = world->mesh.expert_ranks;
     if (team == MOE_TEAM_GROUP)
         return rank / size == world->rank / size;
-    return team == MOE_TEAM_ALL || rank % size == world->rank % size;
+    if (team == MOE_TEAM_REPLICAS)
+        return rank % size == world->rank % size;
+    return team != MOE_TEAM_PIPELINE || rank == world->rank;
 }
 
 static moe_status check_team(moe_world *world, moe_team team)
