@@ -1,7 +1,8 @@
 /* All arithmetic, behind one table that each back end fills.
  *
  * - Pointers are device memory, row-major. `void *` holds reals: fp32 on the CPU, bf16 on a GPU.
- * - A kernel is queued on the device's compute stream. It gives the same bits every time.
+ * - A kernel is queued on the device's compute stream. It gives the same bits every time, whatever room
+ *   it leaves for the device's transfer_blocks.
  * - It writes all of its output and reads none of it, unless `accumulate` tells it to add.
  * - Any count of tokens, sequences or rows may be 0; a sum over nothing is 0. */
 #pragma once

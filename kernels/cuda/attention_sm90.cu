@@ -276,7 +276,8 @@ static __device__ __forceinline__ void run_jobs(const moe_attention_args &args,
 template <class Shape>
 static __global__ void __launch_bounds__(Shape::threads, 1)
     sm90_attention_kernel(const __grid_constant__ moe_attention_args args,
-                          const __grid_constant__ attention_maps maps, int jobs, unsigned *counters)
+                          const __grid_constant__ attention_maps maps, int jobs, unsigned *counters,
+                          bool admits)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(box_alignment) uint4 boxes[];
@@ -286,7 +287,9 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
     if (threadIdx.x == 0)
         pipe.initialise();
     __syncthreads();
-    follow_earlier_kernels();
+    wait_for_earlier_kernels();
+    if (admits)
+        admit_next_kernel();
     if (warp < 4 * Shape::groups) {
         set_registers<Shape::registers, Shape::threads>();
         run_jobs(args, pipe, memory, warp);
@@ -304,9 +307,10 @@ static moe_status run_shape(moe_backend *backend, const moe_attention_args &args
     const cuda_state &state = state_of(backend);
     const int tiles = divide_up(args.length, box_size) - args.cached / box_size;
     const int jobs = args.sequences * Shape::own_heads(args) * divide_up(tiles, Shape::groups);
-    const unsigned blocks = std::min(state.processors, jobs);
+    const unsigned blocks = persistent_blocks(backend, jobs);
     return launch(backend, "attention", sm90_attention_kernel<Shape>,
-                  {blocks, Shape::threads, Shape::shared_bytes}, args, maps, jobs, state.tile_counters);
+                  {blocks, Shape::threads, Shape::shared_bytes}, args, maps, jobs, state.tile_counters,
+                  admits_at_once(backend));
 }
 
 template <side SIDE, int HEAD>

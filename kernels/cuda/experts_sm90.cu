@@ -8,7 +8,6 @@
 #include "kernels/cuda/experts_epilogues.cuh"
 #include "kernels/cuda/experts_gatherer.cuh"
 
-#include <algorithm>
 #include <type_traits>
 
 namespace moe
@@ -350,7 +349,7 @@ static __device__ __forceinline__ void multiply_tiles(pipeline &pipe, uint32_t m
 template <class Kind, class Shape>
 static __global__ void __launch_bounds__(Shape::threads, 1)
     sm90_kernel(const __grid_constant__ product p, const __grid_constant__ tensor_maps maps,
-                unsigned *counters)
+                unsigned *counters, bool admits)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(box_alignment) uint4 shared[];
@@ -366,7 +365,8 @@ static __global__ void __launch_bounds__(Shape::threads, 1)
      * at its end instead, so that a wait for it is still a wait for all before it. */
     if (!p.args.is_independent)
         wait_for_earlier_kernels();
-    admit_next_kernel();
+    if (admits)
+        admit_next_kernel();
     if (warp < multiply_warps) {
         set_registers<Shape::multiply_registers, Shape::threads>();
         multiply_tiles<Kind, Shape>(pipe, memory, warp);
@@ -409,9 +409,9 @@ template <class Kind, class Shape> static moe_status run(moe_backend *backend, c
         const auto size = Kind::in_gradient(p.a_columns, p.columns);
         MOE_TRY(describe_float_tensor(Kind::gradient(p), {p.args.experts, size.line, size.column}, &maps.c));
     }
-    const unsigned blocks = std::min<unsigned>(state.processors, most_tiles<Kind, Shape::strips>(p));
+    const unsigned blocks = persistent_blocks(backend, most_tiles<Kind, Shape::strips>(p));
     return launch(backend, "experts", sm90_kernel<Kind, Shape>, {blocks, Shape::threads, shared_bytes}, p,
-                  maps, state.tile_counters + 2 * Kind::claims);
+                  maps, state.tile_counters + 2 * Kind::claims, admits_at_once(backend));
 }
 
 template <class Kind> moe_status multiply_sm90(moe_backend *backend, const product &p)

@@ -5,6 +5,8 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+
 namespace moe
 {
 
@@ -30,6 +32,21 @@ moe_status describe_tensor(const void *memory, tensor_shape shape, CUtensorMap *
 constexpr int float_box_size = 32;
 moe_status describe_float_tensor(float *memory, tensor_shape shape, CUtensorMap *map);
 
+/* Blocks that stay fill their processors, so a transfer's kernel could not start before they end. They leave
+ * it room, up to half the card. No result depends on how many they are. */
+inline unsigned persistent_blocks(moe_backend *backend, unsigned jobs)
+{
+    const int processors = state_of(backend).processors;
+    return std::min<unsigned>(jobs, processors - std::min(backend->device->transfer_blocks, processors / 2));
+}
+
+/* Whether such a kernel admits the next as it starts. The next one's blocks would wait in the room that was
+ * left, so beside transfers they are admitted only by end_claims. */
+inline bool admits_at_once(const moe_backend *backend)
+{
+    return backend->device->transfer_blocks == 0;
+}
+
 /* Blocks that stay on their processors share out numbered work through cuda_state's tile_counters. This gives
  * a warp's first lane a number that no block has yet, less the number of blocks. An atomicAdd would be waited
  * for at once, as the compiler shares one among lanes. */
@@ -42,6 +59,7 @@ __device__ __forceinline__ unsigned claim(unsigned *counters)
  */
 __device__ __forceinline__ void end_claims(unsigned *counters)
 {
+    admit_next_kernel();
     if (atomicInc(&counters[1], gridDim.x - 1) == gridDim.x - 1)
         counters[0] = 0;
 }

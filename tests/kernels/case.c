@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { MOST_BUFFERS = 24, MOST_BLOCKS = 160, SLACK_VALUES = 4096, INTEGER_POISON = 0x7f7f7f7f };
-enum { MANY_VALUES = 100000, PATIENCE_SECONDS = 20 };
+enum { MANY_VALUES = 100000, PATIENCE_SECONDS = 20, TRANSFER_BLOCKS = 37 };
 
 static moe_backend *backend;
 static case_tally tally;
@@ -251,6 +251,7 @@ bool case_prepare_run(const char *kernel, int run)
     current.kernel = kernel;
     if (run == 2 || current.is_broken || tally.device_is_lost)
         return false;
+    backend->device->transfer_blocks = run == 0 ? 0 : TRANSFER_BLOCKS;
     for (int i = 0; i < current.buffer_count; i++)
         if (!succeeds(upload(&current.buffers[i], run)))
             return false;

@@ -2,7 +2,8 @@
  * ends the case. A failure is printed and counted, and the test carries on.
  *
  * The kernel runs twice and must give the same bits: first with poison after every buffer, which it must
- * neither use nor change, then on allocations of the exact size, where a sanitizer sees any overrun. */
+ * neither use nor change, then on allocations of the exact size, where a sanitizer sees any overrun, and
+ * with room left for transfers. */
 #pragma once
 
 #include "kernels/kernels.h"
