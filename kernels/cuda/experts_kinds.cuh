@@ -403,6 +403,29 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
                    divide_up(p.a_columns, patch_rows))[place.first_row / patch_rows] = sum;
     }
 
+    /* For `accumulate`, instead of an outlet. Adding in the L2 cache spares the wait for a load, and a warp
+     * adds a line at a time, since the cache works on whole sectors. Only one lane ever touches an element,
+     * so the order of sums is still fixed. */
+    static __device__ __forceinline__ void add_patch(const product &p, uint32_t patch, patch_place place)
+    {
+        const position size = in_gradient(p.a_columns, p.columns);
+#pragma unroll 1
+        for (int eight = 0; eight < 2 * patch_rows; eight += 8) {
+            const position square = corner(place, eight / patch_rows);
+            const position at = {square.line + eight % patch_rows, square.column + lane_index()};
+            if (!exists(p, at)) /* nor do the next 7 lines, as sizes are multiples of 8 */
+                continue;
+            float *to = global_row(gradient(p) + at.column, place.expert * size.line + at.line, size.column);
+            float sums[8];
+#pragma unroll
+            for (int line = 0; line < 8; line++)
+                sums[line] = __int_as_float(load_shared_int(address(patch, eight, line, lane_index())));
+#pragma unroll
+            for (int line = 0; line < 8; line++)
+                atomicAdd(global_row(to, line, size.column), sums[line]);
+        }
+    }
+
     struct outlet : plain_outlet {
         const product *p;
         patch_place place;
@@ -411,22 +434,13 @@ template <bool TRANSPOSED> struct gradient_kind : product_kind {
         {
         }
 
-        /* Adding in the L2 cache spares the wait for a load. Only one lane ever touches an element, so the
-         * order of sums is still fixed. */
         __device__ __forceinline__ void finish(int unit, floats<4> sums, int) const
         {
             const position size = in_gradient(p->a_columns, p->columns);
             const position at = lane_position(place, unit);
-            if (!exists(*p, at))
-                return;
-            float *to = global_row(gradient(*p) + at.column, place.expert * size.line + at.line, size.column);
-            if (!p->args.accumulate) {
-                store(to, sums);
-                return;
-            }
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                atomicAdd(to + i, sums.at[i]);
+            if (exists(*p, at))
+                store(global_row(gradient(*p) + at.column, place.expert * size.line + at.line, size.column),
+                      sums);
         }
     };
 };

@@ -252,6 +252,17 @@ static __global__ void __launch_bounds__(Shape::threads, 256 / Shape::threads)
         if constexpr (Kind::is_gradient)
             Kind::sum_squares(p, patch(index), place_in(at, row + index * patch_rows, strip));
     };
+    if constexpr (Kind::is_gradient) {
+        if (p.args.accumulate) {
+#pragma unroll
+            for (int index = 0; index < 2; index++) {
+                stage(index);
+                Kind::add_patch(p, patch(index), place_in(at, row + index * patch_rows, strip));
+                __syncwarp();
+            }
+            return;
+        }
+    }
     epilogue<Kind, Kind::units / 2> epilogue(p, place_in(at, row, strip));
     stage(0);
     if constexpr (room > 1)

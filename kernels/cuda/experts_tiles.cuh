@@ -48,7 +48,8 @@ template <class Kind, int STRIPS> unsigned most_tiles(const product &p)
  *
  * Tiles run expert by expert, and within one in bands of 8 tiles down, so that those under way at one time
  * share their operands in the L2 cache. A gradient's tile takes as long as its expert has rows, so the
- * fullest go first: those with over twice the mean, then those over the mean, then the rest. */
+ * fullest go first: those with over twice the mean, then those over the mean, then the rest. An expert with
+ * no rows has no tiles, unless its gradient is to be cleared. */
 template <class Kind, int STRIPS> struct tile_finder {
     /* Lane l holds expert `first` + l, whose tiles end before number `end`. */
     int first = -warp_size, fullness = Kind::is_gradient ? 2 : 0;
@@ -71,8 +72,9 @@ template <class Kind, int STRIPS> struct tile_finder {
         const int mean = p.args.rows / p.args.experts;
         start = p.args.starts[min(mine, p.args.experts)];
         rows = p.args.starts[min(mine + 1, p.args.experts)] - start;
+        const bool has_tiles = rows > 0 || (mine < p.args.experts && !p.args.accumulate);
         const bool is_due =
-            mine < p.args.experts && (!Kind::is_gradient || (rows > mean) + (rows / 2 > mean) == fullness);
+            has_tiles && (!Kind::is_gradient || (rows > mean) + (rows / 2 > mean) == fullness);
         end = __shfl_sync(whole_warp, end, warp_size - 1) +
               running_sum(is_due ? tiles_down(p, rows) * across : 0);
         return true;

@@ -164,7 +164,7 @@ static void run_shapes(void (*run_case)(experts_shape, bool), bool can_accumulat
         if (!takes_width(shapes[i].width) || (shapes[i].is_for_gpu && !on_gpu()))
             continue;
         run_case(shapes[i], false);
-        if (can_accumulate && !shapes[i].is_for_gpu)
+        if (can_accumulate)
             run_case(shapes[i], true);
     }
 }
