@@ -26,4 +26,5 @@ typedef struct {
      * tokens. */
     float balance_loss, z_loss, token_scale;
     int64_t micro_batch_tokens;
+    const float *shares; /* [experts], to take instead of those; or NULL */
 } moe_layer_io;

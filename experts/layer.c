@@ -8,8 +8,7 @@
  *
  * Backward retraces the same plan. The last three steps are a round, and there is one unless routing is so
  * uneven that the buffers of stack.h would overflow. A round is one chunk; or under overlap several, which
- * travel while others compute. Work that needs no remote token then fills the time before the first chunk
- * arrives, and while the last returns. */
+ * travel while others compute. Work that needs no remote token fills the time while tokens travel. */
 #include "experts/layer.h"
 
 #include "experts/shared.h"
@@ -37,6 +36,7 @@ static moe_router_io router_io(const moe_stack *stack, const moe_layer_io *io)
         .balance_scale = io->balance_loss * io->token_scale,
         .z_scale = io->z_loss * io->token_scale,
         .counted_tokens = io->micro_batch_tokens,
+        .shares = io->shares,
     };
 }
 
@@ -72,18 +72,30 @@ static moe_status plan(moe_stack *stack, int layer_index, int tokens)
     return MOE_OK;
 }
 
+moe_status moe_layer_route(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_router_io routed = router_io(stack, io);
+    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
+    MOE_TRY(moe_router_forward(&stack->layers[layer].router, stack->rank->backend, &routed));
+    return plan(stack, layer, io->tokens);
+}
+
+static moe_round_view last_round(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    return moe_view_round(stack, layer, stack->layers[layer].round_count - 1, io);
+}
+
 /* Under overlap, the rank's own tokens compute while the remote ones are on their way. */
 static moe_status start_dispatch(const moe_round_view *view)
 {
-    MOE_TRY(moe_round_clear_spare_rows(view));
+    MOE_TRY(moe_round_clear_spare_rows(view, false));
     MOE_TRY(moe_wire_start_outward(view, MOE_PHASE_DISPATCH));
     return view->overlaps ? moe_chunk_up(view, MOE_OWN_CHUNK) : MOE_OK;
 }
 
 /* Runs a round until its last chunk has started back to the source ranks. */
-static moe_status forward_round(const moe_round_view *view)
+static moe_status compute_round(const moe_round_view *view)
 {
-    MOE_TRY(start_dispatch(view));
     for (int chunk = 0; chunk < view->round->chunks; chunk++) {
         MOE_TRY(moe_wire_finish_outward(view, MOE_PHASE_DISPATCH, chunk));
         MOE_TRY(moe_chunk_up(view, chunk));                /* [rows, expert_width] */
@@ -94,25 +106,47 @@ static moe_status forward_round(const moe_round_view *view)
     return view->overlaps ? moe_chunk_down(view, MOE_OWN_CHUNK) : MOE_OK;
 }
 
+/* Gives the round's part of y, or backward of x's gradient: [tokens, width]. */
+static moe_status finish_round(const moe_round_view *view, moe_transfer_kind phase)
+{
+    MOE_TRY(moe_wire_finish_return(view, phase));
+    return moe_round_sum_tokens(view, phase == MOE_PHASE_DISPATCH_BACKWARD);
+}
+
+moe_status moe_layer_dispatch(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_round_view first = moe_view_round(stack, layer, 0, io);
+    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_EXPERTS));
+    return start_dispatch(&first);
+}
+
+moe_status moe_layer_experts(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    moe_round_view view = moe_view_round(stack, layer, 0, io);
+    MOE_TRY(compute_round(&view));
+    for (int round = 1; round < stack->layers[layer].round_count; round++) {
+        MOE_TRY(finish_round(&view, MOE_PHASE_COMBINE));
+        view = moe_view_round(stack, layer, round, io);
+        MOE_TRY(start_dispatch(&view));
+        MOE_TRY(compute_round(&view));
+    }
+    return MOE_OK;
+}
+
+moe_status moe_layer_combine(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_round_view last = last_round(stack, layer, io);
+    MOE_TRY(moe_shared_start_forward(stack, layer, io));
+    MOE_TRY(finish_round(&last, MOE_PHASE_COMBINE));
+    return moe_shared_finish_forward(stack, layer, io);
+}
+
 moe_status moe_layer_forward(moe_stack *stack, int layer, const moe_layer_io *io)
 {
-    const moe_router_io routed = router_io(stack, io);
-    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
-    MOE_TRY(moe_router_forward(&stack->layers[layer].router, stack->rank->backend, &routed));
-    MOE_TRY(plan(stack, layer, io->tokens));
-
-    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_EXPERTS));
-    for (int round = 0; round < stack->layers[layer].round_count; round++) {
-        const moe_round_view view = moe_view_round(stack, layer, round, io);
-        MOE_TRY(forward_round(&view));
-        if (view.overlaps && round == 0)
-            MOE_TRY(moe_shared_start_forward(stack, layer, io));
-        MOE_TRY(moe_wire_finish_return(&view, MOE_PHASE_COMBINE));
-        MOE_TRY(moe_round_sum_tokens(&view, false)); /* y: [tokens, width] */
-    }
-    if (!moe_stack_overlaps(stack))
-        MOE_TRY(moe_shared_start_forward(stack, layer, io));
-    return moe_shared_finish_forward(stack, layer, io);
+    MOE_TRY(moe_layer_route(stack, layer, io));
+    MOE_TRY(moe_layer_dispatch(stack, layer, io));
+    MOE_TRY(moe_layer_experts(stack, layer, io));
+    return moe_layer_combine(stack, layer, io);
 }
 
 /* A round that found no room in the pool first makes its rows again. */
@@ -125,54 +159,69 @@ static moe_status start_round_backward(const moe_round_view *view)
             MOE_TRY(moe_chunk_up(view, chunk));
         }
     }
-    return moe_wire_start_outward(view, MOE_PHASE_COMBINE_BACKWARD);
+    MOE_TRY(moe_round_clear_spare_rows(view, true));
+    MOE_TRY(moe_wire_start_outward(view, MOE_PHASE_COMBINE_BACKWARD));
+    return view->overlaps ? moe_chunk_backward(view, MOE_OWN_CHUNK) : MOE_OK;
 }
 
-/* Like forward_round. Under overlap the experts' gradients come last, since no other rank waits for them. */
-static moe_status backward_round(const moe_round_view *view)
+static moe_status compute_round_backward(const moe_round_view *view)
 {
-    if (view->overlaps) {
-        MOE_TRY(moe_chunk_down_backward(view, MOE_OWN_CHUNK));
-        MOE_TRY(moe_chunk_up_backward(view, MOE_OWN_CHUNK));
-    }
     for (int chunk = 0; chunk < view->round->chunks; chunk++) {
         MOE_TRY(moe_wire_finish_outward(view, MOE_PHASE_COMBINE_BACKWARD, chunk));
-        MOE_TRY(moe_chunk_down_backward(view, chunk));
-        if (!view->overlaps)
-            MOE_TRY(moe_chunk_gradients(view, chunk));
-        MOE_TRY(moe_chunk_up_backward(view, chunk));
+        MOE_TRY(moe_chunk_backward(view, chunk));
         MOE_TRY(moe_chunk_sum_remote(view, chunk, true));
         MOE_TRY(moe_wire_start_return(view, MOE_PHASE_DISPATCH_BACKWARD, chunk));
     }
-    for (int chunk = MOE_OWN_CHUNK; view->overlaps && chunk < view->round->chunks; chunk++)
-        MOE_TRY(moe_chunk_gradients(view, chunk));
     return MOE_OK;
 }
 
-moe_status moe_layer_start_backward(moe_stack *stack, int layer, const moe_layer_io *io)
+moe_status moe_layer_combine_backward(moe_stack *stack, int layer, const moe_layer_io *io)
 {
+    moe_stack_take_row_gradients(stack, layer);
     const moe_round_view first = moe_view_round(stack, layer, 0, io);
     MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_EXPERTS));
     return start_round_backward(&first);
 }
 
-moe_status moe_layer_finish_backward(moe_stack *stack, int layer, const moe_layer_io *io)
+/* The experts' gradients are made here only where what they read is about to be overwritten. */
+moe_status moe_layer_experts_backward(moe_stack *stack, int layer, const moe_layer_io *io)
 {
-    for (int round = 0; round < stack->layers[layer].round_count; round++) {
-        const moe_round_view view = moe_view_round(stack, layer, round, io);
-        if (round > 0)
-            MOE_TRY(start_round_backward(&view));
-        MOE_TRY(backward_round(&view));
-        if (view.overlaps && round == 0)
-            MOE_TRY(moe_shared_start_backward(stack, layer, io));
-        MOE_TRY(moe_wire_finish_return(&view, MOE_PHASE_DISPATCH_BACKWARD));
-        MOE_TRY(moe_round_sum_tokens(&view, true));
+    moe_round_view view = moe_view_round(stack, layer, 0, io);
+    MOE_TRY(compute_round_backward(&view));
+    for (int round = 1; round < stack->layers[layer].round_count; round++) {
+        MOE_TRY(moe_round_gradients(&view));
+        MOE_TRY(finish_round(&view, MOE_PHASE_DISPATCH_BACKWARD));
+        view = moe_view_round(stack, layer, round, io);
+        MOE_TRY(start_round_backward(&view));
+        MOE_TRY(compute_round_backward(&view));
     }
-    if (!moe_stack_overlaps(stack))
-        MOE_TRY(moe_shared_start_backward(stack, layer, io));
-    MOE_TRY(moe_shared_finish_backward(stack, layer, io));
-    MOE_TRY(moe_rounds_sum_squares(stack, layer, io));
+    return stack->layers[layer].row_gradients.can_wait ? MOE_OK : moe_round_gradients(&view);
+}
+
+moe_status moe_layer_expert_gradients(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_round_view last = last_round(stack, layer, io);
+    if (stack->layers[layer].row_gradients.can_wait)
+        MOE_TRY(moe_round_gradients(&last));
+    return moe_rounds_sum_squares(stack, layer, io);
+}
+
+moe_status moe_layer_dispatch_backward(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    const moe_round_view last = last_round(stack, layer, io);
     const moe_router_io routed = router_io(stack, io);
+    MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_EXPERTS));
+    MOE_TRY(moe_shared_start_backward(stack, layer, io));
+    MOE_TRY(finish_round(&last, MOE_PHASE_DISPATCH_BACKWARD));
+    MOE_TRY(moe_shared_finish_backward(stack, layer, io));
     MOE_TRY(moe_timeline_enter(stack->rank->timeline, MOE_PART_ROUTER));
     return moe_router_backward(&stack->layers[layer].router, stack->rank->backend, &routed);
+}
+
+moe_status moe_layer_backward(moe_stack *stack, int layer, const moe_layer_io *io)
+{
+    MOE_TRY(moe_layer_combine_backward(stack, layer, io));
+    MOE_TRY(moe_layer_experts_backward(stack, layer, io));
+    MOE_TRY(moe_layer_expert_gradients(stack, layer, io));
+    return moe_layer_dispatch_backward(stack, layer, io);
 }

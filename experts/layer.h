@@ -4,10 +4,18 @@
 #include "experts/io.h"
 #include "experts/stack.h"
 
-/* y = the weighted sum of each token's chosen experts, plus the shared ones. Collective. */
+/* y = the weighted sum of each token's chosen experts, plus the shared ones; and once for each forward, the
+ * gradients. Collective. */
 moe_status moe_layer_forward(moe_stack *stack, int layer, const moe_layer_io *io);
+moe_status moe_layer_backward(moe_stack *stack, int layer, const moe_layer_io *io);
 
-/* Backward, once for each forward. A transfer started between the two calls queues behind the layer's first
- * exchange, and so runs while its experts compute. Collective. */
-moe_status moe_layer_start_backward(moe_stack *stack, int layer, const moe_layer_io *io);
-moe_status moe_layer_finish_backward(moe_stack *stack, int layer, const moe_layer_io *io);
+/* The same in steps, which end where an exchange has started. Other work may come between them, and so hide
+ * the exchange, if it leaves the stack's scratch alone. */
+typedef moe_status moe_layer_step(moe_stack *stack, int layer, const moe_layer_io *io);
+
+moe_layer_step moe_layer_route, moe_layer_dispatch, moe_layer_experts, moe_layer_combine;
+moe_layer_step moe_layer_combine_backward, moe_layer_experts_backward, moe_layer_dispatch_backward;
+
+/* The experts' own gradients. It directly follows moe_layer_experts_backward; or after
+ * moe_stack_put_off_gradients it comes at any later time, while `x` and `y_gradient` last. */
+moe_layer_step moe_layer_expert_gradients;

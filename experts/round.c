@@ -13,6 +13,7 @@ moe_round_view moe_view_round(moe_stack *stack, int layer_index, int round_index
         .round = round,
         .chunks = layer->chunks + round->first_piece,
         .rows = &layer->rows[round_index],
+        .gradients = &layer->row_gradients,
         .tokens = round->tokens,
         .overlaps = moe_stack_overlaps(stack),
         .io = *io,
@@ -75,11 +76,11 @@ static moe_experts_args experts_args(const moe_round_view *view, int chunk)
         .up = view->io.up,
         .down = view->io.down,
         .x = {view->io.x, moe_skip(rows->remote_x, at.first_remote, vector_bytes), at.tokens},
-        .y_gradient = {view->io.y_gradient,
-                       moe_skip(stack->scratch.remote_vectors, at.first_remote, vector_bytes), at.tokens},
+        .y_gradient = {view->io.y_gradient, moe_skip(view->gradients->remote, at.first_remote, vector_bytes),
+                       at.tokens},
         .silu_input = moe_skip(rows->silu_input, at.first_row, hidden_bytes),
         .hidden = moe_skip(rows->hidden, at.first_row, hidden_bytes),
-        .gate_up_gradient = moe_skip(stack->scratch.gate_up_gradient, at.first_row, 2 * hidden_bytes),
+        .gate_up_gradient = moe_skip(view->gradients->gate_up, at.first_row, 2 * hidden_bytes),
         .out = moe_skip(stack->scratch.out, at.first_row, vector_bytes),
         .parts = moe_skip(stack->scratch.parts, at.first_row, part_bytes),
         .up_gradient = view->io.up_gradient,
@@ -90,7 +91,7 @@ static moe_experts_args experts_args(const moe_round_view *view, int chunk)
 
 /* A rank that swaps no counts does not learn how many rows were dropped, so it gives the experts all that
  * there could be. Their tiles may read past the last real row, and must find numbers there. */
-moe_status moe_round_clear_spare_rows(const moe_round_view *view)
+moe_status moe_round_clear_spare_rows(const moe_round_view *view, bool is_backward)
 {
     const moe_stack *stack = view->stack;
     if (moe_stack_sends_tokens(stack) ||
@@ -98,8 +99,8 @@ moe_status moe_round_clear_spare_rows(const moe_round_view *view)
         return MOE_OK;
     const moe_experts_args experts = experts_args(view, 0);
     const size_t hidden_bytes = stack->shape.real_bytes * experts.rows * experts.expert_width;
-    MOE_TRY(moe_device_fill(stack->rank->device, experts.hidden, 0, hidden_bytes));
-    return moe_device_fill(stack->rank->device, experts.gate_up_gradient, 0, 2 * hidden_bytes);
+    return is_backward ? moe_device_fill(stack->rank->device, experts.gate_up_gradient, 0, 2 * hidden_bytes)
+                       : moe_device_fill(stack->rank->device, experts.hidden, 0, hidden_bytes);
 }
 
 moe_status moe_chunk_up(const moe_round_view *view, int chunk)
@@ -134,10 +135,13 @@ moe_status moe_chunk_down(const moe_round_view *view, int chunk)
     return view->backend->kernels->experts_down(view->backend, &experts);
 }
 
-moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk)
+moe_status moe_chunk_backward(const moe_round_view *view, int chunk)
 {
-    const moe_experts_args experts = experts_args(view, chunk);
-    return view->backend->kernels->experts_down_backward(view->backend, &experts);
+    moe_experts_args experts = experts_args(view, chunk);
+    MOE_TRY(view->backend->kernels->experts_down_backward(view->backend, &experts));
+    if (rows_are_tokens(view))
+        experts.out = view->io.x_gradient;
+    return view->backend->kernels->experts_up_backward(view->backend, &experts);
 }
 
 /* A product that gives the whole of a gradient also sums its squares, which spares reading it again. */
@@ -147,7 +151,7 @@ static bool products_sum_squares(const moe_stack *stack, int layer, const moe_la
            !moe_stack_overlaps(stack);
 }
 
-moe_status moe_chunk_gradients(const moe_round_view *view, int chunk)
+static moe_status chunk_gradients(const moe_round_view *view, int chunk)
 {
     moe_experts_args experts = experts_args(view, chunk);
     if (products_sum_squares(view->stack, view->layer, &view->io)) {
@@ -155,9 +159,19 @@ moe_status moe_chunk_gradients(const moe_round_view *view, int chunk)
         experts.down_squares =
             experts.up_squares + experts.experts * moe_block_count(2 * experts.expert_width, experts.width);
     }
+    /* It then directly follows the product that gave the rows' gradients. */
+    experts.is_independent =
+        !moe_stack_sends_tokens(view->stack) && !view->stack->put_off.base && experts.rows > 0;
     MOE_TRY(view->backend->kernels->experts_down_gradient(view->backend, &experts));
     experts.is_independent = true;
     return view->backend->kernels->experts_up_gradient(view->backend, &experts);
+}
+
+moe_status moe_round_gradients(const moe_round_view *view)
+{
+    for (int chunk = view->overlaps ? MOE_OWN_CHUNK : 0; chunk < view->round->chunks; chunk++)
+        MOE_TRY(chunk_gradients(view, chunk));
+    return MOE_OK;
 }
 
 moe_status moe_rounds_sum_squares(const moe_stack *stack, int layer, const moe_layer_io *io)
@@ -175,15 +189,6 @@ moe_status moe_rounds_sum_squares(const moe_stack *stack, int layer, const moe_l
                     .total = io->gradient_squares, .squares = true));
     return MOE_RUN(backend, sum, .values = io->down_gradient, .count = count, .total = io->gradient_squares,
                    .squares = true);
-}
-
-moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk)
-{
-    moe_experts_args experts = experts_args(view, chunk);
-    experts.is_independent = !view->overlaps; /* it then follows moe_chunk_gradients */
-    if (rows_are_tokens(view))
-        experts.out = view->io.x_gradient;
-    return view->backend->kernels->experts_up_backward(view->backend, &experts);
 }
 
 static moe_combine_args sum_of_rows(const moe_stack *stack, int first_row)

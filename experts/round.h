@@ -16,6 +16,7 @@ typedef struct {
     const moe_round *round;
     const moe_chunk *chunks; /* [round->chunks] */
     const moe_rows *rows;
+    const moe_row_gradients *gradients;
     int tokens;
     bool overlaps;
     /* These start at the round's first token. */
@@ -27,18 +28,16 @@ typedef struct {
 
 moe_round_view moe_view_round(moe_stack *stack, int layer, int round, const moe_layer_io *io);
 
-/* Makes the rows that no token will fill safe to read. */
-moe_status moe_round_clear_spare_rows(const moe_round_view *view);
+/* Makes the rows that no token will fill safe to read; backward, their gradients. */
+moe_status moe_round_clear_spare_rows(const moe_round_view *view, bool is_backward);
 
 /* Permutes a chunk's choices by expert and runs the up projection: this makes its rows. */
 moe_status moe_chunk_up(const moe_round_view *view, int chunk);
 moe_status moe_chunk_down(const moe_round_view *view, int chunk);
 
-/* Backward. The first comes before the other two. The second gives the experts' gradients, which nobody waits
- * for; over a round it takes the own chunk first. The third gives the rows' gradients. */
-moe_status moe_chunk_down_backward(const moe_round_view *view, int chunk);
-moe_status moe_chunk_gradients(const moe_round_view *view, int chunk);
-moe_status moe_chunk_up_backward(const moe_round_view *view, int chunk);
+/* Gives the gradients of a chunk's rows; and after all chunks', those of the experts. */
+moe_status moe_chunk_backward(const moe_round_view *view, int chunk);
+moe_status moe_round_gradients(const moe_round_view *view);
 
 /* Adds to io->gradient_squares, after a layer's last round. Reading the gradients again, if it must, counts
  * as the optimiser's time. */

@@ -38,6 +38,22 @@ static size_t pool_bytes(const moe_stack *stack, double margin)
     return stack->shape.layers * rows_bytes(stack, moe_plan_even_load(stack->plan_shape, margin));
 }
 
+static moe_row_gradients lay_out_row_gradients(const moe_stack *stack, moe_arena *arena, moe_load load)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    moe_row_gradients gradients = {.can_wait = true};
+    gradients.remote = moe_arena_take(arena, load.remote, shape->width * shape->real_bytes);
+    gradients.gate_up = moe_arena_take(arena, load.rows, shape->expert_width * shape->real_bytes * 2);
+    return gradients;
+}
+
+static size_t put_off_bytes(const moe_stack *stack)
+{
+    moe_arena counter = {0};
+    lay_out_row_gradients(stack, &counter, moe_plan_even_load(stack->plan_shape, pool_margin));
+    return stack->shape.layers * counter.used_bytes;
+}
+
 static moe_status create_layers(moe_stack *stack)
 {
     const moe_stack_shape *shape = &stack->shape;
@@ -49,7 +65,7 @@ static moe_status create_layers(moe_stack *stack)
                                      .experts = shape->experts,
                                      .top_k = shape->top_k,
                                      .length = shape->length,
-                                     .layer = index,
+                                     .layer = shape->first_layer + index,
                                      .renormalise = shape->renormalise,
                                      .policy = shape->routing};
         layer->rounds = calloc(pieces, sizeof *layer->rounds);
@@ -111,6 +127,7 @@ moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack)
     choose_wire(made);
     const double margin = pool_margin + (double)shape->spare_bytes / (double)pool_bytes(made, 1);
     made->pool_bytes = shape->training && !shape->recompute ? pool_bytes(made, margin) : 0;
+    made->put_off_bytes = put_off_bytes(made);
     made->round_limit = moe_plan_round_limit(made->plan_shape, MAX(margin, round_margin));
     const moe_status status = create_layers(made);
     if (status != MOE_OK) {
@@ -153,21 +170,19 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
         lay_out_rows(stack, shape->expert_ranks == 1 && stack->pool_bytes > 0 ? &pool : arena, limit);
     scratch->out = moe_arena_take(arena, limit.rows, vector_bytes);
     scratch->packed_vectors = moe_arena_take(arena, packed, vector_bytes);
-    scratch->remote_vectors = moe_arena_take(arena, limit.remote, vector_bytes);
-    scratch->remote_sums =
-        moe_stack_overlaps(stack) && shape->training && shape->experts > shape->expert_ranks
-            ? moe_arena_take(arena, limit.remote, vector_bytes)
-            : scratch->remote_vectors;
+    if (shape->experts > shape->expert_ranks)
+        scratch->remote_sums = moe_arena_take(arena, limit.remote, vector_bytes);
     scratch->packed_records = moe_arena_take(arena, packed, stack->record_bytes);
     scratch->remote_records = moe_arena_take(arena, limit.remote, stack->record_bytes);
     scratch->packed_choices = moe_arena_take(arena, packed, choice_bytes);
     scratch->remote_choices = moe_arena_take(arena, limit.remote, choice_bytes);
+    scratch->shared_hidden =
+        moe_arena_take(arena, shape->tokens, shape->real_bytes * shape->shared_experts * shape->expert_width);
     scratch->traffic =
         moe_arena_take(arena, moe_plan_pieces(stack->plan_shape), shape->expert_ranks * sizeof(moe_traffic));
     if (!shape->training)
         return;
-    scratch->gate_up_gradient =
-        moe_arena_take(arena, limit.rows, shape->expert_width * shape->real_bytes * 2);
+    scratch->row_gradients = lay_out_row_gradients(stack, arena, limit);
     scratch->parts = moe_arena_take(arena, limit.rows, moe_part_count(shape->expert_width) * sizeof(float));
     const int most_held = moe_placement_count(stack->plan_shape.placement, 0);
     scratch->squares = moe_arena_take(arena, moe_stack_block_count(stack, most_held), sizeof(float));
@@ -176,6 +191,20 @@ static void lay_out_scratch(moe_stack *stack, moe_arena *arena)
     scratch->weight_gradients = moe_arena_take(arena, shape->tokens, weight_bytes);
     scratch->logit_gradients =
         moe_arena_take(arena, shape->tokens, moe_router_stride(shape->experts) * shape->real_bytes);
+}
+
+static void lay_out_gate_scratch(moe_stack *stack, moe_arena *arena)
+{
+    const moe_stack_shape *shape = &stack->shape;
+    const moe_selection selection = moe_routing_selection(shape->routing, shape->experts, shape->training);
+    if (selection == MOE_BY_SINKHORN || selection == MOE_BY_EXPERTS)
+        stack->scratch.gate_scratch =
+            moe_arena_take(arena, shape->tokens, (shape->experts + 1) * sizeof(float));
+    if (!moe_router_drops(&stack->layers[0].router, shape->training))
+        return;
+    stack->scratch.capacity_slots =
+        moe_arena_take(arena, shape->tokens, stack->most_choices_each * sizeof(int32_t));
+    stack->scratch.capacity_starts = moe_arena_take(arena, shape->experts + 1, sizeof(int32_t));
 }
 
 static void lay_out_routers(moe_stack *stack, moe_arena *tables, moe_arena *arena)
@@ -188,13 +217,8 @@ static void lay_out_routers(moe_stack *stack, moe_arena *tables, moe_arena *aren
     stack->statistics = moe_arena_take(arena, stack->statistics_layout.count, sizeof(float));
     if (selection != MOE_BY_HASH)
         stack->logits = moe_arena_take(arena, shape->layers, logits * sizeof(float));
-    if (selection == MOE_BY_SINKHORN || selection == MOE_BY_EXPERTS)
-        stack->scratch.gate_scratch = moe_arena_take(arena, logits + shape->tokens, sizeof(float));
-    if (drops) {
+    if (drops)
         stack->expert_ids = moe_arena_take(tables, shape->experts, sizeof(int32_t));
-        stack->scratch.capacity_slots = moe_arena_take(arena, choices, sizeof(int32_t));
-        stack->scratch.capacity_starts = moe_arena_take(arena, shape->experts + 1, sizeof(int32_t));
-    }
     for (size_t index = 0; index < (size_t)shape->layers; index++) {
         moe_router *router = &stack->layers[index].router;
         router->statistics =
@@ -214,14 +238,13 @@ static void lay_out_shared_experts(moe_stack *stack, moe_arena *arena)
 {
     const moe_stack_shape *shape = &stack->shape;
     const size_t hidden_bytes = shape->real_bytes * shape->shared_experts * shape->expert_width;
-    stack->scratch.shared_hidden = moe_arena_take(arena, shape->tokens, hidden_bytes);
     for (int index = 0; index < shape->layers; index++)
         stack->layers[index].shared_gate_up = index == 0 || (shape->training && !shape->recompute)
                                                   ? moe_arena_take(arena, shape->tokens, 2 * hidden_bytes)
                                                   : stack->layers[0].shared_gate_up;
 }
 
-void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch)
+void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch, const moe_stack *lender)
 {
     const moe_stack_shape *shape = &stack->shape;
     stack->owner_of = moe_arena_take(tables, shape->experts, sizeof(int32_t));
@@ -237,6 +260,11 @@ void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch)
         stack->layers[index].send_slots =
             moe_arena_take(scratch, shape->tokens, stack->most_choices_each * sizeof(int32_t));
     stack->pool = moe_arena_take(scratch, stack->pool_bytes, 1);
+    if (lender) {
+        stack->scratch = lender->scratch;
+        return;
+    }
+    lay_out_gate_scratch(stack, scratch);
     lay_out_scratch(stack, scratch);
 }
 
@@ -280,6 +308,26 @@ void moe_stack_begin_micro_batch(moe_stack *stack, bool for_backward)
     stack->choices_each =
         moe_routing_choices_each(shape->routing, shape->experts, shape->top_k, for_backward);
     memset(stack->pool_used_bytes, 0, sizeof stack->pool_used_bytes);
+    stack->put_off = (moe_arena){0};
+}
+
+void moe_stack_put_off_gradients(moe_stack *stack, void *room)
+{
+    stack->put_off = (moe_arena){.base = room};
+}
+
+/* Only a layer's one round can wait, and only if its rows were saved. */
+void moe_stack_take_row_gradients(moe_stack *stack, int layer_index)
+{
+    moe_layer *layer = &stack->layers[layer_index];
+    const moe_load load = layer->rounds->loads[stack->expert_rank];
+    moe_arena needed = {.used_bytes = stack->put_off.used_bytes};
+    lay_out_row_gradients(stack, &needed, load);
+    layer->row_gradients = stack->scratch.row_gradients;
+    layer->row_gradients.can_wait = !stack->put_off.base;
+    if (stack->put_off.base && layer->round_count == 1 && layer->rows->is_saved &&
+        needed.used_bytes <= stack->put_off_bytes)
+        layer->row_gradients = lay_out_row_gradients(stack, &stack->put_off, load);
 }
 
 moe_rows moe_stack_take_rows(moe_stack *stack, const moe_round *round)
@@ -313,11 +361,15 @@ moe_status moe_stack_measure_entropy(moe_stack *stack, int tokens)
                    .gate = shape->routing.gate);
 }
 
+moe_status moe_stack_start_statistics(moe_stack *stack, moe_ticket *ticket)
+{
+    return moe_exchange_start_sum(stack->rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
+                                  MOE_TEAM_STAGE, stack->statistics, stack->statistics_layout.count, ticket);
+}
+
 moe_status moe_stack_share_statistics(moe_stack *stack)
 {
-    const size_t count = stack->statistics_layout.count;
     moe_ticket ticket = 0;
-    MOE_TRY(moe_exchange_start_sum(stack->rank->exchange, moe_transfer_label(MOE_TRANSFER_STATISTICS, -1),
-                                   MOE_TEAM_ALL, stack->statistics, count, &ticket));
+    MOE_TRY(moe_stack_start_statistics(stack, &ticket));
     return moe_exchange_finish(stack->rank->exchange, ticket);
 }

@@ -1,4 +1,4 @@
-/* A model's layers form one stack, which owns their memory: they share its scratch, and a pool of saved rows.
+/* A run of layers, with their memory for one micro-batch: they share its scratch, and a pool of saved rows.
  * In the shapes, top_k stands for the entries in a token's row of choices: `choices_each`, which is
  * top_k, or one for each expert where the experts choose in training. */
 #pragma once
@@ -9,8 +9,8 @@
 #include "runtime/arena.h"
 
 typedef struct {
-    int layers;
-    int tokens; /* the most in one micro-batch on one rank; the same on all ranks */
+    int layers, first_layer; /* the second is its number in the model */
+    int tokens;              /* the most in one micro-batch on one rank; the same on all ranks */
     int width, expert_width, experts, top_k;
     int shared_experts;
     int length; /* of a sequence in training, for the gates that work within one */
@@ -40,13 +40,21 @@ typedef struct {
     bool is_saved;             /* in the pool; otherwise in scratch, and backward makes them again */
 } moe_rows;
 
+/* What backward makes of a round, and the experts' own gradients then read. */
+typedef struct {
+    void *remote;  /* [remote tokens, width]: the gradients of their outputs */
+    void *gate_up; /* as gate_up_gradient in moe_experts_args */
+    bool can_wait; /* they last until moe_layer_expert_gradients */
+} moe_row_gradients;
+
 typedef struct {
     moe_router router;
     int32_t *send_slots; /* [tokens, top_k]: where a token goes in `packed`, once for each expert rank */
     int round_count;
     moe_round *rounds; /* these three [pieces] */
     moe_rows *rows;
-    moe_chunk *chunks;    /* a round's start at its first piece */
+    moe_chunk *chunks; /* a round's start at its first piece */
+    moe_row_gradients row_gradients;
     void *shared_gate_up; /* [tokens, 2 * shared_experts * expert_width] */
 } moe_layer;
 
@@ -54,11 +62,12 @@ typedef struct {
  * tokens, and `remote` what it gets or sends back as the expert rank of others'. */
 typedef struct {
     moe_rows unsaved;
-    void *gate_up_gradient, *out; /* as in moe_experts_args */
+    moe_row_gradients row_gradients;
+    void *out; /* these two as in moe_experts_args */
     float *parts;
-    float *squares;                        /* up_squares, then down_squares */
-    void *packed_vectors, *remote_vectors; /* width reals each */
-    void *remote_sums; /* of several experts; remote_vectors too, unless backward reads those afterwards */
+    float *squares;                                           /* up_squares, then down_squares */
+    void *packed_vectors;                                     /* these two have width reals each */
+    void *remote_sums;                                        /* of several experts */
     void *packed_records, *remote_records;                    /* on a narrow wire; record_bytes each */
     moe_choice *packed_choices, *remote_choices;              /* top_k each */
     float *packed_weight_gradients, *remote_weight_gradients; /* top_k each */
@@ -93,6 +102,8 @@ typedef struct {
     char *pool;
     size_t pool_bytes, pool_used_bytes[MOE_MAX_RANKS];
     bool is_saving;
+    moe_arena put_off; /* the caller's room for row gradients that are to wait; it has no base if none are */
+    size_t put_off_bytes; /* what that room must hold */
 
     moe_rank *rank;
     int expert_rank, held_experts;
@@ -105,8 +116,10 @@ typedef struct {
 moe_status moe_stack_create(const moe_stack_shape *shape, moe_stack **stack);
 void moe_stack_destroy(moe_stack *stack);
 
-/* Takes all the device memory that the stack needs: what lasts from `tables`, the rest from `scratch`. */
-void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch);
+/* Takes all the device memory that the stack needs: what lasts from `tables`, the rest from `scratch`. It
+ * shares the scratch of `lender`, if given: a stack of the same shape, whose passes never run among this
+ * one's. */
+void moe_stack_lay_out(moe_stack *stack, moe_arena *tables, moe_arena *scratch, const moe_stack *lender);
 
 /* Readies a stack that is laid out in real memory. The rank must outlive it. */
 moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank);
@@ -115,11 +128,21 @@ moe_status moe_stack_attach(moe_stack *stack, moe_rank *rank);
  * nothing is dropped, and no token's routing depends on another token. */
 void moe_stack_begin_micro_batch(moe_stack *stack, bool for_backward);
 
+/* Before backward, lets the experts' own gradients wait until after it. `room` is device memory of
+ * put_off_bytes, which they need until then. The gradients must accumulate, since a layer that finds no room
+ * cannot wait. */
+void moe_stack_put_off_gradients(moe_stack *stack, void *room);
+
 /* Adds the entropy of this rank's `tokens` tokens to the statistics, if the routing is learnt. It follows the
  * last forward. */
 moe_status moe_stack_measure_entropy(moe_stack *stack, int tokens);
 
-/* Sums the routers' statistics over all ranks: once, between the last forward and the first backward. */
+/* Starts summing the routers' statistics over the stage, after the last forward. The first backward needs
+ * them.
+ */
+moe_status moe_stack_start_statistics(moe_stack *stack, moe_ticket *ticket);
+
+/* The same, with its finish. */
 moe_status moe_stack_share_statistics(moe_stack *stack);
 
 static inline bool moe_stack_sends_tokens(const moe_stack *stack)
@@ -142,3 +165,6 @@ static inline size_t moe_stack_block_count(const moe_stack *stack, int experts)
 
 /* Room for a round's rows: in the pool if they are saved and every expert rank has room, else in scratch. */
 moe_rows moe_stack_take_rows(moe_stack *stack, const moe_round *round);
+
+/* Sets a layer's row_gradients, as its backward begins. */
+void moe_stack_take_row_gradients(moe_stack *stack, int layer);

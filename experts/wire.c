@@ -28,7 +28,7 @@ static payloads payloads_of(const moe_round_view *view, moe_transfer_kind phase,
     const moe_stack *stack = view->stack;
     const moe_stack_scratch *scratch = &stack->scratch;
     const int first_remote = chunk == MOE_OWN_CHUNK ? 0 : view->chunks[chunk].first_remote;
-    void *remote = phase == MOE_PHASE_DISPATCH ? view->rows->remote_x : scratch->remote_vectors;
+    void *remote = phase == MOE_PHASE_DISPATCH ? view->rows->remote_x : view->gradients->remote;
     payloads all = {.vectors = {scratch->packed_vectors, NULL, stack->shape.width * stack->shape.real_bytes}};
     if (moe_phase_extras(phase) == MOE_WITH_CHOICES)
         all.extras = (payload){scratch->packed_choices, scratch->remote_choices,

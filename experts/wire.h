@@ -2,7 +2,7 @@
  * there, and to its source rank only under loopback. Private to experts/.
  *
  *   outward   dispatch            tokens and their choices    into rows->remote_x and remote_choices
- *             combine backward    the outputs' gradients      into remote_vectors
+ *             combine backward    the outputs' gradients      into gradients->remote
  *   return    combine             the remote tokens' sums     into packed_vectors
  *             dispatch backward   the same, and the weights' gradients
  *

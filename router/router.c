@@ -91,12 +91,13 @@ moe_status moe_router_backward(const moe_router *router, moe_backend *backend, c
     if (!moe_routing_is_learnt(router->policy, router->experts))
         return MOE_OK;
     const int stride = moe_router_stride(router->experts);
-    const double factor = balance_factor(router->experts, router->top_k, io->counted_tokens);
+    const double factor =
+        io->shares ? router->experts : balance_factor(router->experts, router->top_k, io->counted_tokens);
     const moe_route_backward_args route = {
         .logits = router->logits,
         .choices = router->choices,
         .weight_gradients = io->weight_gradients,
-        .counts = router->statistics,
+        .counts = io->shares ? io->shares : router->statistics,
         .logit_gradients = io->logit_gradients,
         .tokens = io->tokens,
         .experts = router->experts,

@@ -39,6 +39,7 @@ typedef struct {
     /* The losses' coefficients, times the weight of one token in the step's loss. */
     float balance_scale, z_scale;
     int64_t counted_tokens; /* the tokens that `statistics` has been summed over */
+    const float *shares;    /* [experts]: each one's part of the choices, in place of those counts; or NULL */
 } moe_router_io;
 
 /* The floats in `statistics`. */

@@ -33,7 +33,7 @@ static moe_status check_tensor(moe_model *model, const moe_tensor *tensor, void 
 {
     const moe_rank *rank = moe_model_rank(model);
     moe_world *world = rank->world;
-    const moe_team team = moe_tensor_replicas(tensor);
+    const moe_team team = tensor->replicas;
     const size_t bytes = moe_tensor_count(tensor) * moe_float_bytes(tensor->format);
     if (moe_team_size(world, team) == 1)
         return MOE_OK;
@@ -51,6 +51,7 @@ moe_status moe_check_copies_agree(moe_model *model)
     if (rank->world->ranks == 1)
         return MOE_OK;
     void *stage = NULL;
+    MOE_TRY(moe_model_gather_weights(model));
     moe_status status = moe_world_agree(
         rank->world, moe_device_allocate_host(rank->device, MOE_CHECKSUM_STAGE_BYTES, &stage));
     for (int index = 0; index < parameters->tensor_count && status == MOE_OK; index++)

@@ -64,7 +64,7 @@ static moe_status describe(exporter *work)
 static void list_tensors(exporter *work)
 {
     const moe_hf_config *config = &work->config;
-    moe_parameters_create(&work->table, &config->model, 1, 0);
+    moe_parameters_create(&work->table, &config->model);
     const moe_tensor *const end = work->table.tensors + work->table.tensor_count;
     size_t most = 0;
     for (const moe_tensor *tensor = work->table.tensors; tensor < end; tensor++)

@@ -176,16 +176,17 @@ moe_status moe_trained_read_piece(const moe_trained *trained, const moe_tensor *
 
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences)
 {
-    const moe_model_options options = {.config = trained->config,
-                                       .use = use,
-                                       .sequences = sequences,
-                                       .wire = session->options.wire,
-                                       .overlap = session->options.overlap};
+    moe_model_options options = {.config = trained->config,
+                                 .use = use,
+                                 .sequences = sequences,
+                                 .wire = session->options.wire,
+                                 .overlap = session->options.overlap};
     int expert_ranks = 0;
     MOE_TRY(
         moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, trained->config.experts,
                                                            session->options.expert_ranks, &expert_ranks)));
     const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, expert_ranks);
+    options.layout = moe_layout_of(mesh, trained->config.layers);
     MOE_TRY(moe_session_open_rank(session, &mesh));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &options, &trained->model)));
     return moe_trained_fill(session, trained, trained->model);

@@ -48,7 +48,8 @@ int moe_generation_fewest_ranks(const moe_options *options)
     const int most = MIN(MIN(gpus, MOE_MAX_RANKS), model.config.experts);
     for (int ranks = 1; ranks < most; ranks++) {
         moe_model_memory memory = {0};
-        if (moe_model_plan(&model, MOE_DEVICE_CUDA, ranks, ranks, &memory) != MOE_OK ||
+        model.layout = moe_layout_of(moe_mesh_in_order(ranks, 1, ranks), model.config.layers);
+        if (moe_model_plan(&model, MOE_DEVICE_CUDA, &memory) != MOE_OK ||
             memory.parameter_bytes + memory.activation_bytes + gpu_margin_bytes <= free_bytes)
             return ranks;
     }

@@ -3,7 +3,8 @@
 
 #include "kernels/kernels.h"
 
-/* This rank's sequences for one pass, in host memory that is free again when the call returns. */
+/* This rank's sequences for one pass, in host memory that is read only as the pass begins. Every stage gets
+ * the same as the others of its pipeline. */
 typedef struct {
     const int32_t *inputs;  /* [sequences, context], each below the vocabulary */
     const int32_t *targets; /* [sequences, context]; -1 where no loss is taken */
@@ -16,18 +17,18 @@ typedef struct {
 /* One micro-batch of a training step. */
 typedef struct {
     moe_batch batch;
-    int64_t micro_batch_tokens, step_tokens; /* over all ranks */
+    int64_t micro_batch_tokens, step_tokens; /* over the ranks of a stage */
     float balance_loss, z_loss;              /* coefficients */
     moe_dropout dropout;                     /* keyed by the step */
-    bool is_first;                           /* it sets the gradients, and later ones add to them */
-    bool is_last;                            /* it sums each shard's over the replicas */
+    bool is_last;                            /* of its step */
     bool wants_entropy;                      /* among the statistics */
 
     /* Device memory, to which it adds. */
     float *loss_sum;         /* of this rank's tokens */
     float *gradient_squares; /* of the step's gradients in a bucket of lone experts; or NULL */
-    int32_t *load;           /* [layers, experts]: the choices of all ranks; or NULL */
+    int32_t *load;           /* [the stage's layers, experts]: the choices of all its ranks; or NULL */
 
-    /* From moe_device_allocate_host. It gets those of experts/statistics.h, summed over all ranks. */
+    /* From moe_device_allocate_host. It gets those of experts/statistics.h for the stage's layers, summed
+     * over its ranks. */
     float *statistics;
 } moe_micro_batch;

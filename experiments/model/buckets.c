@@ -50,7 +50,7 @@ static bool cut(moe_bucket *bucket, size_t (*count_of)(const moe_tensor *))
 static bool are_alike(const moe_tensor *a, const moe_tensor *b)
 {
     return a->needs_floats == b->needs_floats && a->is_operand == b->is_operand &&
-           a->optimiser == b->optimiser && moe_tensor_replicas(a) == moe_tensor_replicas(b);
+           a->optimiser == b->optimiser && a->replicas == b->replicas;
 }
 
 /* The bucket that ends with a tensor. Among several replicas it stops at the first start of a layer where it
@@ -58,16 +58,15 @@ static bool are_alike(const moe_tensor *a, const moe_tensor *b)
  * ranks judge that alike, and so start the same transfers. */
 static moe_bucket bucket_up_to(moe_tensor *last, const moe_tensor *table, moe_bucket_plan plan)
 {
-    const moe_team team = moe_tensor_replicas(last);
-    const int stride = team == MOE_TEAM_ALL ? 1 : plan.expert_ranks;
+    const moe_team team = last->replicas;
     moe_bucket bucket = {
         .tensors = last,
         .tensor_count = 1,
         .format = last->needs_floats || plan.real_bytes == sizeof(float) ? MOE_FP32 : MOE_BF16,
         .optimiser = plan.is_training ? last->optimiser : MOE_UNTRAINED,
         .team = team,
-        .replicas = plan.ranks / stride,
-        .replica = plan.rank / stride,
+        .replicas = moe_mesh_team_size(plan.mesh, plan.rank, team),
+        .replica = moe_mesh_team_index(plan.mesh, plan.rank, team),
     };
     const bool goes_by_layer = moe_bucket_travels(&bucket) && last->role != MOE_ROLE_NORM;
     for (; bucket.tensors > table && are_alike(bucket.tensors - 1, last);

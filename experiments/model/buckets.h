@@ -12,7 +12,8 @@ typedef struct {
     moe_tensor *tensors;
     int tensor_count;
     size_t count; /* of elements, with the gaps that align the tensors, which stay zero */
-    int layer;    /* after whose backward pass its gradients are final; -1 for the end of the micro-batch */
+    int layer; /* the first that needs its weights, and the last to give it gradients; -1 is before them all
+                */
 
     moe_float_type format;
     moe_optimiser optimiser; /* MOE_UNTRAINED in a model that is only run */
@@ -24,6 +25,8 @@ typedef struct {
     void *values, *operand;
     float *gradient;
     moe_shard shard;
+
+    int64_t gather_ticket;
 } moe_bucket;
 
 typedef struct {
@@ -33,7 +36,8 @@ typedef struct {
 } moe_buckets;
 
 typedef struct {
-    int ranks, expert_ranks, rank;
+    const moe_mesh *mesh;
+    int rank;
     size_t real_bytes; /* the device's */
     bool is_training;
 } moe_bucket_plan;

@@ -121,13 +121,22 @@ double moe_expert_flops(int width, int expert_width, int top_k)
     return 6.0 * 3 * top_k * width * expert_width;
 }
 
-double moe_model_flops(const moe_model_config *config)
+double moe_layer_flops(const moe_model_config *config)
 {
     const double query_width = (double)config->heads * config->head_size;
     const double key_width = (double)config->kv_heads * config->head_size;
     const double projections = 6 * (2 * query_width + 2 * key_width) * config->width;
     const double causal_attention = 6 * query_width * config->context;
-    const double experts =
-        moe_expert_flops(config->width, config->expert_width, config->top_k + config->shared_experts);
-    return config->layers * (projections + causal_attention + experts) + 6.0 * config->width * config->vocab;
+    return projections + causal_attention +
+           moe_expert_flops(config->width, config->expert_width, config->top_k + config->shared_experts);
+}
+
+double moe_head_flops(const moe_model_config *config)
+{
+    return 6.0 * config->width * config->vocab;
+}
+
+double moe_model_flops(const moe_model_config *config)
+{
+    return config->layers * moe_layer_flops(config) + moe_head_flops(config);
 }

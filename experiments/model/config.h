@@ -30,6 +30,9 @@ double moe_rotary_frequency(const moe_model_config *config, int pair);
 /* The entries in a token's row of choices, in training or outside it. */
 int moe_model_choices_each(const moe_model_config *config, bool is_training);
 
-/* Floating-point operations a token, forward and backward: of one layer's experts, and of the whole model. */
+/* Floating-point operations a token, forward and backward: of one layer's experts, of a layer, of the
+ * classifier, and of the whole model. */
 double moe_expert_flops(int width, int expert_width, int top_k);
+double moe_layer_flops(const moe_model_config *config);
+double moe_head_flops(const moe_model_config *config);
 double moe_model_flops(const moe_model_config *config);

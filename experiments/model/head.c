@@ -8,10 +8,10 @@ moe_status moe_head_logits(const moe_pass *pass, int first_token, int tokens)
 {
     const moe_model *model = pass->model;
     const moe_tensor *head = model->parameters.head;
-    return MOE_RUN(pass->backend, matmul,
-                   .a = moe_row(model, model->final_norm.out, first_token, head->columns), .b = head->operand,
-                   .b_transposed = true, .c = model->logits, .c_stride = model->logit_stride, .rows = tokens,
-                   .columns = head->rows, .depth = head->columns);
+    return MOE_RUN(
+        pass->backend, matmul, .a = moe_row(model, pass->work->final_norm.out, first_token, head->columns),
+        .b = head->operand, .b_transposed = true, .c = model->logits, .c_stride = model->logit_stride,
+        .rows = tokens, .columns = head->rows, .depth = head->columns);
 }
 
 static moe_status logits_backward(const moe_pass *pass, int first_token, int tokens)
@@ -19,31 +19,33 @@ static moe_status logits_backward(const moe_pass *pass, int first_token, int tok
     const moe_model *model = pass->model;
     const moe_tensor *head = model->parameters.head;
     MOE_TRY(MOE_RUN(pass->backend, matmul, .a = model->logits, .a_stride = model->logit_stride,
-                    .b = head->operand, .c = moe_row(model, model->norm_gradient, first_token, head->columns),
+                    .b = head->operand,
+                    .c = moe_row(model, pass->work->norm_gradient, first_token, head->columns),
                     .rows = tokens, .columns = head->columns, .depth = head->rows));
     return MOE_RUN(pass->backend, matmul, .a = model->logits, .a_transposed = true,
                    .a_stride = model->logit_stride,
-                   .b = moe_row(model, model->final_norm.out, first_token, head->columns),
+                   .b = moe_row(model, pass->work->final_norm.out, first_token, head->columns),
                    .c = head->gradient, .c_is_float = true, .rows = head->rows, .columns = head->columns,
-                   .depth = tokens, .accumulate = first_token > 0 || !pass->training->is_first);
+                   .depth = tokens, .accumulate = first_token > 0 || pass->accumulates);
 }
 
 moe_status moe_head_classify(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
     const moe_micro_batch *training = pass->training;
-    MOE_TRY(moe_timeline_enter(model->rank->timeline, MOE_PART_HEAD));
     /* A rank with no tokens goes round once too, to set its gradient to zero. */
     for (int first = 0; first == 0 || first < pass->tokens; first += model->logit_tokens) {
         const int tokens = MIN(model->logit_tokens, pass->tokens - first);
         MOE_TRY(moe_head_logits(pass, first, tokens));
         MOE_TRY(MOE_RUN(pass->backend, cross_entropy, .logits = model->logits,
-                        .targets = model->inputs.targets + first, .losses = model->losses + first,
+                        .targets = pass->saved->inputs.targets + first, .losses = model->losses + first,
                         .tokens = tokens, .vocab = model->options.config.vocab, .stride = model->logit_stride,
                         .gradient_scale = training ? 1.0F / (float)training->step_tokens : 0,
                         .wants_gradient = training != NULL));
         if (training)
             MOE_TRY(logits_backward(pass, first, tokens));
     }
-    return MOE_OK;
+    return training ? MOE_RUN(pass->backend, sum, .values = model->losses, .count = pass->tokens,
+                              .total = training->loss_sum)
+                    : MOE_OK;
 }

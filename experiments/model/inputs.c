@@ -8,7 +8,7 @@ moe_inputs moe_inputs_lay_out(const moe_model *model, moe_arena *arena)
     moe_inputs inputs = {0};
     inputs.ids = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
     inputs.targets = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
-    if (model->options.use == MOE_USE_TRAINING) {
+    if (model->options.use == MOE_USE_TRAINING && model->stage.is_first) {
         inputs.order = moe_arena_take(arena, model->most_tokens, sizeof(int32_t));
         inputs.starts = moe_arena_take(arena, model->options.config.vocab + 2, sizeof(int32_t));
     }
@@ -40,13 +40,15 @@ static void sort_by_id(const moe_inputs *inputs, int tokens, int vocab)
         inputs->order[next[inputs->ids[token]]++] = token;
 }
 
-static moe_status upload_forced(const moe_pass *pass, const int32_t *experts)
+static moe_status upload_forced(const moe_pass *pass)
 {
     const moe_model_config *config = &pass->model->options.config;
     moe_device *device = pass->backend->device;
     const bool is_training = pass->training != NULL;
     const size_t each = moe_model_choices_each(config, is_training);
-    const size_t count = each * config->layers * pass->tokens;
+    const size_t count = each * moe_stage_layers(pass->model->stage) * pass->tokens;
+    const int32_t *experts =
+        pass->batch->forced_routing + each * pass->model->stage.first_layer * pass->tokens;
     const int lowest =
         moe_routing_selection(config->routing, config->experts, is_training) == MOE_BY_EXPERTS ? -1 : 0;
     for (size_t i = 0; i < count; i++) {
@@ -57,20 +59,21 @@ static moe_status upload_forced(const moe_pass *pass, const int32_t *experts)
                 return MOE_REFUSE("a forced routing names expert %d twice for one token", experts[i]);
     }
     MOE_TRY(
-        moe_device_copy(device, MOE_STREAM_COMPUTE, pass->model->forced, experts, count * sizeof(int32_t)));
+        moe_device_copy(device, MOE_STREAM_COMPUTE, pass->saved->forced, experts, count * sizeof(int32_t)));
     return moe_device_finish(device);
 }
 
-moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch)
+moe_status moe_inputs_upload(const moe_pass *pass)
 {
+    const moe_batch *batch = pass->batch;
     moe_model *model = pass->model;
     moe_device *device = pass->backend->device;
     const int vocab = model->options.config.vocab;
     if (pass->tokens < 0 || pass->cached + pass->tokens > model->most_tokens)
         return MOE_FAIL("a pass of %d tokens does not fit a model made for %d", pass->cached + pass->tokens,
                         model->most_tokens);
-    if (pass->is_forced)
-        MOE_TRY(upload_forced(pass, batch->forced_routing));
+    if (batch->forced_routing)
+        MOE_TRY(upload_forced(pass));
 
     const int buffer = (int)(model->uploads % MOE_STAGING_BUFFERS);
     if (model->uploads >= MOE_STAGING_BUFFERS)
@@ -84,7 +87,8 @@ moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch)
         MOE_TRY(copy_ids(staged.targets, batch->targets, pass->tokens, -1, vocab));
     if (pass->training && staged.starts)
         sort_by_id(&staged, pass->tokens, vocab);
-    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, model->inputs.ids, staging.base, model->input_bytes));
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, pass->saved->inputs.ids, staging.base,
+                            model->input_bytes));
     model->uploads++;
     return moe_event_set(device, model->staged[buffer], MOE_STREAM_COMPUTE);
 }

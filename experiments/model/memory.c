@@ -22,53 +22,122 @@ static moe_norm_state lay_out_norm(const moe_model *model, moe_arena *arena)
     return state;
 }
 
-static void lay_out_activations(moe_model *model, moe_arena *arena)
+/* The bytes of a token in the stage's largest layer. */
+typedef struct {
+    size_t vector, qkv, mixed, heads;
+} token_bytes;
+
+static token_bytes token_bytes_of(const moe_model *model)
+{
+    token_bytes bytes = {.vector = model->options.config.width * model->real_bytes};
+    for (int layer = model->stage.first_layer; layer < model->stage.end_layer; layer++) {
+        const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+        bytes.qkv = MAX(bytes.qkv, tensors->qkv->rows * model->real_bytes);
+        bytes.mixed = MAX(bytes.mixed, tensors->attention_out->columns * model->real_bytes);
+        bytes.heads =
+            MAX(bytes.heads, moe_model_layer_shape(&model->options.config, layer).heads * sizeof(float));
+    }
+    return bytes;
+}
+
+static moe_block_state lay_out_block(const moe_model *model, int layer, token_bytes bytes, moe_arena *arena)
+{
+    moe_block_state block = {0};
+    block.attention_norm = lay_out_norm(model, arena);
+    block.experts_norm = lay_out_norm(model, arena);
+    block.mixed = moe_arena_take(arena, model->most_tokens, bytes.mixed);
+    block.log_sums = moe_arena_take(arena, model->most_tokens, bytes.heads);
+    block.qkv = moe_arena_take(arena, model->most_tokens, bytes.qkv);
+    if (model->options.use == MOE_USE_TRAINING)
+        moe_qk_norms_lay_out(model, layer, &block, arena);
+    return block;
+}
+
+static moe_block_gradients lay_out_gradients(const moe_model *model, token_bytes bytes, moe_arena *arena)
+{
+    moe_block_gradients gradients = {0};
+    gradients.experts_branch = moe_arena_take(arena, model->most_tokens, bytes.vector);
+    gradients.attention_branch = moe_arena_take(arena, model->most_tokens, bytes.vector);
+    gradients.qkv = moe_arena_take(arena, model->most_tokens, bytes.qkv);
+    return gradients;
+}
+
+static moe_workspace lay_out_workspace(const moe_model *model, token_bytes bytes, moe_arena *arena)
+{
+    const size_t tokens = model->most_tokens;
+    moe_workspace work = {.residual =
+                              moe_arena_take(arena, tokens, model->options.config.width * sizeof(float))};
+    if (model->stage.is_last)
+        work.final_norm = lay_out_norm(model, arena);
+    const bool is_training = model->options.use == MOE_USE_TRAINING;
+    if (is_training && model->room.put_off == 0)
+        work.gradients = lay_out_gradients(model, bytes, arena);
+    work.branch = is_training && model->room.put_off == 0 ? work.gradients.experts_branch
+                                                          : moe_arena_take(arena, tokens, bytes.vector);
+    if (is_training || model->room.in_transit > 0)
+        work.norm_gradient = moe_arena_take(arena, tokens, bytes.vector);
+    if (is_training) {
+        work.mixed_gradient = moe_arena_take(arena, tokens, bytes.mixed);
+        work.row_dots = moe_arena_take(arena, tokens, bytes.heads);
+    }
+    return work;
+}
+
+/* The earlier micro-batch whose workspace one takes, or NULL if it has its own. */
+static const moe_activations *lender_of(const moe_model *model, int index)
+{
+    return index < model->room.running ? NULL : &model->saved[index % model->room.running];
+}
+
+static void lay_out_saved(moe_model *model, int index, token_bytes bytes, moe_arena *arena)
 {
     const moe_model_config *config = &model->options.config;
     const moe_model_use use = model->options.use;
     const bool keeps_blocks = use == MOE_USE_TRAINING && !model->options.recompute;
-    const size_t tokens = model->most_tokens;
-    size_t qkv_bytes = 0, mixed_bytes = 0, heads = 0; /* of the largest layer */
-    for (int layer = 0; layer < config->layers; layer++) {
-        const moe_block_tensors *tensors = &model->parameters.blocks[layer];
-        qkv_bytes = MAX(qkv_bytes, tensors->qkv->rows * model->real_bytes);
-        mixed_bytes = MAX(mixed_bytes, tensors->attention_out->columns * model->real_bytes);
-        heads = MAX(heads, (size_t)moe_model_layer_shape(config, layer).heads);
-    }
-
-    for (int layer = 0; layer < config->layers; layer++) {
-        moe_block_state *block = &model->blocks[layer];
-        if (layer > 0 && !keeps_blocks) {
-            *block = model->blocks[0];
-        } else {
-            block->attention_norm = lay_out_norm(model, arena);
-            block->experts_norm = lay_out_norm(model, arena);
-            block->mixed = moe_arena_take(arena, tokens, mixed_bytes);
-            block->log_sums = moe_arena_take(arena, tokens, heads * sizeof(float));
-        }
-        if (layer == 0 || keeps_blocks || use == MOE_USE_GENERATION)
-            block->qkv = moe_arena_take(arena, tokens, qkv_bytes);
+    const int layers = moe_stage_layers(model->stage);
+    const moe_activations *lender = lender_of(model, index);
+    moe_activations *saved = &model->saved[index];
+    for (int layer = 0; layer < layers; layer++) {
+        moe_block_state *block = &saved->blocks[layer];
+        const bool has_own = keeps_blocks || (layer == 0 && !lender);
+        *block = has_own ? lay_out_block(model, model->stage.first_layer + layer, bytes, arena)
+                         : (lender ? lender : saved)->blocks[0];
+        if (layer > 0 && use == MOE_USE_GENERATION)
+            block->qkv = moe_arena_take(arena, model->most_tokens, bytes.qkv);
         if (use == MOE_USE_TRAINING && !keeps_blocks)
-            block->input = moe_arena_take(arena, tokens, config->width * sizeof(float));
+            block->input = moe_arena_take(arena, model->most_tokens, config->width * sizeof(float));
     }
-    moe_qk_norms_lay_out(model, arena);
-    model->final_norm = lay_out_norm(model, arena);
-    model->residual = moe_arena_take(arena, tokens, config->width * sizeof(float));
-    model->branch = moe_arena_take(arena, tokens, config->width * model->real_bytes);
-    model->logits = moe_arena_take(arena, model->logit_tokens, model->logit_stride * model->real_bytes);
-    model->losses = moe_arena_take(arena, MAX(tokens, (size_t)config->vocab), sizeof(float));
-    model->forced = moe_arena_take(arena, tokens,
-                                   sizeof(int32_t) * config->layers *
-                                       moe_model_choices_each(config, use == MOE_USE_TRAINING));
-    if (use == MOE_USE_TRAINING) {
-        model->norm_gradient = moe_arena_take(arena, tokens, config->width * model->real_bytes);
-        model->mixed_gradient = moe_arena_take(arena, tokens, mixed_bytes);
-        model->qkv_gradient = moe_arena_take(arena, tokens, qkv_bytes);
-        model->row_dots = moe_arena_take(arena, tokens, heads * sizeof(float));
-    }
+    saved->work = lender ? lender->work : lay_out_workspace(model, bytes, arena);
+    saved->forced =
+        moe_arena_take(arena, model->most_tokens,
+                       sizeof(int32_t) * layers * moe_model_choices_each(config, use == MOE_USE_TRAINING));
     const size_t before_inputs = arena->used_bytes;
-    model->inputs = moe_inputs_lay_out(model, arena);
+    saved->inputs = moe_inputs_lay_out(model, arena);
     model->input_bytes = arena->used_bytes - before_inputs;
+}
+
+static void lay_out_activations(moe_model *model, moe_arena *arena)
+{
+    const token_bytes bytes = token_bytes_of(model);
+    for (int index = 0; index < model->room.saved; index++)
+        lay_out_saved(model, index, bytes, arena);
+    for (int index = 0; index < model->room.put_off; index++)
+        for (int layer = 0; layer < moe_stage_layers(model->stage); layer++)
+            model->put_off[index].blocks[layer] = lay_out_gradients(model, bytes, arena);
+    moe_boundary_lay_out(model, arena);
+    model->logits = moe_arena_take(arena, model->logit_tokens, model->logit_stride * model->real_bytes);
+    model->losses =
+        moe_arena_take(arena, MAX(model->most_tokens, model->options.config.vocab), sizeof(float));
+}
+
+static void lay_out_stacks(moe_model *model, moe_arena *tables, moe_arena *arena)
+{
+    for (int index = 0; index < model->room.saved; index++) {
+        const moe_activations *lender = lender_of(model, index);
+        moe_stack_lay_out(model->saved[index].stack, tables, arena, lender ? lender->stack : NULL);
+    }
+    for (int index = 0; index < model->room.put_off; index++)
+        model->put_off[index].expert_rows = moe_arena_take(arena, model->saved->stack->put_off_bytes, 1);
 }
 
 /* Moves some bytes from the kind that holds the rest into their own. */
@@ -102,7 +171,7 @@ void moe_model_lay_out(moe_model *model)
 
     const moe_bucket_memory training = moe_buckets_lay_out(&model->buckets, &parameters);
     model->rotary_table = moe_arena_take(&tables, config->context, config->head_size * sizeof(float));
-    moe_stack_lay_out(model->stack, &tables, &scratch);
+    lay_out_stacks(model, &tables, &scratch);
     const size_t stack_bytes = scratch.used_bytes;
     moe_reductions_lay_out(model, &scratch);
     const size_t reduction_bytes = scratch.used_bytes - stack_bytes;
@@ -113,27 +182,21 @@ void moe_model_lay_out(moe_model *model)
     count_kinds(model, training, reduction_bytes, stack_bytes);
 }
 
-moe_status moe_model_describe(moe_model *model, const moe_model_options *options, moe_device_kind device,
-                              int ranks, int expert_ranks, int rank)
+static int logit_tokens(const moe_model *model)
 {
-    const moe_model_config *config = &options->config;
-    MOE_TRY(moe_model_config_check(config));
-    const int64_t tokens = (int64_t)options->sequences * config->context;
-    if (tokens < 1 || tokens * expert_ranks > MOST_TOKENS)
-        return MOE_REFUSE(
-            "one micro-batch would hold %lld tokens in a group, but the limit is %d; lower --micro-batch",
-            (long long)tokens * expert_ranks, MOST_TOKENS);
-    model->options = *options;
-    model->real_bytes = moe_real_bytes(device);
-    model->most_tokens = (int)tokens;
-    model->logit_stride = (config->vocab + 7) / 8 * 8;
+    if (!model->stage.is_last || model->options.use == MOE_USE_GENERATION)
+        return model->stage.is_last;
     const int fitting = (int)(MOST_LOGIT_BYTES / (model->logit_stride * model->real_bytes));
-    model->logit_tokens = MIN(model->most_tokens, fitting >= 256 ? fitting / 256 * 256 : fitting);
-    if (options->use == MOE_USE_GENERATION)
-        model->logit_tokens = 1;
+    return MIN(model->most_tokens, fitting >= 256 ? fitting / 256 * 256 : fitting);
+}
 
+static moe_status make_room(moe_model *model)
+{
+    const moe_model_options *options = &model->options;
+    const moe_model_config *config = &options->config;
     const moe_stack_shape stack = {
-        .layers = config->layers,
+        .layers = moe_stage_layers(model->stage),
+        .first_layer = model->stage.first_layer,
         .tokens = model->most_tokens,
         .width = config->width,
         .expert_width = config->expert_width,
@@ -145,30 +208,68 @@ moe_status moe_model_describe(moe_model *model, const moe_model_options *options
         .renormalise = config->renormalise,
         .training = options->use == MOE_USE_TRAINING,
         .recompute = options->recompute && options->use == MOE_USE_TRAINING,
-        .expert_ranks = expert_ranks,
+        .expert_ranks = options->layout.mesh.expert_ranks,
         .loopback = options->loopback,
         .wire = options->wire,
         .overlap = options->overlap,
         .real_bytes = model->real_bytes,
-        .spare_bytes = options->spare_bytes,
+        .spare_bytes = options->spare_bytes / model->room.saved,
     };
-    MOE_TRY(moe_stack_create(&stack, &model->stack));
-    moe_parameters_create(&model->parameters, config, expert_ranks, rank % expert_ranks);
-    const moe_bucket_plan plan = {.ranks = ranks,
-                                  .expert_ranks = expert_ranks,
-                                  .rank = rank,
-                                  .real_bytes = model->real_bytes,
-                                  .is_training = options->use == MOE_USE_TRAINING};
+    model->saved = moe_allocate(model->room.saved, sizeof *model->saved);
+    model->put_off = moe_allocate(model->room.put_off, sizeof *model->put_off);
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++)
+        model->in_transit[channel] = moe_allocate(model->room.in_transit, sizeof(moe_transit));
+    for (int index = 0; index < model->room.put_off; index++)
+        model->put_off[index].blocks = moe_allocate(stack.layers, sizeof(moe_block_gradients));
+    for (int index = 0; index < model->room.saved; index++) {
+        model->saved[index].blocks = moe_allocate(stack.layers, sizeof(moe_block_state));
+        MOE_TRY(moe_stack_create(&stack, &model->saved[index].stack));
+    }
+    return MOE_OK;
+}
+
+moe_status moe_model_describe(moe_model *model, const moe_model_options *options, moe_device_kind device,
+                              int rank)
+{
+    const moe_model_config *config = &options->config;
+    const moe_mesh *mesh = &options->layout.mesh;
+    MOE_TRY(moe_model_config_check(config));
+    const int64_t tokens = (int64_t)options->sequences * config->context;
+    if (tokens < 1 || tokens * mesh->expert_ranks > MOST_TOKENS)
+        return MOE_REFUSE(
+            "one micro-batch would hold %lld tokens in a group, but the limit is %d; lower --micro-batch",
+            (long long)tokens * mesh->expert_ranks, MOST_TOKENS);
+    const bool is_training = options->use == MOE_USE_TRAINING;
+    const moe_schedule_shape schedule = moe_model_schedule_shape(options, is_training);
+    const int stage = moe_mesh_team_index(mesh, rank, MOE_TEAM_PIPELINE);
+    model->options = *options;
+    model->stage = moe_layout_stage(&options->layout, stage);
+    model->room = moe_schedule_room(&schedule, stage);
+    model->real_bytes = moe_real_bytes(device);
+    model->most_tokens = (int)tokens;
+    model->logit_stride = (config->vocab + 7) / 8 * 8;
+    model->logit_tokens = logit_tokens(model);
+    MOE_TRY(make_room(model));
+    moe_parameters_create_on(&model->parameters, options, rank);
+    const moe_bucket_plan plan = {
+        .mesh = mesh, .rank = rank, .real_bytes = model->real_bytes, .is_training = is_training};
     moe_buckets_create(&model->buckets, model->parameters.tensors, model->parameters.tensor_count, plan);
-    model->blocks = moe_allocate(config->layers, sizeof *model->blocks);
     moe_model_lay_out(model);
     return MOE_OK;
 }
 
 void moe_model_release(moe_model *model)
 {
-    free(model->blocks);
+    for (int index = 0; index < model->room.saved; index++) {
+        free(model->saved[index].blocks);
+        moe_stack_destroy(model->saved[index].stack);
+    }
+    for (int index = 0; index < model->room.put_off; index++)
+        free(model->put_off[index].blocks);
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++)
+        free(model->in_transit[channel]);
+    free(model->saved);
+    free(model->put_off);
     moe_buckets_destroy(&model->buckets);
     moe_parameters_destroy(&model->parameters);
-    moe_stack_destroy(model->stack);
 }

@@ -14,12 +14,14 @@ static moe_status check(const moe_rank *rank, const moe_model_options *options)
     const moe_model_config *config = &options->config;
     size_t free_bytes = 0;
     MOE_TRY(moe_rank_free_bytes(rank, &free_bytes));
+    if (memcmp(&options->layout.mesh, &rank->world->mesh, sizeof(moe_mesh)) != 0)
+        return MOE_FAIL("the model's layout is not that of its ranks");
     MOE_TRY(moe_model_config_check(config));
     MOE_TRY(rank->backend->kernels->check_shape((moe_kernel_shape){
         .width = config->width, .expert_width = config->expert_width, .head_size = config->head_size}));
     if (rank->device->kind == MOE_DEVICE_CUDA)
         free_bytes -= free_bytes < GPU_RESERVE_BYTES ? free_bytes : GPU_RESERVE_BYTES;
-    return moe_model_check_fit(options, rank, free_bytes);
+    return moe_model_check_fit(options, rank->device, free_bytes);
 }
 
 static moe_status upload_rotary_table(const moe_model *model)
@@ -46,8 +48,7 @@ static moe_status build(moe_model *model, moe_rank *rank, const moe_model_option
 {
     moe_device *device = rank->device;
     model->rank = rank;
-    MOE_TRY(moe_model_describe(model, options, device->kind, rank->world->ranks,
-                               rank->world->mesh.expert_ranks, rank->world->rank));
+    MOE_TRY(moe_model_describe(model, options, device->kind, rank->world->rank));
     MOE_TRY(moe_device_allocate(device, model->size.parameter_bytes + model->size.activation_bytes,
                                 (void **)&model->memory));
     moe_model_lay_out(model);
@@ -57,7 +58,10 @@ static moe_status build(moe_model *model, moe_rank *rank, const moe_model_option
         MOE_TRY(moe_event_create(device, &model->staged[buffer]));
     }
     MOE_TRY(moe_device_fill(device, model->memory, 0, model->size.parameter_bytes));
-    MOE_TRY(moe_stack_attach(model->stack, rank));
+    for (int index = 0; index < model->room.saved; index++)
+        MOE_TRY(moe_stack_attach(model->saved[index].stack, rank));
+    const moe_schedule_shape shape = moe_model_schedule_shape(options, false);
+    model->forward = moe_schedule_build(&shape, rank->world->stage);
     return upload_rotary_table(model);
 }
 
@@ -75,10 +79,21 @@ moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, mo
     return MOE_OK;
 }
 
-void moe_model_destroy(moe_model *model)
+moe_status moe_model_sketch(const moe_model_options *options, moe_device_kind device, int rank,
+                            moe_model **model)
 {
-    if (!model)
-        return;
+    moe_model *made = moe_allocate(1, sizeof *made);
+    const moe_status status = moe_model_describe(made, options, device, rank);
+    if (status != MOE_OK) {
+        moe_model_destroy(made);
+        return status;
+    }
+    *model = made;
+    return MOE_OK;
+}
+
+static void free_on_device(const moe_model *model)
+{
     moe_device *device = model->rank->device;
     for (int buffer = 0; buffer < MOE_STAGING_BUFFERS; buffer++) {
         if (model->staged[buffer])
@@ -87,6 +102,15 @@ void moe_model_destroy(moe_model *model)
             moe_device_free_host(device, model->staging[buffer]);
     }
     moe_device_free(device, model->memory);
+}
+
+void moe_model_destroy(moe_model *model)
+{
+    if (!model)
+        return;
+    if (model->rank)
+        free_on_device(model);
+    moe_schedule_destroy(&model->forward);
     moe_model_release(model);
     free(model);
 }
@@ -104,6 +128,16 @@ const moe_parameters *moe_model_parameters(const moe_model *model)
 const moe_buckets *moe_model_buckets(const moe_model *model)
 {
     return &model->buckets;
+}
+
+moe_stage moe_model_stage(const moe_model *model)
+{
+    return model->stage;
+}
+
+moe_stack *moe_model_stack(moe_model *model)
+{
+    return model->saved->stack;
 }
 
 moe_rank *moe_model_rank(moe_model *model)

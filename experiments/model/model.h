@@ -6,20 +6,32 @@
 #include "experiments/model/buckets.h"
 #include "experiments/model/parameters.h"
 #include "experiments/model/planning.h"
+#include "experts/stack.h"
 
 typedef struct moe_model moe_model;
 
-/* Allocates all the memory that the model will use; its weights are zero. A shape that the device cannot
- * run or hold is refused, with the fix. Collective; all ranks fail alike. Destroying NULL does nothing. */
+/* The rank was opened with the layout's mesh. Allocates all the memory that the model will use; its weights
+ * are zero. A shape that the device cannot run or hold is refused, with the fix. Collective; all ranks fail
+ * alike. Destroying NULL does nothing. */
 moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, moe_model **model);
 void moe_model_destroy(moe_model *model);
+
+/* A rank's model with no device and no memory, which can only be asked what it holds. */
+moe_status moe_model_sketch(const moe_model_options *options, moe_device_kind device, int rank,
+                            moe_model **model);
 
 const moe_model_options *moe_model_options_of(const moe_model *model);
 const moe_parameters *moe_model_parameters(const moe_model *model);
 const moe_buckets *moe_model_buckets(const moe_model *model);
+moe_stage moe_model_stage(const moe_model *model);
+moe_stack *moe_model_stack(moe_model *model); /* that of a step's first micro-batch */
 moe_rank *moe_model_rank(moe_model *model);
 
-/* Gives the sum of this rank's losses, in nats. No dropout. Waits for the device. */
+/* What a token takes on the way from one stage to the next, or its gradient on the way back. */
+size_t moe_boundary_token_bytes(const moe_model_options *options, size_t real_bytes);
+
+/* Gives the sum of this rank's losses, in nats, which is 0 but in the last stage. No dropout. Waits for the
+ * device. */
 moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *loss_sum);
 
 /* After the evaluation of a batch by a model for training, leaves moe_model_read_routing the choices that
@@ -27,20 +39,25 @@ moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *
 moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch);
 
 /* Appends `count` tokens to the first `cached` of the sequence in the key-value cache, up to the context,
- * and gives the host the last one's logits[vocab]. A rank with a count of 0 only serves its experts. */
+ * and in the last stage gives the host the last one's logits[vocab]. A rank with a count of 0 only serves its
+ * experts. */
 moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits);
 
-/* experts[layers, tokens, top_k] = the choices of this rank's first `tokens` tokens in the latest pass.
- * After a training pass of expert choice, a token has an entry for each expert, and the spare ones are -1.
- * Waits for the device; not collective. */
+/* experts[layers, tokens, top_k] = the choices of this rank's first `tokens` tokens in the latest pass
+ * that was only run, or in a step's first micro-batch if it had no more than one. Other stages' layers get
+ * zeros. After a training pass of expert choice, a token has an entry for each expert, and the spare ones are
+ * -1. Waits for the device; not collective. */
 moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts);
 
-/* The same for one layer's first `count` choices, with their weights; and for the first tokens' losses. */
+/* The same for one of the stage's layers' first `count` choices, with their weights; and for the first
+ * tokens' losses. */
 moe_status moe_model_read_choices(moe_model *model, int layer, size_t count, moe_choice *choices);
 moe_status moe_model_read_losses(moe_model *model, int tokens, float *losses);
 
-/* Queues forward and backward. The gradients are those of the step's mean loss. */
-moe_status moe_model_train_micro_batch(moe_model *model, const moe_micro_batch *training);
+/* Queues an operation of a training step; `training` is its micro-batch, if it has one. The gradients are
+ * those of the step's mean loss. At MOE_OP_UPDATE, the caller goes on to update the shards. */
+moe_status moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training);
 
-/* After each rank has updated its shards, queues their way to the other replicas. Collective. */
+/* Queues the way of updated shards to the other replicas, unless they have gone. A step and an evaluation do
+ * that by themselves. Collective. */
 moe_status moe_model_gather_weights(moe_model *model);

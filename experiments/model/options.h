@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experiments/model/config.h"
+#include "experiments/schedule/schedule.h"
 #include "kernels/wire_args.h"
 
 #include <stddef.h>
@@ -14,15 +15,29 @@ typedef enum { MOE_GRADIENT_WIRE_NATIVE, MOE_GRADIENT_WIRE_BF16 } moe_gradient_w
 typedef struct {
     moe_model_config config;
     moe_model_use use;
+    moe_layout layout;
+    int batch;          /* sequences a step, over all ranks; only for training */
     int sequences;      /* the most in one micro-batch on one rank; the same on all ranks; 1 for generation */
     size_t spare_bytes; /* as in moe_stack_shape; MOE_SPARE_BYTES suits most runs */
     bool loopback;      /* as in moe_stack_shape */
     bool recompute;     /* training keeps each block's input and routing, and backward makes the rest again */
+    bool balances_by_step; /* the balance loss takes each expert's share from the whole step before */
     moe_gradient_wire gradient_wire;
 
-    moe_wire_format wire; /* these two as in moe_stack_shape */
+    moe_wire_format wire; /* these two as in moe_stack_shape; the first also holds between stages */
     int overlap;
 } moe_model_options;
+
+/* That of a training step, or of one micro-batch that is only run. */
+static inline moe_schedule_shape moe_model_schedule_shape(const moe_model_options *options, bool is_training)
+{
+    return (moe_schedule_shape){
+        .layout = options->layout,
+        .micro_batches =
+            is_training ? moe_count_micro_batches(&options->layout, options->batch, options->sequences) : 1,
+        .is_training = is_training,
+        .recompute = options->recompute};
+}
 
 /* Little for a card, but with it a small model never recomputes, however unevenly it routes. */
 enum { MOE_SPARE_BYTES = 256 << 20 };

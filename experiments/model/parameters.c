@@ -5,7 +5,7 @@
 
 #include <sys/param.h>
 
-enum { BLOCK_TENSORS = sizeof(moe_block_tensors) / sizeof(void *), OTHER_TENSORS = 4 };
+enum { BLOCK_TENSORS = sizeof(moe_block_tensors) / sizeof(void *), OTHER_TENSORS = 5 };
 
 static const float initial_deviation = 0.02F;
 static const moe_tensor absent = {0};
@@ -20,6 +20,8 @@ static const moe_tensor *add(moe_parameters *parameters, int layer, const char *
     else
         (void)snprintf(tensor.name, sizeof tensor.name, "layers.%d.%s", layer, name);
     tensor.layer = layer;
+    if (tensor.replicas == MOE_TEAM_ALL) /* none was given */
+        tensor.replicas = MOE_TEAM_STAGE;
     if (tensor.experts == 0)
         tensor.held = tensor.most_held = 1;
     parameters->tensors[parameters->tensor_count] = tensor;
@@ -68,18 +70,31 @@ static moe_tensor gate_and_up(const moe_model_config *config, int hidden)
     return stacked(matrix(MOE_ROLE_EXPERTS, hidden, config->width), hidden);
 }
 
+/* A tied one is looked up by the first stage, and multiplied by the last. */
 static moe_tensor by_token_id(const moe_model_config *config, bool is_looked_up, bool is_multiplied)
 {
     moe_tensor tensor = matrix(MOE_ROLE_EMBEDDING, config->vocab, config->width);
     tensor.stacked_rows[0] = 0;
+    tensor.replicas = config->tied_embeddings ? MOE_TEAM_ENDS : MOE_TEAM_STAGE;
     tensor.needs_floats = is_looked_up;
     tensor.is_operand = is_multiplied;
     return tensor;
 }
 
+static moe_tensor router_state(const moe_model_config *config, bool is_kept, float mean)
+{
+    return (moe_tensor){.role = MOE_ROLE_ROUTER,
+                        .rows = is_kept ? config->layers : 0,
+                        .columns = config->experts,
+                        .mean = mean,
+                        .optimiser = MOE_UNTRAINED,
+                        .needs_floats = true};
+}
+
 static moe_tensor for_each_expert(moe_tensor tensor, moe_placement placement, int expert_rank)
 {
     tensor.experts = placement.experts;
+    tensor.replicas = MOE_TEAM_REPLICAS;
     tensor.first_expert = moe_placement_first(placement, expert_rank);
     tensor.held = moe_placement_count(placement, expert_rank);
     tensor.most_held = moe_placement_count(placement, 0);
@@ -131,29 +146,55 @@ static void add_experts(moe_parameters *parameters, const moe_model_config *conf
     block->down = add(parameters, layer, "down", for_each_expert(down, placement, expert_rank));
 }
 
-void moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int expert_ranks,
-                           int expert_rank)
+static void begin_table(moe_parameters *parameters, int layers)
 {
     *parameters = (moe_parameters){
-        .tensors = moe_allocate((size_t)config->layers * BLOCK_TENSORS + OTHER_TENSORS, sizeof(moe_tensor)),
-        .blocks = moe_allocate(config->layers, sizeof(moe_block_tensors))};
-    const bool is_tied = config->tied_embeddings;
-    for (int layer = 0; layer < config->layers; layer++)
+        .tensors = moe_allocate((size_t)layers * BLOCK_TENSORS + OTHER_TENSORS, sizeof(moe_tensor)),
+        .embedding = &absent,
+        .final_norm = &absent,
+        .head = &absent,
+        .blocks = moe_allocate(layers, sizeof(moe_block_tensors))};
+    const moe_tensor *const none = &absent;
+    for (int layer = 0; layer < layers; layer++)
+        parameters->blocks[layer] =
+            (moe_block_tensors){none, none, none, none, none, none, none, none, none, none, none};
+}
+
+void moe_parameters_create_on(moe_parameters *parameters, const moe_model_options *options, int rank)
+{
+    const moe_model_config *config = &options->config;
+    const moe_mesh *mesh = &options->layout.mesh;
+    const moe_stage stage =
+        moe_layout_stage(&options->layout, moe_mesh_team_index(mesh, rank, MOE_TEAM_PIPELINE));
+    const bool has_tied_head = stage.is_last && config->tied_embeddings;
+    begin_table(parameters, config->layers);
+    for (int layer = stage.first_layer; layer < stage.end_layer; layer++)
         add_gains(parameters, config, layer);
-    parameters->final_norm = add(parameters, -1, "final_norm", gain(config->width));
-    parameters->embedding = add(parameters, -1, "embedding", by_token_id(config, true, is_tied));
-    for (int layer = 0; layer < config->layers; layer++)
+    if (stage.is_last)
+        parameters->final_norm = add(parameters, -1, "final_norm", gain(config->width));
+    if (stage.is_first || has_tied_head)
+        parameters->embedding = add(parameters, -1, "embedding", by_token_id(config, true, has_tied_head));
+    for (int layer = stage.first_layer; layer < stage.end_layer; layer++)
         add_dense_matrices(parameters, config, layer);
-    parameters->head =
-        is_tied ? parameters->embedding : add(parameters, -1, "head", by_token_id(config, false, true));
-    for (int layer = 0; layer < config->layers; layer++)
-        add_experts(parameters, config, layer, expert_ranks, expert_rank);
-    const moe_tensor bias = {.role = MOE_ROLE_ROUTER,
-                             .rows = config->routing.bias_rate > 0 ? config->layers : 0,
-                             .columns = config->experts,
-                             .optimiser = MOE_UNTRAINED,
-                             .needs_floats = true};
-    parameters->router_bias = add(parameters, -1, "router_bias", bias);
+    if (stage.is_last)
+        parameters->head = has_tied_head ? parameters->embedding
+                                         : add(parameters, -1, "head", by_token_id(config, false, true));
+    for (int layer = stage.first_layer; layer < stage.end_layer; layer++)
+        add_experts(parameters, config, layer, mesh->expert_ranks,
+                    moe_mesh_team_index(mesh, rank, MOE_TEAM_GROUP));
+    const bool has_shares =
+        options->balances_by_step && moe_routing_is_learnt(config->routing, config->experts);
+    parameters->router_bias =
+        add(parameters, -1, "router_bias", router_state(config, config->routing.bias_rate > 0, 0));
+    parameters->router_shares =
+        add(parameters, -1, "router_shares", router_state(config, has_shares, 1.0F / (float)config->experts));
+}
+
+void moe_parameters_create(moe_parameters *parameters, const moe_model_config *config)
+{
+    const moe_model_options alone = {.config = *config,
+                                     .layout = moe_layout_of(moe_mesh_in_order(1, 1, 1), config->layers)};
+    moe_parameters_create_on(parameters, &alone, 0);
 }
 
 void moe_parameters_destroy(moe_parameters *parameters)
@@ -167,7 +208,7 @@ moe_model_size moe_count_parameters(const moe_model_config *config)
 {
     moe_parameters table;
     moe_model_size size = {0};
-    moe_parameters_create(&table, config, 1, 0);
+    moe_parameters_create(&table, config);
     for (const moe_tensor *tensor = table.tensors; tensor < table.tensors + table.tensor_count; tensor++) {
         const int64_t each = tensor == table.router_bias ? 0 : (int64_t)tensor->rows * tensor->columns;
         size.total += each * tensor->held;

@@ -1,10 +1,10 @@
 /* The table of a model's tensors. docs/formats.md lists their names. */
 #pragma once
 
-#include "experiments/model/config.h"
+#include "experiments/model/options.h"
 #include "experiments/model/tensor.h"
 
-/* One that the model lacks is empty, and its pointers are NULL. */
+/* One that the model or the stage lacks is empty, and its pointers are NULL. */
 typedef struct {
     const moe_tensor *attention_norm, *qkv, *query_norm, *key_norm, *attention_out;
     const moe_tensor *experts_norm, *router, *up, *down, *shared_up, *shared_down;
@@ -15,14 +15,16 @@ typedef struct {
     moe_tensor *tensors;
     int tensor_count;
     const moe_tensor *embedding, *final_norm;
-    const moe_tensor *head;        /* the embedding, when tied */
-    const moe_tensor *router_bias; /* [layers, experts]: the state of loss-free balancing */
-    moe_block_tensors *blocks;     /* [layers] */
+    const moe_tensor *head; /* the embedding, when tied */
+    /* [layers, experts]: the state of loss-free balancing, and each expert's share of the last step's
+     * choices. Every stage has all the rows, but keeps only its own layers' up to date. */
+    const moe_tensor *router_bias, *router_shares;
+    moe_block_tensors *blocks; /* [layers] */
 } moe_parameters;
 
-/* Builds the table of one rank of an expert group. It needs no device. */
-void moe_parameters_create(moe_parameters *parameters, const moe_model_config *config, int expert_ranks,
-                           int expert_rank);
+/* Builds the table of a whole model, or of one rank. Neither needs a device. */
+void moe_parameters_create(moe_parameters *parameters, const moe_model_config *config);
+void moe_parameters_create_on(moe_parameters *parameters, const moe_model_options *options, int rank);
 void moe_parameters_destroy(moe_parameters *parameters);
 
 typedef struct {

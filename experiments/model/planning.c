@@ -7,15 +7,16 @@ static size_t all_bytes(moe_model_memory memory)
     return memory.parameter_bytes + memory.activation_bytes;
 }
 
-/* Shards are whole matrices, so any rank may be the fullest. */
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks,
-                          int expert_ranks, moe_model_memory *memory)
+/* Raises `memory` to that of a stage's fullest rank. Shards are whole matrices, so that may be any. */
+static moe_status plan_stage(const moe_model_options *options, moe_device_kind device, int stage,
+                             moe_model_memory *memory)
 {
-    *memory = (moe_model_memory){0};
+    const moe_mesh *mesh = &options->layout.mesh;
+    const int ranks = moe_mesh_stage_ranks(mesh);
     moe_status status = MOE_OK;
-    for (int rank = 0; rank < ranks && status == MOE_OK; rank++) {
+    for (int index = 0; index < ranks && status == MOE_OK; index++) {
         moe_model model = {0};
-        status = moe_model_describe(&model, options, device, ranks, expert_ranks, rank);
+        status = moe_model_describe(&model, options, device, mesh->order[stage * ranks + index]);
         if (all_bytes(model.size) > all_bytes(*memory))
             *memory = model.size;
         moe_model_release(&model);
@@ -23,35 +24,79 @@ moe_status moe_model_plan(const moe_model_options *options, moe_device_kind devi
     return status;
 }
 
-moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device, int ranks,
-                                  int expert_ranks, moe_model_traffic *traffic)
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, moe_model_memory *memory)
+{
+    *memory = (moe_model_memory){0};
+    for (int stage = 0; stage < options->layout.mesh.stages; stage++)
+        MOE_TRY(plan_stage(options, device, stage, memory));
+    return MOE_OK;
+}
+
+moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device,
+                                  moe_model_traffic *traffic)
 {
     *traffic = (moe_model_traffic){0};
     moe_status status = MOE_OK;
-    for (int rank = 0; rank < expert_ranks && status == MOE_OK; rank++) { /* those of one group */
+    for (int rank = 0; rank < options->layout.mesh.ranks && status == MOE_OK; rank++) {
         moe_model model = {0};
-        status = moe_model_describe(&model, options, device, ranks, expert_ranks, rank);
-        if (rank == 0)
-            moe_reductions_count_bytes(&model, MOE_TEAM_ALL, traffic);
-        moe_reductions_count_bytes(&model, MOE_TEAM_REPLICAS, traffic);
+        status = moe_model_describe(&model, options, device, rank);
+        moe_reductions_count_bytes(&model, traffic);
         moe_model_release(&model);
     }
     return status;
 }
 
 /* A micro-batch that is refused for its size does not fit either. */
-int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, int ranks,
-                             int expert_ranks, size_t bytes)
+int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, size_t bytes)
 {
     int fitting = 0;
     for (int too_many = options->sequences + 1; too_many - fitting > 1;) {
         moe_model_options smaller = *options;
         moe_model_memory memory = {0};
         smaller.sequences = (fitting + too_many) / 2;
-        const bool is_planned = moe_model_plan(&smaller, device, ranks, expert_ranks, &memory) == MOE_OK;
+        const bool is_planned = moe_model_plan(&smaller, device, &memory) == MOE_OK;
         *(is_planned && all_bytes(memory) <= bytes ? &fitting : &too_many) = smaller.sequences;
     }
     return fitting;
+}
+
+/* What a stage would need with one more layer. */
+static size_t grown_bytes(moe_model_options options, moe_device_kind device, int stage)
+{
+    moe_model_memory memory = {0};
+    options.layout.first_layers[stage + 1]++;
+    return plan_stage(&options, device, stage, &memory) == MOE_OK ? all_bytes(memory) : SIZE_MAX;
+}
+
+/* Each further layer goes to the stage that is then the fastest of those that have room. Of equals that is
+ * the latest, which keeps the fewest micro-batches. */
+void moe_model_split_layers(moe_model_options *options, moe_split_terms terms)
+{
+    const moe_model_config *config = &options->config;
+    const int stages = options->layout.mesh.stages;
+    const double head_layers =
+        terms.head_layers > 0 ? terms.head_layers : moe_head_flops(config) / moe_layer_flops(config);
+    int *firsts = options->layout.first_layers;
+    for (int stage = 0; stage <= stages; stage++)
+        firsts[stage] = stages > 1 ? stage : stage * config->layers;
+    size_t bytes[MOE_MAX_RANKS] = {0}; /* with one more layer; 0 until it is known */
+    while (firsts[stages] < config->layers) {
+        int best = 0;
+        double least_excess = INFINITY, least_time = INFINITY;
+        for (int stage = 0; stage < stages; stage++) {
+            bytes[stage] = bytes[stage] ? bytes[stage] : grown_bytes(*options, terms.device, stage);
+            const double excess = fmax(0, (double)bytes[stage] - (double)terms.bytes);
+            const double time = firsts[stage + 1] - firsts[stage] + (stage == stages - 1 ? head_layers : 0);
+            if (excess < least_excess || (excess == least_excess && time <= least_time)) {
+                best = stage;
+                least_excess = excess;
+                least_time = time;
+            }
+        }
+        bytes[best] = 0;
+        for (int stage = best + 1; stage <= stages; stage++)
+            firsts[stage]++;
+    }
 }
 
 static double in_gib(size_t bytes)
@@ -59,25 +104,23 @@ static double in_gib(size_t bytes)
     return (double)bytes / 0x1p30;
 }
 
-moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes)
+moe_status moe_model_check_fit(const moe_model_options *options, const moe_device *where, size_t free_bytes)
 {
-    const moe_device_kind device = rank->device->kind;
+    const moe_device_kind device = where->kind;
     moe_model_memory needed = {0};
-    const int ranks = rank->world->ranks, expert_ranks = rank->world->mesh.expert_ranks;
-    MOE_TRY(moe_model_plan(options, device, ranks, expert_ranks, &needed));
+    MOE_TRY(moe_model_plan(options, device, &needed));
     if (all_bytes(needed) <= free_bytes)
         return MOE_OK;
 
     moe_model_options recomputing = *options;
     recomputing.recompute = true;
-    const int fitting = moe_model_most_sequences(options, device, ranks, expert_ranks, free_bytes);
-    const int fitting_recomputed =
-        moe_model_most_sequences(&recomputing, device, ranks, expert_ranks, free_bytes);
+    const int fitting = moe_model_most_sequences(options, device, free_bytes);
+    const int fitting_recomputed = moe_model_most_sequences(&recomputing, device, free_bytes);
     moe_set_error(
         "the model needs %.1f GiB of memory on a rank (%.1f for parameters and %.1f for activations), "
         "but %.1f GiB is free for it on %s",
         in_gib(all_bytes(needed)), in_gib(needed.parameter_bytes), in_gib(needed.activation_bytes),
-        in_gib(free_bytes), device == MOE_DEVICE_CPU ? "the host" : rank->device->name);
+        in_gib(free_bytes), device == MOE_DEVICE_CPU ? "the host" : where->name);
     if (fitting > 0)
         return MOE_REFUSE("%s; --micro-batch %d fits", moe_error_message(), fitting);
     if (fitting_recomputed > 0)

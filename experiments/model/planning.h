@@ -4,16 +4,24 @@
 #include "experiments/model/options.h"
 #include "experts/rank.h"
 
-/* The memory of the fullest of `ranks` ranks, in groups of `expert_ranks`. */
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, int ranks,
-                          int expert_ranks, moe_model_memory *memory);
-moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device, int ranks,
-                                  int expert_ranks, moe_model_traffic *traffic);
+/* The memory of the fullest rank. */
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, moe_model_memory *memory);
+moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device,
+                                  moe_model_traffic *traffic);
 
 /* The most sequences a micro-batch, up to options->sequences, with which that memory is within `bytes`; or 0.
  */
-int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, int ranks,
-                             int expert_ranks, size_t bytes);
+int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, size_t bytes);
+
+typedef struct {
+    double head_layers; /* the classifier's time, in layers; 0 goes by their arithmetic */
+    moe_device_kind device;
+    size_t bytes; /* of a rank */
+} moe_split_terms;
+
+/* Sets the layout's first_layers so that the slowest stage is as fast as it can be within the memory. If no
+ * split fits, it is one that needs the least. There are no more stages than layers. */
+void moe_model_split_layers(moe_model_options *options, moe_split_terms terms);
 
 /* Refuses a model that needs more than `free_bytes` on a rank, and says what would fit. */
-moe_status moe_model_check_fit(const moe_model_options *options, const moe_rank *rank, size_t free_bytes);
+moe_status moe_model_check_fit(const moe_model_options *options, const moe_device *where, size_t free_bytes);

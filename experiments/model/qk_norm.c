@@ -15,23 +15,15 @@ static const moe_tensor *side_gain(const moe_model *model, int layer, int side)
     return side == QUERIES ? tensors->query_norm : tensors->key_norm;
 }
 
-void moe_qk_norms_lay_out(moe_model *model, moe_arena *arena)
+void moe_qk_norms_lay_out(const moe_model *model, int layer, moe_block_state *block, moe_arena *arena)
 {
-    const moe_model_config *config = &model->options.config;
-    if (model->options.use != MOE_USE_TRAINING)
-        return;
-    for (int layer = 0; layer < config->layers; layer++)
-        for (int side = 0; side < SIDES && side_gain(model, layer, side)->rows > 0; side++) {
-            moe_norm_state *state = &model->blocks[layer].qk_norms[side];
-            if (layer > 0 && model->options.recompute) {
-                *state = model->blocks[0].qk_norms[side];
-                continue;
-            }
-            const size_t columns = side_columns(model, layer, side);
-            const size_t runs = columns / side_gain(model, layer, side)->columns;
-            state->normalised = moe_arena_take(arena, model->most_tokens, columns * model->real_bytes);
-            state->inverse_rms = moe_arena_take(arena, model->most_tokens, runs * sizeof(float));
-        }
+    for (int side = 0; side < SIDES && side_gain(model, layer, side)->rows > 0; side++) {
+        const size_t columns = side_columns(model, layer, side);
+        const size_t runs = columns / side_gain(model, layer, side)->columns;
+        block->qk_norms[side].normalised =
+            moe_arena_take(arena, model->most_tokens, columns * model->real_bytes);
+        block->qk_norms[side].inverse_rms = moe_arena_take(arena, model->most_tokens, runs * sizeof(float));
+    }
 }
 
 static moe_qk_norm_args side_args(const moe_pass *pass, int layer, int side, void *qkv)
@@ -43,15 +35,15 @@ static moe_qk_norm_args side_args(const moe_pass *pass, int layer, int side, voi
         .values =
             (char *)qkv + (side == QUERIES ? 0 : side_columns(model, layer, QUERIES) * model->real_bytes),
         .gain = gain->values,
-        .normalised = model->blocks[layer].qk_norms[side].normalised,
-        .inverse_rms = model->blocks[layer].qk_norms[side].inverse_rms,
+        .normalised = moe_block_of(pass, layer)->qk_norms[side].normalised,
+        .inverse_rms = moe_block_of(pass, layer)->qk_norms[side].inverse_rms,
         .tokens = pass->tokens,
         .stride = model->parameters.blocks[layer].qkv->rows,
         .runs = side_columns(model, layer, side) / gain->columns,
         .size = gain->columns,
         .epsilon = config->norm_epsilon,
         .gain_gradient = gain->gradient,
-        .accumulate = pass->training && !pass->training->is_first,
+        .accumulate = pass->accumulates,
     };
 }
 
@@ -64,10 +56,10 @@ moe_status moe_qk_norms_forward(const moe_pass *pass, int layer, void *qkv)
     return MOE_OK;
 }
 
-moe_status moe_qk_norms_backward(const moe_pass *pass, int layer)
+moe_status moe_qk_norms_backward(const moe_pass *pass, int layer, void *qkv_gradient)
 {
     for (int side = 0; side < SIDES && side_gain(pass->model, layer, side)->values; side++) {
-        const moe_qk_norm_args args = side_args(pass, layer, side, pass->model->qkv_gradient);
+        const moe_qk_norm_args args = side_args(pass, layer, side, qkv_gradient);
         MOE_TRY(pass->backend->kernels->qk_norm_backward(pass->backend, &args));
     }
     return MOE_OK;

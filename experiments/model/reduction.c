@@ -1,5 +1,5 @@
 /* What a bucket's replicas exchange in a step: gradients to the owner of each shard, while the backward pass
- * runs, and after the update the new weights to all. */
+ * runs, and the new weights to all, while the next forward pass does. */
 #include "experiments/model/model.h"
 #include "experiments/model/state.h"
 
@@ -84,38 +84,51 @@ moe_status moe_reductions_finish(moe_model *model)
     return MOE_OK;
 }
 
-static moe_status start_gather(moe_exchange *exchange, const moe_bucket *bucket, moe_ticket *ticket)
+moe_status moe_gathers_start(moe_model *model, int layer)
 {
-    const moe_label label = {.name = "weight gather", .kind = MOE_TRANSFER_GRADIENTS, .layer = bucket->layer};
-    return moe_exchange_start_all_gather(exchange, label, bucket->team, bucket->values,
-                                         moe_float_bytes(bucket->format), bucket->cuts, ticket);
+    const moe_label label = {.name = "weight gather", .kind = MOE_TRANSFER_GRADIENTS, .layer = layer};
+    for (int index = 0; index < model->buckets.count; index++) {
+        moe_bucket *bucket = &model->buckets.items[index];
+        if (bucket->layer == layer && moe_bucket_travels(bucket))
+            MOE_TRY(moe_exchange_start_all_gather(model->rank->exchange, label, bucket->team, bucket->values,
+                                                  moe_float_bytes(bucket->format), bucket->cuts,
+                                                  &bucket->gather_ticket));
+    }
+    return MOE_OK;
 }
 
-moe_status moe_model_gather_weights(moe_model *model)
+moe_status moe_gathers_finish(moe_model *model, int layer)
 {
-    const moe_bucket *const first = model->buckets.items, *const end = first + model->buckets.count;
     moe_backend *backend = model->rank->backend;
-    moe_ticket ticket = 0;
-    if (model->rank->world->ranks == 1)
-        return MOE_OK;
-    for (const moe_bucket *bucket = first; bucket < end; bucket++)
-        if (moe_bucket_travels(bucket))
-            MOE_TRY(start_gather(model->rank->exchange, bucket, &ticket));
-    MOE_TRY(moe_exchange_finish(model->rank->exchange, ticket));
-    for (const moe_bucket *bucket = first; bucket < end; bucket++)
+    for (int index = 0; index < model->buckets.count; index++) {
+        const moe_bucket *bucket = &model->buckets.items[index];
+        if (bucket->layer != layer || !moe_bucket_travels(bucket))
+            continue;
+        MOE_TRY(moe_exchange_finish(model->rank->exchange, bucket->gather_ticket));
         if (bucket->operand && bucket->operand != bucket->values)
             MOE_TRY(backend->kernels->to_reals(backend, &(moe_convert_args){.floats = bucket->values,
                                                                             .reals = bucket->operand,
                                                                             .count = bucket->count}));
+    }
     return MOE_OK;
 }
 
-void moe_reductions_count_bytes(const moe_model *model, moe_team team, moe_model_traffic *traffic)
+moe_status moe_model_gather_weights(moe_model *model)
+{
+    for (int layer = -1; model->has_new_shards && layer < model->stage.end_layer; layer++) {
+        MOE_TRY(moe_gathers_start(model, layer));
+        MOE_TRY(moe_gathers_finish(model, layer));
+    }
+    model->has_new_shards = false;
+    return MOE_OK;
+}
+
+void moe_reductions_count_bytes(const moe_model *model, moe_model_traffic *traffic)
 {
     for (int index = 0; index < model->buckets.count; index++) {
         const moe_bucket *bucket = &model->buckets.items[index];
         const size_t count =
-            bucket->team == team && moe_bucket_travels(bucket) ? bucket->count * (bucket->replicas - 1) : 0;
+            moe_bucket_travels(bucket) ? moe_extent_count(bucket->shard.extent) * (bucket->replicas - 1) : 0;
         traffic->gradient_bytes += count * (has_bf16_wire(model) ? sizeof(uint16_t) : sizeof(float));
         traffic->weight_bytes += count * moe_float_bytes(bucket->format);
     }

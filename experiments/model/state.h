@@ -24,11 +24,50 @@ typedef struct {
     float *input; /* [tokens, width]: the residual as the block found it; only under recomputation */
 } moe_block_state;
 
+/* The gradients of a block's products, from which its matrices get theirs. */
+typedef struct {
+    void *experts_branch, *attention_branch; /* [tokens, width] */
+    void *qkv;
+} moe_block_gradients;
+
+/* What a micro-batch needs only while it runs forward or backward. */
+typedef struct {
+    float *residual; /* [tokens, width]; in backward, its gradient */
+    void *branch;    /* [tokens, width]: what the next norm adds to the residual */
+    moe_norm_state final_norm;
+    void *norm_gradient, *mixed_gradient;
+    float *row_dots;
+    moe_block_gradients gradients; /* of every block in turn, unless they are put off */
+} moe_workspace;
+
 /* A batch, as one run of memory that one copy uploads. */
 typedef struct {
     int32_t *ids, *targets;
     int32_t *order, *starts; /* as in moe_embed_backward_args */
 } moe_inputs;
+
+/* What a micro-batch keeps from its forward to its last weight gradient. Those that never run at once share a
+ * workspace, and their stacks' scratch. */
+typedef struct {
+    moe_inputs inputs;
+    int32_t *forced;         /* [the stage's layers, tokens, top_k] */
+    moe_block_state *blocks; /* [the stage's layers] */
+    moe_stack *stack;
+    moe_ticket statistics_ticket;
+    moe_workspace work;
+} moe_activations;
+
+/* What its backward leaves for weight gradients that are put off. */
+typedef struct {
+    moe_block_gradients *blocks; /* [the stage's layers] */
+    void *expert_rows;
+} moe_put_off;
+
+/* A micro-batch's residual, or its gradient, on its way to or from another stage. */
+typedef struct {
+    void *data;
+    moe_ticket ticket;
+} moe_transit;
 
 /* The summing of gradients in one team. */
 typedef struct {
@@ -43,9 +82,10 @@ enum { MOE_STAGING_BUFFERS = 4 };
 typedef struct moe_model {
     moe_model_options options;
     moe_rank *rank;
+    moe_stage stage;
     moe_parameters parameters;
     moe_buckets buckets;
-    moe_stack *stack;
+    bool has_new_shards; /* of weights, which the other replicas have yet to get */
     size_t real_bytes;
     int most_tokens;
     int logit_tokens, logit_stride; /* the classifier takes this many tokens at a time */
@@ -55,59 +95,88 @@ typedef struct moe_model {
     size_t table_bytes;
     float *rotary_table; /* as in moe_attention_args */
 
-    moe_block_state *blocks;
-    moe_norm_state final_norm;
-    float *residual; /* [tokens, width]; in backward, its gradient */
-    void *branch;    /* [tokens, width]: what the next norm adds to the residual; in backward, its gradient */
+    moe_stage_room room; /* counts the next three */
+    moe_activations *saved;
+    moe_put_off *put_off;
+    moe_transit *in_transit[MOE_CHANNELS];
     void *logits;
     float *losses; /* [tokens], or for generation the logits as floats */
-    void *norm_gradient, *mixed_gradient, *qkv_gradient;
-    float *row_dots;
     moe_reduction reductions[MOE_TEAMS];
+    moe_schedule forward; /* of one micro-batch that is only run */
 
-    moe_inputs inputs;
     size_t input_bytes;
-    int32_t *forced; /* [layers, tokens, top_k] */
     char *staging[MOE_STAGING_BUFFERS];
     moe_event *staged[MOE_STAGING_BUFFERS];
     int64_t uploads;
 } moe_model;
 
-/* One pass over this rank's sequences. */
+/* One micro-batch's way through this rank's stage. */
 typedef struct {
     moe_model *model;
     moe_backend *backend;
-    int sequences, length, cached; /* as in moe_attention_args */
-    int tokens;                    /* those not cached */
-    bool is_forced;
+    int index; /* in its step */
+    moe_activations *saved;
+    const moe_workspace *work;
+    const moe_put_off *put_off; /* NULL unless its weight gradients are */
+    const moe_batch *batch;
+    int sequences, length, cached;   /* as in moe_attention_args */
+    int tokens;                      /* those not cached */
     bool routes_as_in_training;      /* though it is not a training pass */
     const moe_micro_batch *training; /* NULL for none */
+    bool accumulates;                /* its gradients add to what is there */
 } moe_pass;
 
 /* inputs.c */
 moe_inputs moe_inputs_lay_out(const moe_model *model, moe_arena *arena);
-moe_status moe_inputs_upload(const moe_pass *pass, const moe_batch *batch);
+moe_status moe_inputs_upload(const moe_pass *pass);
 
-/* transformer.c: from the inputs to final_norm.out, and from norm_gradient to the gradients. */
-moe_status moe_transformer_forward(const moe_pass *pass);
-moe_status moe_transformer_backward(const moe_pass *pass);
+/* transformer.c: the operations of schedule.h that compute, but for the head. `layer` is the model's. */
+moe_status moe_begin_forward(const moe_pass *pass);
+moe_status moe_attention_forward(const moe_pass *pass, int layer);
+moe_status moe_end_forward(const moe_pass *pass);
+moe_status moe_begin_backward(const moe_pass *pass);
+moe_status moe_recompute_block(const moe_pass *pass, int layer);
+moe_status moe_attention_backward(const moe_pass *pass, int layer);
+moe_status moe_attention_weights(const moe_pass *pass, int layer);
+moe_status moe_end_backward(const moe_pass *pass);
+moe_status moe_run_experts(const moe_pass *pass, int layer, moe_layer_step *step);
 
-/* reduction.c: starts on the buckets of a layer, or of -1; and finishes all that were started. The bytes are
- * added for one team of this rank, over all its members. */
+/* operations.c. `pass` needs only its model for an operation that has no micro-batch. */
+moe_pass moe_pass_begin(moe_model *model, int index, const moe_batch *batch, const moe_micro_batch *training);
+moe_status moe_pass_run(const moe_pass *pass, moe_operation operation);
+
+/* boundary.c. A channel's vectors are [tokens, width] reals. They are `packed` after they have been written
+ * and before they are sent, and `unpacked` after they have come and before they are read. */
+void moe_boundary_lay_out(moe_model *model, moe_arena *arena);
+void *moe_boundary_vectors(const moe_pass *pass, moe_channel channel);
+moe_status moe_boundary_pack(const moe_pass *pass, moe_channel channel);
+moe_status moe_boundary_unpack(const moe_pass *pass, moe_channel channel);
+moe_status moe_boundary_start(const moe_pass *pass, moe_channel channel);
+moe_status moe_boundary_finish(const moe_pass *pass, moe_channel channel);
+
+/* reduction.c: for the buckets of a layer, or of -1; but reductions are finished all at once. The bytes are
+ * those of this rank's shards. */
 void moe_reductions_lay_out(moe_model *model, moe_arena *arena);
 moe_status moe_reductions_start(moe_model *model, int layer);
 moe_status moe_reductions_finish(moe_model *model);
-void moe_reductions_count_bytes(const moe_model *model, moe_team team, moe_model_traffic *traffic);
+moe_status moe_gathers_start(moe_model *model, int layer);
+moe_status moe_gathers_finish(moe_model *model, int layer);
+void moe_reductions_count_bytes(const moe_model *model, moe_model_traffic *traffic);
 
-/* qk_norm.c: in place, on a pass's rows of qkv and on qkv_gradient. Without such norms they do nothing. */
-void moe_qk_norms_lay_out(moe_model *model, moe_arena *arena);
+/* qk_norm.c: in place, on a pass's rows of qkv or of its gradient. Without such norms they do nothing. */
+void moe_qk_norms_lay_out(const moe_model *model, int layer, moe_block_state *block, moe_arena *arena);
 moe_status moe_qk_norms_forward(const moe_pass *pass, int layer, void *qkv);
-moe_status moe_qk_norms_backward(const moe_pass *pass, int layer);
+moe_status moe_qk_norms_backward(const moe_pass *pass, int layer, void *qkv_gradient);
 
 /* head.c: from final_norm.out to the losses and, in training, to norm_gradient and the head's gradient;
  * and to the logits of a run of tokens. */
 moe_status moe_head_classify(const moe_pass *pass);
 moe_status moe_head_logits(const moe_pass *pass, int first_token, int tokens);
+
+static inline const moe_block_state *moe_block_of(const moe_pass *pass, int layer)
+{
+    return &pass->saved->blocks[layer - pass->model->stage.first_layer];
+}
 
 /* The reals from row `row` on, of a matrix with `columns` of them to a row. */
 static inline void *moe_row(const moe_model *model, void *matrix, int row, int columns)

@@ -39,6 +39,7 @@ typedef struct {
     int experts;            /* in the model; 0 if every rank holds the whole tensor */
     int first_expert, held; /* this rank's run of experts, stored one after another; else 0 and 1 */
     int most_held;          /* by any rank */
+    moe_team replicas;      /* the ranks that hold the same elements as this one */
     float mean, deviation;  /* of its initial values */
     moe_optimiser optimiser;
     bool needs_floats; /* some kernel reads it in fp32 on every device */
@@ -64,12 +65,6 @@ moe_extent moe_extent_overlap(moe_extent a, moe_extent b);
 static inline size_t moe_tensor_count(const moe_tensor *tensor)
 {
     return (size_t)tensor->held * tensor->rows * tensor->columns;
-}
-
-/* The ranks that hold the same elements as this one. */
-static inline moe_team moe_tensor_replicas(const moe_tensor *tensor)
-{
-    return tensor->experts > 0 ? MOE_TEAM_REPLICAS : MOE_TEAM_ALL;
 }
 
 /* Draws the initial weights, which depend on the seed, the tensor's name and the global index alone. */

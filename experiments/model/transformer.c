@@ -1,6 +1,6 @@
 /* The blocks of the model, forward and backward. A block is
  *     residual += attention(norm(residual));  residual += experts(norm(residual))
- * and each sum is done by the norm that follows it. */
+ * and each sum is done by the norm that follows it, or by the end of the stage. */
 #include "experiments/model/state.h"
 
 /* Where dropout acts. Layer -1 has the embedding's. */
@@ -15,12 +15,18 @@ static moe_dropout dropout_at(const moe_pass *pass, int layer, dropout_site site
     return dropout;
 }
 
-/* A norm, with the branch that it first adds to the residual. The first norm has none. */
+static const moe_block_gradients *gradients_of(const moe_pass *pass, int layer)
+{
+    return pass->put_off ? &pass->put_off->blocks[layer - pass->model->stage.first_layer]
+                         : &pass->work->gradients;
+}
+
+/* A norm, with the branch that it first adds to the residual. A stage's first norm has none. */
 typedef struct {
     const moe_tensor *gain;
     const moe_norm_state *state;
     float *residual;
-    void *branch;
+    void *branch, *branch_gradient;
     moe_dropout dropout;
 } norm_site;
 
@@ -28,24 +34,26 @@ typedef struct {
 static norm_site norm_before(const moe_pass *pass, int layer)
 {
     const moe_model *model = pass->model;
-    const bool is_final = layer == model->options.config.layers;
+    const bool is_final = layer == model->options.config.layers,
+               has_branch = layer > model->stage.first_layer;
     return (norm_site){
         .gain = is_final ? model->parameters.final_norm : model->parameters.blocks[layer].attention_norm,
-        .state = is_final ? &model->final_norm : &model->blocks[layer].attention_norm,
-        .residual = model->residual,
-        .branch = layer > 0 ? model->branch : NULL,
+        .state = is_final ? &pass->work->final_norm : &moe_block_of(pass, layer)->attention_norm,
+        .residual = pass->work->residual,
+        .branch = has_branch ? pass->work->branch : NULL,
+        .branch_gradient = has_branch ? gradients_of(pass, layer - 1)->experts_branch : NULL,
         .dropout = dropout_at(pass, layer - 1, EXPERTS_BRANCH),
     };
 }
 
 static norm_site norm_within(const moe_pass *pass, int layer)
 {
-    const moe_model *model = pass->model;
     return (norm_site){
-        .gain = model->parameters.blocks[layer].experts_norm,
-        .state = &model->blocks[layer].experts_norm,
-        .residual = model->residual,
-        .branch = model->branch,
+        .gain = pass->model->parameters.blocks[layer].experts_norm,
+        .state = &moe_block_of(pass, layer)->experts_norm,
+        .residual = pass->work->residual,
+        .branch = pass->work->branch,
+        .branch_gradient = gradients_of(pass, layer)->attention_branch,
         .dropout = dropout_at(pass, layer, ATTENTION_BRANCH),
     };
 }
@@ -62,13 +70,12 @@ static moe_status norm(const moe_pass *pass, norm_site site)
 
 static moe_status norm_backward(const moe_pass *pass, norm_site site)
 {
-    const moe_model *model = pass->model;
-    return MOE_RUN(pass->backend, norm_backward, .out_gradient = model->norm_gradient,
+    return MOE_RUN(pass->backend, norm_backward, .out_gradient = pass->work->norm_gradient,
                    .normalised = site.state->normalised, .inverse_rms = site.state->inverse_rms,
-                   .gain = site.gain->values, .residual_gradient = model->residual,
-                   .branch_gradient = site.branch, .gain_gradient = site.gain->gradient,
+                   .gain = site.gain->values, .residual_gradient = site.residual,
+                   .branch_gradient = site.branch_gradient, .gain_gradient = site.gain->gradient,
                    .tokens = pass->tokens, .width = site.gain->columns, .dropout = site.dropout,
-                   .is_last_norm = site.state == &model->final_norm, .accumulate = !pass->training->is_first);
+                   .is_last_norm = site.state == &pass->work->final_norm, .accumulate = pass->accumulates);
 }
 
 /* y = x weight^T */
@@ -78,21 +85,25 @@ static moe_status linear(const moe_pass *pass, const moe_tensor *weight, const v
                    .rows = pass->tokens, .columns = weight->rows, .depth = weight->columns);
 }
 
-static moe_status linear_backward(const moe_pass *pass, const moe_tensor *weight, const void *x,
-                                  const void *y_gradient, void *x_gradient)
+static moe_status linear_backward(const moe_pass *pass, const moe_tensor *weight, const void *y_gradient,
+                                  void *x_gradient)
 {
-    MOE_TRY(MOE_RUN(pass->backend, matmul, .a = y_gradient, .a_transposed = true, .b = x,
-                    .c = weight->gradient, .c_is_float = true, .rows = weight->rows,
-                    .columns = weight->columns, .depth = pass->tokens,
-                    .accumulate = !pass->training->is_first));
     return MOE_RUN(pass->backend, matmul, .a = y_gradient, .b = weight->operand, .c = x_gradient,
                    .rows = pass->tokens, .columns = weight->columns, .depth = weight->rows);
+}
+
+static moe_status linear_gradient(const moe_pass *pass, const moe_tensor *weight, const void *x,
+                                  const void *y_gradient)
+{
+    return MOE_RUN(pass->backend, matmul, .a = y_gradient, .a_transposed = true, .b = x,
+                   .c = weight->gradient, .c_is_float = true, .rows = weight->rows,
+                   .columns = weight->columns, .depth = pass->tokens, .accumulate = pass->accumulates);
 }
 
 static moe_attention_args attention_args(const moe_pass *pass, int layer)
 {
     const moe_model *model = pass->model;
-    const moe_block_state *block = &model->blocks[layer];
+    const moe_block_state *block = moe_block_of(pass, layer);
     const moe_layer_shape shape = moe_model_layer_shape(&model->options.config, layer);
     return (moe_attention_args){
         .qkv = block->qkv,
@@ -106,9 +117,9 @@ static moe_attention_args attention_args(const moe_pass *pass, int layer)
         .head_size = shape.head_size,
         .cached = pass->cached,
         .dropout = dropout_at(pass, layer, ATTENTION_WEIGHTS),
-        .out_gradient = model->mixed_gradient,
-        .qkv_gradient = model->qkv_gradient,
-        .row_dots = model->row_dots,
+        .out_gradient = pass->work->mixed_gradient,
+        .qkv_gradient = gradients_of(pass, layer)->qkv,
+        .row_dots = pass->work->row_dots,
     };
 }
 
@@ -116,7 +127,7 @@ static moe_status attend(const moe_pass *pass, int layer, void *branch)
 {
     const moe_model *model = pass->model;
     const moe_block_tensors *tensors = &model->parameters.blocks[layer];
-    const moe_block_state *block = &model->blocks[layer];
+    const moe_block_state *block = moe_block_of(pass, layer);
     const moe_attention_args attention = attention_args(pass, layer);
     void *uncached_qkv = moe_row(model, block->qkv, pass->cached, tensors->qkv->rows);
     MOE_TRY(linear(pass, tensors->qkv, block->attention_norm.out, uncached_qkv));
@@ -126,141 +137,164 @@ static moe_status attend(const moe_pass *pass, int layer, void *branch)
     return linear(pass, tensors->attention_out, block->mixed, branch);
 }
 
-static moe_status attend_backward(const moe_pass *pass, int layer)
+moe_status moe_begin_forward(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
-    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
-    const moe_block_state *block = &model->blocks[layer];
-    const moe_attention_args attention = attention_args(pass, layer);
-    MOE_TRY(
-        linear_backward(pass, tensors->attention_out, block->mixed, model->branch, model->mixed_gradient));
-    MOE_TRY(pass->backend->kernels->attention_backward(pass->backend, &attention));
-    MOE_TRY(moe_qk_norms_backward(pass, layer));
-    return linear_backward(pass, tensors->qkv, block->attention_norm.out, model->qkv_gradient,
-                           model->norm_gradient);
+    const int width = model->options.config.width;
+    MOE_TRY(moe_inputs_upload(pass));
+    moe_stack_begin_micro_batch(pass->saved->stack, pass->training != NULL || pass->routes_as_in_training);
+    if (model->stage.is_first)
+        return MOE_RUN(pass->backend, embed, .ids = pass->saved->inputs.ids,
+                       .table = model->parameters.embedding->values, .residual = pass->work->residual,
+                       .tokens = pass->tokens, .width = width, .dropout = dropout_at(pass, -1, EMBEDDING));
+    const moe_convert_args received = {.reals = moe_boundary_vectors(pass, MOE_FROM_PREVIOUS),
+                                       .floats = pass->work->residual,
+                                       .count = (size_t)pass->tokens * width};
+    MOE_TRY(moe_boundary_unpack(pass, MOE_FROM_PREVIOUS));
+    return pass->backend->kernels->to_floats(pass->backend, &received);
 }
 
-static moe_layer_io layer_io(const moe_pass *pass, int layer)
+moe_status moe_attention_forward(const moe_pass *pass, int layer)
 {
     const moe_model *model = pass->model;
-    const moe_model_config *config = &model->options.config;
-    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
-    const size_t choices = (size_t)pass->tokens * model->stack->choices_each;
-    const float *bias = model->parameters.router_bias->values;
-    moe_layer_io io = {
-        .tokens = pass->tokens,
-        .gate = tensors->router->operand,
-        .up = tensors->up->operand,
-        .down = tensors->down->operand,
-        .x = model->blocks[layer].experts_norm.out,
-        .y = model->branch,
-        .forced = pass->is_forced ? model->forced + layer * choices : NULL,
-        .ids = model->inputs.ids,
-        .bias = bias ? bias + (size_t)layer * config->experts : NULL,
-        .shared_up = tensors->shared_up->operand,
-        .shared_down = tensors->shared_down->operand,
-    };
-    if (!pass->training)
-        return io;
-    io.y_gradient = model->branch;
-    io.x_gradient = model->norm_gradient;
-    io.gate_gradient = tensors->router->gradient;
-    io.up_gradient = tensors->up->gradient;
-    io.down_gradient = tensors->down->gradient;
-    io.shared_up_gradient = tensors->shared_up->gradient;
-    io.shared_down_gradient = tensors->shared_down->gradient;
-    io.accumulate = !pass->training->is_first;
-    if (pass->training->is_last &&
-        model->rank->world->ranks == model->rank->world->mesh.expert_ranks) /* lone experts */
-        io.gradient_squares = pass->training->gradient_squares;
-    io.balance_loss = pass->training->balance_loss;
-    io.z_loss = pass->training->z_loss;
-    io.token_scale = 1.0F / ((float)pass->training->step_tokens * (float)config->layers);
-    io.micro_batch_tokens = pass->training->micro_batch_tokens;
-    return io;
+    MOE_TRY(norm(pass, norm_before(pass, layer)));
+    if (pass->training && model->options.recompute)
+        MOE_TRY(moe_device_copy(pass->backend->device, MOE_STREAM_COMPUTE, moe_block_of(pass, layer)->input,
+                                pass->work->residual,
+                                sizeof(float) * pass->tokens * model->options.config.width));
+    MOE_TRY(attend(pass, layer, pass->work->branch));
+    return norm(pass, norm_within(pass, layer));
 }
 
-static moe_status keep_input(const moe_pass *pass, int layer)
+moe_status moe_end_forward(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
-    if (!pass->training || !model->options.recompute)
-        return MOE_OK;
-    return moe_device_copy(pass->backend->device, MOE_STREAM_COMPUTE, model->blocks[layer].input,
-                           model->residual, sizeof(float) * pass->tokens * model->options.config.width);
+    const int layer = model->stage.end_layer;
+    if (model->stage.is_last)
+        return norm(pass, norm_before(pass, layer));
+    MOE_TRY(MOE_RUN(pass->backend, add_branch, .residual = pass->work->residual, .branch = pass->work->branch,
+                    .out = moe_boundary_vectors(pass, MOE_TO_NEXT), .tokens = pass->tokens,
+                    .width = model->options.config.width,
+                    .dropout = dropout_at(pass, layer - 1, EXPERTS_BRANCH)));
+    return moe_boundary_pack(pass, MOE_TO_NEXT);
+}
+
+moe_status moe_begin_backward(const moe_pass *pass)
+{
+    const moe_model *model = pass->model;
+    const int layer = model->stage.end_layer;
+    if (pass->put_off)
+        moe_stack_put_off_gradients(pass->saved->stack, pass->put_off->expert_rows);
+    if (model->stage.is_last)
+        return norm_backward(pass, norm_before(pass, layer));
+    MOE_TRY(moe_boundary_unpack(pass, MOE_FROM_NEXT));
+    return MOE_RUN(
+        pass->backend, add_branch_backward, .out_gradient = moe_boundary_vectors(pass, MOE_FROM_NEXT),
+        .residual_gradient = pass->work->residual,
+        .branch_gradient = gradients_of(pass, layer - 1)->experts_branch, .tokens = pass->tokens,
+        .width = model->options.config.width, .dropout = dropout_at(pass, layer - 1, EXPERTS_BRANCH));
 }
 
 /* Runs a block again from its input, as far as the MoE layer, which has kept its routing and makes its own
  * rows again. The residual and the branch hold gradients by now, so the input and the idle norm_gradient
  * stand in for them. */
-static moe_status recompute(const moe_pass *pass, int layer)
+moe_status moe_recompute_block(const moe_pass *pass, int layer)
 {
-    const moe_model *model = pass->model;
     norm_site before = norm_before(pass, layer), within = norm_within(pass, layer);
-    before.residual = within.residual = model->blocks[layer].input;
+    before.residual = within.residual = moe_block_of(pass, layer)->input;
     before.branch = NULL;
-    within.branch = model->norm_gradient;
-    MOE_TRY(moe_timeline_enter_layer(model->rank->timeline, MOE_PART_ATTENTION, layer));
+    within.branch = pass->work->norm_gradient;
     MOE_TRY(norm(pass, before));
     MOE_TRY(attend(pass, layer, within.branch));
     return norm(pass, within);
 }
 
-moe_status moe_transformer_forward(const moe_pass *pass)
+moe_status moe_attention_backward(const moe_pass *pass, int layer)
 {
-    const moe_model *model = pass->model;
-    const moe_model_config *config = &model->options.config;
-    moe_timeline *timeline = model->rank->timeline;
-    moe_stack_begin_micro_batch(model->stack, pass->training != NULL || pass->routes_as_in_training);
-    MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
-    MOE_TRY(MOE_RUN(pass->backend, embed, .ids = model->inputs.ids,
-                    .table = model->parameters.embedding->values, .residual = model->residual,
-                    .tokens = pass->tokens, .width = config->width,
-                    .dropout = dropout_at(pass, -1, EMBEDDING)));
-    for (int layer = 0; layer < config->layers; layer++) {
-        const moe_layer_io io = layer_io(pass, layer);
-        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, layer));
-        MOE_TRY(norm(pass, norm_before(pass, layer)));
-        MOE_TRY(keep_input(pass, layer));
-        MOE_TRY(attend(pass, layer, model->branch));
-        MOE_TRY(norm(pass, norm_within(pass, layer)));
-        MOE_TRY(moe_layer_forward(model->stack, layer, &io));
-    }
-    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
-    return norm(pass, norm_before(pass, config->layers));
+    const moe_block_tensors *tensors = &pass->model->parameters.blocks[layer];
+    const moe_block_gradients *gradients = gradients_of(pass, layer);
+    const moe_attention_args attention = attention_args(pass, layer);
+    MOE_TRY(norm_backward(pass, norm_within(pass, layer)));
+    MOE_TRY(linear_backward(pass, tensors->attention_out, gradients->attention_branch,
+                            pass->work->mixed_gradient));
+    MOE_TRY(pass->backend->kernels->attention_backward(pass->backend, &attention));
+    MOE_TRY(moe_qk_norms_backward(pass, layer, gradients->qkv));
+    MOE_TRY(linear_backward(pass, tensors->qkv, gradients->qkv, pass->work->norm_gradient));
+    return norm_backward(pass, norm_before(pass, layer));
 }
 
-/* In a step's last micro-batch, each layer's gradients are summed while the next layer's experts compute. */
-moe_status moe_transformer_backward(const moe_pass *pass)
+moe_status moe_attention_weights(const moe_pass *pass, int layer)
+{
+    const moe_block_tensors *tensors = &pass->model->parameters.blocks[layer];
+    const moe_block_state *block = moe_block_of(pass, layer);
+    const moe_block_gradients *gradients = gradients_of(pass, layer);
+    MOE_TRY(linear_gradient(pass, tensors->qkv, block->attention_norm.out, gradients->qkv));
+    return linear_gradient(pass, tensors->attention_out, block->mixed, gradients->attention_branch);
+}
+
+moe_status moe_end_backward(const moe_pass *pass)
 {
     const moe_model *model = pass->model;
     const moe_model_config *config = &model->options.config;
-    moe_timeline *timeline = model->rank->timeline;
-    MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
-    MOE_TRY(norm_backward(pass, norm_before(pass, config->layers)));
-    for (int layer = config->layers - 1; layer >= 0; layer--) {
-        const moe_layer_io io = layer_io(pass, layer);
-        if (model->options.recompute)
-            MOE_TRY(recompute(pass, layer));
-        MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_EXPERTS, layer));
-        MOE_TRY(moe_layer_start_backward(model->stack, layer, &io));
-        if (pass->training->is_last)
-            MOE_TRY(moe_reductions_start(pass->model, layer + 1));
-        MOE_TRY(moe_layer_finish_backward(model->stack, layer, &io));
-        MOE_TRY(moe_timeline_enter(timeline, MOE_PART_ATTENTION));
-        MOE_TRY(norm_backward(pass, norm_within(pass, layer)));
-        MOE_TRY(attend_backward(pass, layer));
-        MOE_TRY(norm_backward(pass, norm_before(pass, layer)));
-    }
-    MOE_TRY(moe_timeline_enter_layer(timeline, MOE_PART_ATTENTION, -1));
-    if (pass->training->is_last)
-        MOE_TRY(moe_reductions_start(pass->model, 0));
-    MOE_TRY(MOE_RUN(pass->backend, embed_backward, .order = model->inputs.order,
-                    .starts = model->inputs.starts, .residual_gradient = model->residual,
-                    .table_gradient = model->parameters.embedding->gradient, .vocab = config->vocab,
-                    .width = config->width, .dropout = dropout_at(pass, -1, EMBEDDING),
-                    .accumulate = !pass->training->is_first || config->tied_embeddings));
-    if (!pass->training->is_last)
-        return MOE_OK;
-    MOE_TRY(moe_reductions_start(pass->model, -1));
-    return moe_reductions_finish(pass->model);
+    if (model->stage.is_first)
+        return MOE_RUN(pass->backend, embed_backward, .order = pass->saved->inputs.order,
+                       .starts = pass->saved->inputs.starts, .residual_gradient = pass->work->residual,
+                       .table_gradient = model->parameters.embedding->gradient, .vocab = config->vocab,
+                       .width = config->width, .dropout = dropout_at(pass, -1, EMBEDDING),
+                       .accumulate =
+                           pass->accumulates || model->parameters.head == model->parameters.embedding);
+    const moe_convert_args sent = {.floats = pass->work->residual,
+                                   .reals = moe_boundary_vectors(pass, MOE_TO_PREVIOUS),
+                                   .count = (size_t)pass->tokens * config->width};
+    MOE_TRY(pass->backend->kernels->to_reals(pass->backend, &sent));
+    return moe_boundary_pack(pass, MOE_TO_PREVIOUS);
+}
+
+static void add_gradients(const moe_pass *pass, int layer, moe_layer_io *io)
+{
+    const moe_model *model = pass->model;
+    const moe_model_config *config = &model->options.config;
+    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const moe_micro_batch *training = pass->training;
+    io->y_gradient = gradients_of(pass, layer)->experts_branch;
+    io->x_gradient = pass->work->norm_gradient;
+    io->gate_gradient = tensors->router->gradient;
+    io->up_gradient = tensors->up->gradient;
+    io->down_gradient = tensors->down->gradient;
+    io->shared_up_gradient = tensors->shared_up->gradient;
+    io->shared_down_gradient = tensors->shared_down->gradient;
+    io->accumulate = pass->accumulates;
+    if (training->is_last && moe_team_size(model->rank->world, MOE_TEAM_REPLICAS) == 1) /* lone experts */
+        io->gradient_squares = training->gradient_squares;
+    io->balance_loss = training->balance_loss;
+    io->z_loss = training->z_loss;
+    io->token_scale = 1.0F / ((float)training->step_tokens * (float)config->layers);
+    io->micro_batch_tokens = training->micro_batch_tokens;
+    io->shares = moe_skip(model->parameters.router_shares->values, layer, config->experts * sizeof(float));
+}
+
+moe_status moe_run_experts(const moe_pass *pass, int layer, moe_layer_step *step)
+{
+    const moe_model *model = pass->model;
+    const moe_block_tensors *tensors = &model->parameters.blocks[layer];
+    const moe_activations *saved = pass->saved;
+    const int own_layer = layer - model->stage.first_layer;
+    const size_t choices = (size_t)pass->tokens * saved->stack->choices_each;
+    moe_layer_io io = {
+        .tokens = pass->tokens,
+        .gate = tensors->router->operand,
+        .up = tensors->up->operand,
+        .down = tensors->down->operand,
+        .x = saved->blocks[own_layer].experts_norm.out,
+        .y = pass->work->branch,
+        .forced = pass->batch->forced_routing ? saved->forced + own_layer * choices : NULL,
+        .ids = saved->inputs.ids,
+        .bias = moe_skip(model->parameters.router_bias->values, layer,
+                         model->options.config.experts * sizeof(float)),
+        .shared_up = tensors->shared_up->operand,
+        .shared_down = tensors->shared_down->operand,
+    };
+    if (pass->training)
+        add_gradients(pass, layer, &io);
+    return step(saved->stack, own_layer, &io);
 }

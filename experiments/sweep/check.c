@@ -34,9 +34,7 @@ static moe_status check_memory(const moe_options *options, const moe_training_pl
     moe_device device = {.kind = (moe_device_kind)options->device};
     size_t bytes = 0;
     MOE_TRY(find_room(&device, options->ranks, gpus, &bytes));
-    moe_world world = {.ranks = options->ranks,
-                       .mesh = moe_mesh_in_order(options->ranks, 1, plan->expert_ranks)};
-    return moe_model_check_fit(&plan->model, &(moe_rank){.world = &world, .device = &device}, bytes);
+    return moe_model_check_fit(&plan->model, &device, bytes);
 }
 
 /* Only a trial tells which path NCCL takes. It costs seconds, so each is tried once. */

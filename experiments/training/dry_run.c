@@ -172,7 +172,7 @@ moe_status moe_dry_run(moe_session *session)
     forecast plan = {.run = {.model = training.model,
                              .device = options->device == MOE_DEVICE_CPU ? MOE_DEVICE_CPU : MOE_DEVICE_CUDA,
                              .ranks = options->ranks,
-                             .expert_ranks = training.expert_ranks,
+                             .expert_ranks = training.model.layout.mesh.expert_ranks,
                              .batch = options->batch},
                      .card_bytes = (size_t)options->gpu_bytes,
                      .steps = options->steps,

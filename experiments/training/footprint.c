@@ -17,10 +17,19 @@ static size_t assumed_bytes(const moe_run_shape *run)
     return run->device == MOE_DEVICE_CUDA ? CONTEXT_BYTES + (run->ranks > 1 ? NCCL_BYTES : 0) : 0;
 }
 
+static moe_model_options model_of(const moe_run_shape *run)
+{
+    moe_model_options model = run->model;
+    model.layout = moe_layout_of(moe_mesh_in_order(run->ranks, 1, run->expert_ranks), model.config.layers);
+    model.batch = run->batch;
+    return model;
+}
+
 moe_status moe_footprint_of(const moe_run_shape *run, moe_footprint *footprint)
 {
     *footprint = (moe_footprint){.fixed_bytes = fixed_bytes(run), .assumed_bytes = assumed_bytes(run)};
-    MOE_TRY(moe_model_plan(&run->model, run->device, run->ranks, run->expert_ranks, &footprint->model));
+    const moe_model_options model = model_of(run);
+    MOE_TRY(moe_model_plan(&model, run->device, &footprint->model));
     footprint->peak_bytes =
         footprint->model.parameter_bytes + footprint->model.activation_bytes + footprint->fixed_bytes;
     footprint->needed_bytes = footprint->peak_bytes + footprint->assumed_bytes;
@@ -30,9 +39,9 @@ moe_status moe_footprint_of(const moe_run_shape *run, moe_footprint *footprint)
 int moe_footprint_largest_micro_batch(const moe_run_shape *run, int most, size_t card_bytes)
 {
     const size_t room_bytes = card_bytes - MIN(card_bytes, fixed_bytes(run) + assumed_bytes(run));
-    moe_model_options model = run->model;
+    moe_model_options model = model_of(run);
     model.sequences = most;
-    return moe_model_most_sequences(&model, run->device, run->ranks, run->expert_ranks, room_bytes);
+    return moe_model_most_sequences(&model, run->device, room_bytes);
 }
 
 /* The chance that some of a token's experts are among the `held` of one place. A limit below an even load
@@ -72,5 +81,6 @@ static double token_bytes(const moe_run_shape *run)
 moe_status moe_step_traffic_of(const moe_run_shape *run, moe_step_traffic *traffic)
 {
     traffic->token_bytes = token_bytes(run);
-    return moe_model_plan_traffic(&run->model, run->device, run->ranks, run->expert_ranks, &traffic->model);
+    const moe_model_options model = model_of(run);
+    return moe_model_plan_traffic(&model, run->device, &traffic->model);
 }

@@ -27,7 +27,7 @@ moe_status moe_trained_fingerprint(moe_session *session, const moe_trained *trai
     /* No option of a sweep shows this. */
     const moe_rotary_scaling *scaling = &trained->config.rotary_scaling;
     *fingerprint = moe_checksum_add(0, scaling, sizeof *scaling);
-    moe_parameters_create(&table, &trained->config, 1, 0);
+    moe_parameters_create(&table, &trained->config);
     moe_status status = MOE_OK;
     for (int index = 0; index < table.tensor_count && status == MOE_OK; index++) {
         const moe_tensor *tensor = &table.tensors[index];

@@ -133,8 +133,7 @@ static moe_status fill_model(moe_job *job)
 static moe_status create_trainer(moe_job *job)
 {
     const moe_options *options = &job->session->options;
-    const moe_trainer_options step = {.batch = options->batch,
-                                      .seed = (uint64_t)options->seed,
+    const moe_trainer_options step = {.seed = (uint64_t)options->seed,
                                       .dropout = (float)options->dropout,
                                       .balance_loss = (float)options->balance_loss,
                                       .z_loss = (float)options->z_loss,
@@ -215,8 +214,7 @@ moe_status moe_job_open(moe_session *session, moe_job *job)
     if (job->origin.name)
         MOE_TRY(moe_init_check_plan(session, &job->origin, &job->plan.dataset));
 
-    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, job->plan.expert_ranks);
-    MOE_TRY(moe_session_open_rank(session, &mesh));
+    MOE_TRY(moe_session_open_rank(session, &job->plan.model.layout.mesh));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &job->plan.model, &job->model)));
     MOE_TRY(identify_inputs(job));
     MOE_TRY(moe_session_agree(session, fill_model(job)));

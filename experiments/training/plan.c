@@ -59,8 +59,12 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
                 options->expert_ranks, options->ranks);
         options->expert_ranks = 0;
     }
-    return moe_choose_expert_ranks(options->ranks, options->model.experts, options->expert_ranks,
-                                   &plan->expert_ranks);
+    int expert_ranks = 0;
+    MOE_TRY(moe_choose_expert_ranks(options->ranks, options->model.experts, options->expert_ranks,
+                                    &expert_ranks));
+    plan->model.layout =
+        moe_layout_of(moe_mesh_in_order(options->ranks, 1, expert_ranks), options->model.layers);
+    return MOE_OK;
 }
 
 static moe_status check_vocab(const moe_options *options, const moe_tokenizer *tokenizer)
@@ -99,6 +103,7 @@ static moe_status open_data(moe_session *session, moe_dataset *dataset)
 static moe_status plan_model(const moe_options *options, moe_model_options *model)
 {
     model->use = MOE_USE_TRAINING;
+    model->batch = options->batch;
     model->spare_bytes = MOE_SPARE_BYTES;
     model->recompute = options->recompute;
     model->gradient_wire = (moe_gradient_wire)options->gradient_wire;

@@ -9,7 +9,6 @@
 typedef struct {
     moe_dataset dataset;
     moe_model_options model; /* checked, for training; `sequences` is the micro-batch */
-    int expert_ranks;
 } moe_training_plan;
 
 /* Opens the data, chooses the "planned" options, makes the data's paths absolute, and checks the whole. The

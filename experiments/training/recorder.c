@@ -104,7 +104,7 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
     if (result->is_finite) {
         tally->state.step = result->step;
         tally->state.loss = result->loss;
-        moe_tally_add_load(tally, result->load, result->dropped);
+        moe_tally_add_load(tally, result->routing.load, result->routing.dropped);
     }
     if (is_traced) {
         moe_rank_cost_fill(recorder->own_cost, shape.layers, shape.ranks, &result->times);
@@ -117,16 +117,16 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
         moe_tally_add_costs(tally, recorder->costs);
     const moe_trace_step row = {.step = result->step,
                                 .loss = result->loss,
-                                .balance_loss = result->balance_loss,
-                                .z_loss = result->z_loss,
+                                .balance_loss = result->routing.balance_loss,
+                                .z_loss = result->routing.z_loss,
                                 .gradient_norm = result->gradient_norm,
                                 .learning_rate = result->learning_rate,
                                 .seconds = result->times.end - result->times.start,
                                 .costs = is_traced ? recorder->costs : NULL,
-                                .load = result->load,
-                                .dropped = result->dropped,
-                                .entropies = result->entropies,
-                                .layer_z_losses = result->layer_z_losses};
+                                .load = result->routing.load,
+                                .dropped = result->routing.dropped,
+                                .entropies = result->routing.entropies,
+                                .layer_z_losses = result->routing.layer_z_losses};
     recorder->status = moe_trace_add_step(recorder->trace, &row);
     return MOE_OK;
 }

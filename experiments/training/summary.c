@@ -262,7 +262,7 @@ moe_summary moe_summary_of(const moe_job *job)
                          .transport = moe_exchange_transport_name(rank->exchange),
                          .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
                          .ranks = session->world->ranks,
-                         .expert_ranks = job->plan.expert_ranks,
+                         .expert_ranks = job->plan.model.layout.mesh.expert_ranks,
                          .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
                          .size = moe_count_parameters(&job->plan.model.config)};
 }

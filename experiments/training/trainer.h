@@ -1,16 +1,16 @@
-/* One training step: its micro-batches, the clipping and the update. `train` and `bench` both run this.
- * A step is queued, and its result read later, so that the device never waits for the host. */
+/* One training step: it runs the schedule, feeds it micro-batches, and updates the weights. `train` and
+ * `bench` both run this. A step is queued, and its result read later, so that the device never waits for the
+ * host. */
 #pragma once
 
-#include "experiments/model/model.h"
+#include "experiments/training/routing_sums.h"
 
 typedef struct {
-    int batch; /* sequences a step, over all ranks; the model's `sequences` is the micro-batch */
     uint64_t seed;
     float dropout, balance_loss, z_loss;
     float beta2, weight_decay, clip; /* beta1 is 0.9 and epsilon 1e-8; a clip of 0 is none */
 
-    /* Gives the context + 1 tokens of sequence `index` (below `batch`) of a step. */
+    /* Gives the context + 1 tokens of sequence `index` (below the model's `batch`) of a step. */
     moe_status (*read_sequence)(void *source, int64_t step, int index, int32_t *tokens);
     void *source;
 
@@ -20,23 +20,19 @@ typedef struct {
 
 typedef struct {
     int64_t step;
-    double loss;                 /* cross-entropy alone, in nats a token */
-    double balance_loss, z_loss; /* without their coefficients, averaged over layers */
-    double gradient_norm;        /* before clipping */
+    double loss;          /* cross-entropy alone, in nats a token */
+    double gradient_norm; /* before clipping */
     double learning_rate;
-    bool is_finite;   /* if not, neither this step nor any later one changes the weights */
-    bool lacked_data; /* some rank could not read its sequences; the step is then not finite */
-    /* These four are valid until the next result. */
-    const int64_t *load, *dropped; /* [layers, experts] assignments computed and dropped, over all ranks */
-    const double *layer_z_losses;  /* [layers] */
-    const double *entropies;       /* [layers], in nats a token; NaN unless the step was traced */
-    moe_page times;                /* this rank's; parts and transfers only if the step was traced */
+    bool is_finite;           /* if not, neither this step nor any later one changes the weights */
+    bool lacked_data;         /* some rank could not read its sequences; the step is then not finite */
+    moe_step_routing routing; /* valid until the next result */
+    moe_page times;           /* this rank's; parts and transfers only if the step was traced */
 } moe_step_result;
 
 typedef struct moe_trainer moe_trainer;
 
 /* Refuses a step of too many tokens or micro-batches. moe_trainer_create does too. */
-moe_status moe_trainer_check_batch(int batch, int micro_batch, int ranks, int context);
+moe_status moe_trainer_check_batch(int batch, int micro_batch, int stage_ranks, int context);
 
 /* The model is one for training, and outlives the trainer. Destroying NULL does nothing. */
 moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer);

@@ -119,7 +119,7 @@ static size_t lay_out(moerig_layer *layer)
     }
     layer->load = moe_arena_take(&arena, shape->experts, sizeof(int32_t));
     layer->never_halted = moe_arena_take(&arena, 1, sizeof(int32_t));
-    moe_stack_lay_out(layer->stack, &arena, &arena);
+    moe_stack_lay_out(layer->stack, &arena, &arena, NULL);
     return arena.used_bytes;
 }
 

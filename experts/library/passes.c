@@ -184,8 +184,7 @@ static moe_status queue_backward(moerig_layer *layer, const moerig_backward *pas
     layer->awaits_backward = false;
     layer->awaits_sum = true;
     MOE_TRY(follow_caller(layer, pass->stream));
-    MOE_TRY(moe_layer_start_backward(layer->stack, 0, &io));
-    MOE_TRY(moe_layer_finish_backward(layer->stack, 0, &io));
+    MOE_TRY(moe_layer_backward(layer->stack, 0, &io));
     return lead_caller(layer, pass->stream);
 }
 

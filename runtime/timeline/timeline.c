@@ -295,7 +295,7 @@ moe_status moe_timeline_read_page(moe_timeline *timeline, moe_page *page)
 
     moe_page_add_up(record, page);
     MOE_TRY(moe_common_clock_renew(&timeline->clock, timeline->world));
-    for (moe_team team = 0; record->transfer_count > 0 && team < MOE_TEAMS; team++)
+    for (moe_team team = 0; record->transfer_count > 0 && team < MOE_TEAM_PIPELINE; team++)
         MOE_TRY(find_waits(timeline, record, team));
     if (record->part_names)
         MOE_TRY(give_spans(timeline, record, page));

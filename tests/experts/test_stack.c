@@ -23,7 +23,7 @@ static double planned_bytes(moe_stack_shape shape)
     moe_arena tables = {0};
     moe_arena scratch = {0};
     assert_int_equal(moe_stack_create(&shape, &stack), MOE_OK);
-    moe_stack_lay_out(stack, &tables, &scratch);
+    moe_stack_lay_out(stack, &tables, &scratch, NULL);
     moe_stack_destroy(stack);
     return (double)(tables.used_bytes + scratch.used_bytes);
 }

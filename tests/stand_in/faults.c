@@ -37,7 +37,7 @@
 const moe_transport_ops *__real_moe_find_transport(moe_transport_kind kind, moe_device_kind device);
 moe_status __real_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
                                      moe_ticket *ticket);
-moe_status __real_moe_model_train_micro_batch(moe_model *model, const moe_micro_batch *training);
+moe_status __real_moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training);
 int __real_MPI_Isend(const void *data, int count, MPI_Datatype type, int rank, int tag, MPI_Comm communicator,
                      MPI_Request *request);
 json_object *__real_json_object_new_int64(int64_t value);
@@ -210,19 +210,21 @@ moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_al
     return __real_moe_exchange_start(exchange, transfer, ticket);
 }
 
-moe_status __wrap_moe_model_train_micro_batch(moe_model *model, const moe_micro_batch *training)
+moe_status __wrap_moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training)
 {
     static const float not_a_number = NAN, infinity = INFINITY;
     static bool is_slow;
     moe_device *device = own_device = moe_model_rank(model)->device;
     const moe_parameters *parameters = moe_model_parameters(model);
     world = moe_model_rank(model)->world;
-    MOE_TRY(__real_moe_model_train_micro_batch(model, training));
+    MOE_TRY(__real_moe_model_run(model, operation, training));
+    if (operation.kind != MOE_OP_END_BACKWARD)
+        return MOE_OK;
     MOE_TRY(maybe_hang_device(*world->position));
     is_slow = is_slow || strikes("slow-gpu", *world->position);
     if (is_slow)
         keep_busy(SLOW_SECONDS);
-    float *gradient = parameters->embedding->gradient + parameters->embedding->shard.extent.begin;
+    float *gradient = parameters->tensors->gradient;
     if (strikes("nan", *world->position))
         return moe_device_copy(device, MOE_STREAM_COMPUTE, gradient, &not_a_number, sizeof(float));
     if (strikes("infinite-loss", *world->position))

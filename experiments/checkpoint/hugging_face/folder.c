@@ -125,7 +125,7 @@ moe_status moe_hf_folder_open(const char *path, moe_hf_folder *folder)
     MOE_TRY(moe_hf_config_read(path, &folder->config));
     MOE_TRY(moe_safetensors_open(path, &folder->files));
     moe_parameters table;
-    moe_parameters_create(&table, &folder->config.model, 1, 0);
+    moe_parameters_create(&table, &folder->config.model);
     bool *is_used = moe_allocate(folder->files.count, sizeof *is_used);
     const moe_status status = check_tensors(folder, &table, is_used);
     free(is_used);

@@ -131,7 +131,7 @@ double moe_workload_bf16_seconds(const moe_workload *work, const moe_costs *cost
 static void count_parameters(moe_workload *work)
 {
     moe_parameters table;
-    moe_parameters_create(&table, &work->config, 1, 0);
+    moe_parameters_create(&table, &work->config);
     const moe_block_tensors *block = table.blocks;
     work->shared_parameters =
         (double)(moe_tensor_count(block->shared_up) + moe_tensor_count(block->shared_down));

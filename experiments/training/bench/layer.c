@@ -43,7 +43,7 @@ static size_t lay_out(layer_bench *bench)
     moe_layer_io *io = &bench->io;
     moe_arena tables = {.base = bench->memory};
     moe_arena scratch = {.base = bench->memory ? bench->memory + bench->table_bytes : NULL};
-    moe_stack_lay_out(bench->stack, &tables, &scratch);
+    moe_stack_lay_out(bench->stack, &tables, &scratch, NULL);
     io->gate = bench->gate = moe_arena_take(&scratch, gate, real_bytes);
     io->up = bench->up = moe_arena_take(&scratch, 2 * down, real_bytes);
     io->down = bench->down = moe_arena_take(&scratch, down, real_bytes);
@@ -161,8 +161,7 @@ static moe_status queue(void *state, int repeat, bool traced)
     moe_stack_begin_micro_batch(bench->stack, true);
     MOE_TRY(moe_layer_forward(bench->stack, 0, &bench->io));
     MOE_TRY(moe_stack_share_statistics(bench->stack));
-    MOE_TRY(moe_layer_start_backward(bench->stack, 0, &bench->io));
-    MOE_TRY(moe_layer_finish_backward(bench->stack, 0, &bench->io));
+    MOE_TRY(moe_layer_backward(bench->stack, 0, &bench->io));
     return moe_timeline_close_page(bench->rank->timeline);
 }
 

@@ -49,6 +49,8 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
     const moe_model_options model = {
         .config = bench->config,
         .use = MOE_USE_TRAINING,
+        .layout = moe_layout_of(session->world->mesh, bench->config.layers),
+        .batch = batch,
         .sequences =
             moe_choose_micro_batch(options->micro_batch, batch, options->ranks, bench->config.context),
         .spare_bytes = MOE_SPARE_BYTES,
@@ -59,7 +61,6 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
     MOE_TRY(moe_model_create(&session->rank, &model, &bench->model));
     MOE_TRY(moe_parameters_initialise(moe_model_parameters(bench->model), session->rank.backend, seed));
     const moe_trainer_options trainer = {
-        .batch = batch,
         .seed = seed,
         .balance_loss = MOE_BENCH_BALANCE_LOSS,
         .z_loss = MOE_BENCH_Z_LOSS,

@@ -63,8 +63,10 @@ static moe_status run_folder(moe_rank *rank, moe_world *world, moe_device_kind d
         moe_rank_close(rank);
         MOE_TRY(moe_rank_open(rank, world, choices));
     }
-    const moe_model_options options = {
-        .config = folder.config.model, .use = MOE_USE_GENERATION, .sequences = 1};
+    const moe_model_options options = {.config = folder.config.model,
+                                       .use = MOE_USE_GENERATION,
+                                       .layout = moe_layout_of(world->mesh, folder.config.model.layers),
+                                       .sequences = 1};
     MOE_TRY(moe_model_create(rank, &options, &model));
     MOE_TRY(run_model(&folder, model));
     moe_model_destroy(model);

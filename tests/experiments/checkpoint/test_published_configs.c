@@ -61,7 +61,8 @@ static void mixtral_generates_on_eight_24_gb_cards(void **state)
         .config = read_sample("mixtral-8x7b.json").model, .use = MOE_USE_GENERATION, .sequences = 1};
     options.config.context = 2048;
     moe_model_memory memory;
-    EXPECT_OK(moe_model_plan(&options, MOE_DEVICE_CUDA, 8, 8, &memory));
+    options.layout = moe_layout_of(moe_mesh_in_order(8, 1, 8), options.config.layers);
+    EXPECT_OK(moe_model_plan(&options, MOE_DEVICE_CUDA, &memory));
     assert_in_range(memory.parameter_bytes + memory.activation_bytes, (87LL << 30) / 8, 16LL << 30);
 }
 

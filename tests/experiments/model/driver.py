@@ -40,7 +40,13 @@ class Case:
 
     use: int = TRAINING
     batch: int = 8
-    micro_batch_sequences: int = 0  # over all ranks, rounded up to a multiple of them; 0 for the whole batch
+    micro_batch_sequences: int = 0  # over a stage's ranks, rounded up to a multiple of them; 0 for the batch
+    stages: int = 1
+    stage_layers: tuple[int, ...] = ()  # none for an even split
+    in_flight: int = 1
+    slack: int = 0
+    is_reordered: bool = False  # the mesh has the ranks after the first backwards
+    balances_by_step: bool = False
     expert_ranks: int = 0  # 0 for the largest groups
     spare_bytes: int = 0
     recompute: bool = False
@@ -69,7 +75,7 @@ class Case:
     force: Callable[["Case"], Array] | None = None
 
     def micro_batch(self, ranks: int) -> int:
-        return -(-(self.micro_batch_sequences or self.batch) // ranks)
+        return -(-(self.micro_batch_sequences or self.batch) // (ranks // self.stages))
 
     def choices_each(self) -> int:
         """In training."""
@@ -167,9 +173,17 @@ class Result:
         """[steps, layers, experts]"""
         return self._shared("dropped", np.int64).reshape(-1, self.case.layers, self.case.experts)
 
+    def router_state(self, name: str) -> Array:
+        """[dumps, layers, experts] of "router_bias" or "router_shares", each layer from its own stage."""
+        layers: dict[int, Array] = {}
+        for rank, results in enumerate(self.by_rank):
+            values = self.read(name, rank).reshape(-1, self.case.layers, self.case.experts)
+            for layer in range(results["first_layer"], results["end_layer"]):
+                np.testing.assert_array_equal(layers.setdefault(layer, values[:, layer]), values[:, layer])
+        return np.stack([layers[layer] for layer in range(self.case.layers)], axis=1)
+
     def bias(self) -> Array:
-        """[dumps, layers, experts]"""
-        return self._shared("bias", np.float32).reshape(-1, self.case.layers, self.case.experts)
+        return self.router_state("router_bias")
 
     def by_layer(self, name: str) -> Array:
         """The first step's "entropies" or "z_losses"."""

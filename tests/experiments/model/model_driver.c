@@ -97,8 +97,8 @@ static moe_status dump_tensors(const job *j, bool with_state)
     const moe_parameters *parameters = &j->model->parameters;
     for (const moe_tensor *t = parameters->tensors; t < parameters->tensors + parameters->tensor_count; t++) {
         const size_t own = moe_extent_count(t->shard.extent), count = moe_tensor_count(t);
-        if (t == parameters->router_bias) {
-            MOE_TRY(with_state ? dump(j, "bias", t->values, count) : MOE_OK);
+        if (t->optimiser == MOE_UNTRAINED) {
+            MOE_TRY(with_state ? dump(j, t->name, t->values, count) : MOE_OK);
             continue;
         }
         MOE_TRY(dump(j, "weights", t->shard.weights, own));
@@ -134,9 +134,11 @@ static moe_status set_weights(const job *j)
         char line[160];
         const int length = snprintf(line, sizeof line, "%s %d %zu %zu %zu\n", t->name, t->first_expert,
                                     moe_tensor_count(t), t->shard.extent.begin, t->shard.extent.end);
-        if (t != parameters->router_bias)
+        if (t->optimiser != MOE_UNTRAINED)
             MOE_TRY(dump_host(j, "tensors", line, length));
-        MOE_TRY(integer(j, "draws_weights") ? moe_tensor_draw(t, j->rank->backend, 7) : load_tensor(j, t));
+        MOE_TRY(integer(j, "draws_weights") || t == parameters->router_shares
+                    ? moe_tensor_draw(t, j->rank->backend, 7)
+                    : load_tensor(j, t));
     }
     return dump_tensors(j, false);
 }
@@ -158,22 +160,21 @@ static moe_status read_sequence(void *source, int64_t step, int index, int32_t *
     return MOE_OK;
 }
 
-/* The routers' logits and choices in the latest pass, for as many tokens as a pass can hold. */
+/* The routers' logits and choices in the first micro-batch, for as many tokens as one can hold. */
 static moe_status dump_routers(const job *j)
 {
     const size_t tokens = j->model->most_tokens;
+    const moe_stack *stack = moe_model_stack(j->model);
     json_object *rounds = json_object_new_array();
     json_object_object_add(j->results, "rounds", rounds);
-    for (int layer = 0; layer < j->config.layers; layer++) {
-        const int count = j->model->stack->layers[layer].round_count;
+    for (const moe_layer *layer = stack->layers; layer < stack->layers + stack->shape.layers; layer++) {
         int unsaved = 0;
-        for (int round = 0; round < count; round++)
-            unsaved += !j->model->stack->layers[layer].rows[round].is_saved;
-        json_object_array_add(rounds,
-                              MOE_JSON_ARRAY(json_object_new_int64(count), json_object_new_int64(unsaved)));
-        if (j->model->stack->logits)
-            MOE_TRY(
-                dump(j, "logits", j->model->stack->layers[layer].router.logits, tokens * j->config.experts));
+        for (int round = 0; round < layer->round_count; round++)
+            unsaved += !layer->rows[round].is_saved;
+        json_object_array_add(rounds, MOE_JSON_ARRAY(json_object_new_int64(layer->round_count),
+                                                     json_object_new_int64(unsaved)));
+        if (stack->logits)
+            MOE_TRY(dump(j, "logits", layer->router.logits, tokens * j->config.experts));
     }
     MOE_TRY(moe_model_read_routing(j->model, (int)tokens, j->routing));
     return dump_host(j, "routing", j->routing, sizeof(int32_t) * j->config.layers * tokens * choices_each(j));
@@ -183,10 +184,10 @@ static moe_status dump_routers(const job *j)
  * layer the remote tokens that came. */
 static moe_status dump_wire(const job *j)
 {
-    const moe_stack *stack = j->model->stack;
+    const moe_stack *stack = moe_model_stack(j->model);
     json_object *remote = json_object_new_array();
     json_object_object_add(j->results, "remote_tokens", remote);
-    for (int layer = 0; layer < j->config.layers; layer++)
+    for (int layer = 0; layer < stack->shape.layers; layer++)
         json_object_array_add(
             remote, json_object_new_int64(stack->layers[layer].rounds[0].loads[stack->expert_rank].remote));
     if (!stack->shape.loopback)
@@ -196,8 +197,11 @@ static moe_status dump_wire(const job *j)
     return dump(j, "packed_choices", (const float *)stack->scratch.packed_choices, words);
 }
 
-static moe_status dump_state(const job *j)
+static moe_status dump_state(const job *j, int step)
 {
+    /* Otherwise the next step gathers them. */
+    if (integer(j, "stages") == 1 || step == integer(j, "steps"))
+        MOE_TRY(moe_model_gather_weights(j->model));
     MOE_TRY(dump_tensors(j, true));
     MOE_TRY(dump_wire(j));
     return dump_routers(j);
@@ -207,12 +211,15 @@ static moe_status read_step(const job *j, moe_trainer *trainer)
 {
     moe_step_result r;
     MOE_TRY(moe_trainer_read_step(trainer, &r));
-    const double scalars[] = {r.loss, r.balance_loss, r.z_loss, r.gradient_norm, r.is_finite};
+    const double scalars[] = {r.loss, r.routing.balance_loss, r.routing.z_loss, r.gradient_norm, r.is_finite};
     MOE_TRY(dump_host(j, "scalars", scalars, sizeof scalars));
-    MOE_TRY(dump_host(j, "entropies", r.entropies, sizeof *r.entropies * j->config.layers));
-    MOE_TRY(dump_host(j, "z_losses", r.layer_z_losses, sizeof *r.layer_z_losses * j->config.layers));
-    MOE_TRY(dump_host(j, "dropped", r.dropped, sizeof *r.dropped * j->config.layers * j->config.experts));
-    return dump_host(j, "load", r.load, sizeof *r.load * j->config.layers * j->config.experts);
+    MOE_TRY(dump_host(j, "entropies", r.routing.entropies, sizeof *r.routing.entropies * j->config.layers));
+    MOE_TRY(dump_host(j, "z_losses", r.routing.layer_z_losses,
+                      sizeof *r.routing.layer_z_losses * j->config.layers));
+    MOE_TRY(dump_host(j, "dropped", r.routing.dropped,
+                      sizeof *r.routing.dropped * j->config.layers * j->config.experts));
+    return dump_host(j, "load", r.routing.load,
+                     sizeof *r.routing.load * j->config.layers * j->config.experts);
 }
 
 /* Dumps after each step, but that step `queued_ahead` is queued while the one before it is unread. */
@@ -231,15 +238,14 @@ static moe_status run_steps(const job *j, moe_trainer *trainer)
         if (step == integer(j, "queued_ahead"))
             MOE_TRY(read_step(j, trainer));
         MOE_TRY(read_step(j, trainer));
-        MOE_TRY(dump_state(j));
+        MOE_TRY(dump_state(j, step));
     }
     return MOE_OK;
 }
 
 static moe_status train(job *j)
 {
-    const moe_trainer_options options = {.batch = integer(j, "batch"),
-                                         .seed = 7,
+    const moe_trainer_options options = {.seed = 7,
                                          .dropout = (float)number(j, "dropout"),
                                          .balance_loss = (float)number(j, "balance_loss"),
                                          .z_loss = (float)number(j, "z_loss"),
@@ -256,7 +262,8 @@ static moe_status train(job *j)
     return status;
 }
 
-/* The last rank takes the first sequence, and the others none. Only the targets in "scored" count. */
+/* The last rank of each stage takes the first sequence, and the others none. Only the targets in "scored"
+ * count. */
 static moe_status evaluate(const job *j)
 {
     const json_object *scored = json_object_object_get(j->settings, "scored");
@@ -271,8 +278,10 @@ static moe_status evaluate(const job *j)
         targets[position] = j->tokens[position + 1];
     }
     const moe_world *world = j->rank->world;
-    const moe_batch batch = {
-        .inputs = j->tokens, .targets = targets, .sequences = world->rank == world->ranks - 1};
+    const moe_batch batch = {.inputs = j->tokens,
+                             .targets = targets,
+                             .sequences = moe_team_index(world, MOE_TEAM_STAGE) ==
+                                          moe_team_size(world, MOE_TEAM_STAGE) - 1};
     double loss_sum = 0;
     moe_status status = fill_scratch(j);
     if (status == MOE_OK)
@@ -281,13 +290,14 @@ static moe_status evaluate(const job *j)
     return status == MOE_OK ? dump_host(j, "evaluated", &loss_sum, sizeof loss_sum) : status;
 }
 
-/* Rank 0 gives the logits at each position in "scored", from the cache or from the sequence's start. */
+/* The first rank of the last stage gives the logits at each position in "scored", from the cache or from the
+ * sequence's start. */
 static moe_status generate(const job *j, bool uses_cache, float *logits)
 {
     const json_object *scored = json_object_object_get(j->settings, "scored");
     int cached = 0;
     for (size_t i = 0; i < moe_json_items(scored); i++) {
-        const int end = j->rank->world->rank == 0
+        const int end = moe_team_index(j->rank->world, MOE_TEAM_STAGE) == 0
                             ? (int)moe_json_as_integer(json_object_array_get_idx(scored, i)) + 1
                             : 0;
         if (cached == 0)
@@ -307,6 +317,19 @@ static moe_status generate_both_ways(const job *j)
         status = generate(j, false, logits);
     free(logits);
     return status;
+}
+
+static moe_layout layout_of(const job *j)
+{
+    const json_object *stage_layers = json_object_object_get(j->settings, "stage_layers");
+    moe_layout layout = moe_layout_of(j->rank->world->mesh, j->config.layers);
+    for (size_t stage = 0; stage < moe_json_items(stage_layers); stage++)
+        layout.first_layers[stage + 1] =
+            layout.first_layers[stage] +
+            (int)moe_json_as_integer(json_object_array_get_idx(stage_layers, stage));
+    layout.in_flight = integer(j, "in_flight");
+    layout.slack = integer(j, "slack");
+    return layout;
 }
 
 static moe_status run_model(job *j)
@@ -331,6 +354,9 @@ static moe_status run_model(job *j)
     MOE_TRY(moe_model_config_complete(&j->config));
     const moe_model_options options = {.config = j->config,
                                        .use = (moe_model_use)integer(j, "use"),
+                                       .layout = layout_of(j),
+                                       .batch = integer(j, "batch"),
+                                       .balances_by_step = integer(j, "balances_by_step"),
                                        .sequences = integer(j, "micro_batch"),
                                        .recompute = integer(j, "recompute"),
                                        .gradient_wire = (moe_gradient_wire)integer(j, "has_bf16_gradients"),
@@ -364,10 +390,13 @@ static moe_status run_job(job *j, moe_world *world, moe_rank_options options)
     if (!j->settings)
         return MOE_FAIL("cannot read case.json");
     int expert_ranks = 0;
-    MOE_TRY(moe_choose_expert_ranks(world->ranks, integer(j, "experts"), integer(j, "expert_ranks"),
+    const int stages = integer(j, "stages");
+    MOE_TRY(moe_choose_expert_ranks(world->ranks / stages, integer(j, "experts"), integer(j, "expert_ranks"),
                                     &expert_ranks));
-    options.mesh = moe_mesh_in_order(world->ranks, 1, expert_ranks);
-    if (!j->rank->exchange || expert_ranks != world->mesh.expert_ranks) {
+    options.mesh = moe_mesh_in_order(world->ranks, stages, expert_ranks);
+    for (int at = 1; integer(j, "is_reordered") && at < world->ranks; at++)
+        options.mesh.order[at] = (uint8_t)(world->ranks - at);
+    if (!j->rank->exchange || memcmp(&options.mesh, &world->mesh, sizeof options.mesh) != 0) {
         moe_rank_close(j->rank);
         MOE_TRY(moe_rank_open(j->rank, world, options));
     }
@@ -377,6 +406,8 @@ static moe_status run_job(job *j, moe_world *world, moe_rank_options options)
     json_object_object_add(j->results, "transport",
                            moe_json_string(moe_exchange_transport_name(j->rank->exchange)));
     json_object_object_add(j->results, "group_ranks", json_object_new_int64(world->mesh.expert_ranks));
+    json_object_object_add(j->results, "first_layer", json_object_new_int64(j->model->stage.first_layer));
+    json_object_object_add(j->results, "end_layer", json_object_new_int64(j->model->stage.end_layer));
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/results.%d", j->folder, world->rank);
     return json_object_to_file(path, j->results) == 0 ? MOE_OK : MOE_FAIL("cannot write %s", path);

@@ -14,7 +14,7 @@ typedef struct {
     int64_t total;
 } kept;
 
-static kept keep(int experts, bool is_tied, moe_bucket_plan plan)
+static kept keep(int experts, bool is_tied, moe_mesh mesh, int rank, bool is_training)
 {
     moe_model_config config = {.layers = 12,
                                .width = WIDTH,
@@ -28,9 +28,11 @@ static kept keep(int experts, bool is_tied, moe_bucket_plan plan)
                                .qk_norm = MOE_QK_NORM_HEAD,
                                .tied_embeddings = is_tied};
     kept made = {0};
-    plan.real_bytes = sizeof(uint16_t);
+    const moe_bucket_plan plan = {&mesh, rank, sizeof(uint16_t), is_training};
     EXPECT_OK(moe_model_config_complete(&config));
-    moe_parameters_create(&made.table, &config, plan.expert_ranks, plan.rank % plan.expert_ranks);
+    moe_parameters_create_on(
+        &made.table, &(moe_model_options){.config = config, .layout = moe_layout_of(mesh, config.layers)},
+        rank);
     moe_buckets_create(&made.buckets, made.table.tensors, made.table.tensor_count, plan);
     moe_buckets_lay_out(&made.buckets, &made.arena);
     made.arena = (moe_arena){.base = malloc(made.arena.used_bytes)};
@@ -52,7 +54,7 @@ static void a_model_that_is_only_run_keeps_each_tensor_as_kernels_read_it(void *
     moe_device *device = NULL;
     EXPECT_OK(moe_device_open(MOE_DEVICE_CPU, 0, &device));
     for (int is_tied = 0; is_tied < 2; is_tied++) {
-        const kept model = keep(3, is_tied, (moe_bucket_plan){.ranks = 1, .expert_ranks = 1});
+        const kept model = keep(3, is_tied, moe_mesh_in_order(1, 1, 1), 0, false);
         assert_true(model.arena.used_bytes < 2.2 * model.total);
         for (int index = 0; index < model.table.tensor_count; index++) {
             const moe_tensor *tensor = &model.table.tensors[index];
@@ -99,8 +101,8 @@ static void shards_are_whole_matrices_that_cover_the_model_about_evenly(void **s
         const int ranks = layouts[row][0];
         int64_t all = 0, total = 0;
         for (int rank = 0; rank < ranks; rank++) {
-            const kept model = keep(layouts[row][2], false,
-                                    (moe_bucket_plan){ranks, layouts[row][1], rank, .is_training = true});
+            const kept model =
+                keep(layouts[row][2], false, moe_mesh_in_order(ranks, 1, layouts[row][1]), rank, true);
             int64_t own = 0;
             for (int index = 0; index < model.table.tensor_count; index++)
                 own += (int64_t)moe_extent_count(model.table.tensors[index].shard.extent);
@@ -120,8 +122,8 @@ static void shards_are_whole_matrices_that_cover_the_model_about_evenly(void **s
 static void ranks_with_fewer_experts_start_the_same_transfers(void **state)
 {
     (void)state;
-    const kept first = keep(4, false, (moe_bucket_plan){6, 3, 0, .is_training = true});
-    const kept last = keep(4, false, (moe_bucket_plan){6, 3, 5, .is_training = true});
+    const kept first = keep(4, false, moe_mesh_in_order(6, 1, 3), 0, true);
+    const kept last = keep(4, false, moe_mesh_in_order(6, 1, 3), 5, true);
     assert_int_equal(first.buckets.count, last.buckets.count);
     for (int index = 0; index < first.buckets.count; index++)
         assert_int_equal(first.buckets.items[index].layer, last.buckets.items[index].layer);

@@ -41,7 +41,9 @@ static void every_preset_trains_on_its_cards_of_24_gb(void **state)
         assert_int_equal(model.sequences * cards * presets[i].micro_batches, options.batch);
         moe_model_memory memory = {0};
         EXPECT_OK(moe_model_config_from_options(&options, &model.config));
-        EXPECT_OK(moe_model_plan(&model, MOE_DEVICE_CUDA, cards, cards, &memory));
+        model.layout = moe_layout_of(moe_mesh_in_order(cards, 1, cards), model.config.layers);
+        model.batch = options.batch;
+        EXPECT_OK(moe_model_plan(&model, MOE_DEVICE_CUDA, &memory));
         assert_in_range(memory.parameter_bytes + memory.activation_bytes, 1, (size_t)22 << 30);
         moe_options_destroy(&options);
     }

@@ -1,0 +1,111 @@
+/* A model that is only run: evaluation and generation, and what they leave to read. */
+#include "experiments/model/model.h"
+#include "experiments/model/state.h"
+#include "experiments/support/memory.h"
+
+#include <string.h>
+
+/* `head` takes the classifier's place, and may be NULL. */
+static moe_status run_forward(const moe_pass *pass, moe_status (*head)(const moe_pass *))
+{
+    const moe_schedule *schedule = &pass->model->forward;
+    MOE_TRY(moe_model_gather_weights(pass->model));
+    for (int index = 0; index < schedule->count; index++) {
+        const moe_operation operation = schedule->operations[index];
+        if (operation.kind != MOE_OP_HEAD)
+            MOE_TRY(moe_pass_run(pass, operation));
+        else if (head)
+            MOE_TRY(head(pass));
+    }
+    return MOE_OK;
+}
+
+/* Waits first: a copy to ordinary host memory would wait by itself, unable to say for whom. */
+static moe_status download(const moe_model *model, void *to, const void *from, size_t bytes)
+{
+    moe_device *device = model->rank->device;
+    MOE_TRY(moe_device_finish(device));
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, to, from, bytes));
+    return moe_device_finish(device);
+}
+
+moe_status moe_model_evaluate(moe_model *model, const moe_batch *batch, double *loss_sum)
+{
+    const moe_pass pass = moe_pass_begin(model, 0, batch, NULL);
+    MOE_TRY(run_forward(&pass, moe_head_classify));
+
+    const int tokens = model->stage.is_last ? pass.tokens : 0;
+    float *losses = moe_allocate(tokens, sizeof(float));
+    const moe_status status = download(model, losses, model->losses, tokens * sizeof(float));
+    *loss_sum = 0;
+    for (int token = 0; token < tokens; token++)
+        *loss_sum += losses[token];
+    free(losses);
+    return status;
+}
+
+moe_status moe_model_route_as_in_training(moe_model *model, const moe_batch *batch)
+{
+    const moe_model_config *config = &model->options.config;
+    if (model->options.use != MOE_USE_TRAINING)
+        return MOE_FAIL("only a model made for training has the memory to route as in training");
+    if (moe_routing_selection(config->routing, config->experts, true) ==
+        moe_routing_selection(config->routing, config->experts, false))
+        return MOE_OK;
+    moe_pass pass = moe_pass_begin(model, 0, batch, NULL);
+    pass.routes_as_in_training = true;
+    return run_forward(&pass, NULL);
+}
+
+static moe_status last_logits(const moe_pass *pass)
+{
+    const moe_model *model = pass->model;
+    if (pass->tokens == 0)
+        return MOE_OK;
+    MOE_TRY(moe_head_logits(pass, pass->tokens - 1, 1));
+    return pass->backend->kernels->to_floats(pass->backend,
+                                             &(moe_convert_args){.reals = model->logits,
+                                                                 .floats = model->losses,
+                                                                 .count = model->options.config.vocab});
+}
+
+moe_status moe_model_extend(moe_model *model, const int32_t *tokens, int cached, int count, float *logits)
+{
+    if (model->options.use != MOE_USE_GENERATION)
+        return MOE_FAIL("only a model made for generation has a key-value cache");
+    const moe_batch batch = {.inputs = tokens, .sequences = count > 0};
+    moe_pass pass = moe_pass_begin(model, 0, &batch, NULL);
+    pass.length = cached + count;
+    pass.cached = cached;
+    pass.tokens = count;
+    MOE_TRY(run_forward(&pass, last_logits));
+    if (count == 0 || !model->stage.is_last)
+        return moe_device_finish(model->rank->device);
+    return download(model, logits, model->losses, model->options.config.vocab * sizeof(float));
+}
+
+moe_status moe_model_read_routing(moe_model *model, int tokens, int32_t *experts)
+{
+    const size_t count = (size_t)tokens * model->saved->stack->choices_each;
+    moe_choice *choices = moe_allocate(count, sizeof *choices);
+    moe_status status = MOE_OK;
+    memset(experts, 0, model->options.config.layers * count * sizeof *experts);
+    for (int layer = model->stage.first_layer; layer < model->stage.end_layer && status == MOE_OK; layer++) {
+        status = moe_model_read_choices(model, layer, count, choices);
+        for (size_t i = 0; i < count; i++)
+            experts[layer * count + i] = choices[i].expert;
+    }
+    free(choices);
+    return status;
+}
+
+moe_status moe_model_read_choices(moe_model *model, int layer, size_t count, moe_choice *choices)
+{
+    const moe_layer *own = &model->saved->stack->layers[layer - model->stage.first_layer];
+    return download(model, choices, own->router.choices, count * sizeof *choices);
+}
+
+moe_status moe_model_read_losses(moe_model *model, int tokens, float *losses)
+{
+    return download(model, losses, model->losses, tokens * sizeof *losses);
+}
