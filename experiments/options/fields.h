@@ -9,6 +9,8 @@
 
 enum { MOE_SCHEDULE_COSINE, MOE_SCHEDULE_WSD, MOE_SCHEDULE_CONSTANT };
 enum { MOE_TRAINED_ON_TEXT, MOE_TRAINED_ON_TOKENS };
+enum { MOE_LAYOUT_MANUAL, MOE_LAYOUT_AUTO };
+enum { MOE_BALANCE_MICRO_BATCH, MOE_BALANCE_STEP };
 enum { MOE_MATCH_NONE, MOE_MATCH_ACTIVE, MOE_MATCH_TOTAL };
 enum { MOE_X_TOKENS, MOE_X_FLOPS, MOE_X_HOURS, MOE_X_STEPS };
 enum { MOE_TRACING_ON, MOE_TRACING_OFF, MOE_TRACING_BOTH };
@@ -59,9 +61,15 @@ typedef struct {
     char *init_ends;  /* the ids with which it ends a text, such as "2 0"; likewise */
     double dropout;
     double balance_loss, z_loss;
+    int balance_scope; /* MOE_BALANCE_* */
 
-    int expert_ranks; /* auto; stays so, to suit any number of ranks: see moe_training_plan */
-    int wire;         /* a moe_wire_format */
+    int layout; /* MOE_LAYOUT_* */
+    int stages;
+    int expert_ranks;                /* auto; stays so, to suit any number of ranks: see moe_training_plan */
+    int in_flight;                   /* auto */
+    int slack;                       /* negative for auto */
+    char *stage_layers, *rank_order; /* such as "5,5,2"; NULL for auto */
+    int wire;                        /* a moe_wire_format */
     int overlap;
 
     int batch;
@@ -117,7 +125,7 @@ typedef struct {
     int predicted_micro_batch;                         /* 0 if not given */
     int64_t predicted_gpu_bytes;                       /* likewise */
     char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
-    char *wire_list, *overlap_list;
+    char *stages_list, *wire_list, *overlap_list;
 
     moe_origin origins[MOE_MAX_OPTIONS]; /* by row of the table */
 } moe_options;

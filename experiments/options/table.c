@@ -1,5 +1,6 @@
 #include "experiments/options/table.h"
 
+#include "experiments/schedule/layout.h"
 #include "experiments/support/floats.h"
 #include "kernels/gates/table.h"
 #include "kernels/kernels.h"
@@ -152,6 +153,9 @@ const moe_option moe_option_table[] = {
     {"balance-loss", REAL(balance_loss, 0, 1e3), USE("0.01", TRAIN, FIXED),
      .help =
          "the weight of the load-balancing loss; with --init, a run's own, or 0 for a folder with experts"},
+    {"balance-scope", CHOICE(balance_scope, "micro-batch|step"), USE("micro-batch", TRAIN | BENCH, FREE),
+     .help = "the tokens from which that loss takes each expert's share; step is the whole step before, so "
+             "that the loss does not depend on the layout"},
     {"z-loss", REAL(z_loss, 0, 1e3), USE("0.001", TRAIN, FIXED),
      .help = "the weight of the router's z-loss; with --init, as for --balance-loss"},
     {"bias-rate", REAL(model.routing.bias_rate, 0, 1), USE("0", TRAIN, FIXED), SETTLED_BY(RUN),
@@ -161,10 +165,24 @@ const moe_option moe_option_table[] = {
      SETTLED_BY(NONE), .needs_experts = true,
      .help = "in training, drop what an expert gets beyond this many even shares; 0 is dropless"},
 
-    {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", RUNS_MODEL, FREE),
-     .help = "the expert-parallel size: ranks in a group that holds each expert once; 1 is data parallelism, "
-             "auto the largest group",
+    {"layout", CHOICE(layout, "manual|auto"), USE("manual", TRAIN | BENCH, FREE),
+     .help = "auto measures the links, and sets the options from here to --rank-order, and --micro-batch, "
+             "that were not given; it implies --balance-scope step",
      .group = "links"},
+    {"stages", INT(stages, 1, MOE_MAX_RANKS), USE("1", RUNS_MODEL, FREE),
+     .help = "pipeline stages: each has a run of the layers, and an equal part of the ranks"},
+    {"expert-ranks", INT(expert_ranks, 1, MOE_MAX_RANKS), USE("auto", RUNS_MODEL, FREE),
+     .help = "the expert-parallel size: a stage's ranks in a group that holds each expert once; 1 is data "
+             "parallelism, auto the largest group"},
+    {"in-flight", INT(in_flight, 1, MOE_MOST_IN_FLIGHT), USE("auto", TRAIN | BENCH, FREE),
+     .help = "micro-batches that a stage interleaves, to hide one's exchange behind another's compute"},
+    {"slack", INT(slack, 0, MOE_MOST_SLACK), USE("auto", TRAIN | BENCH, FREE),
+     .help = "memory spent on a smaller pipeline bubble: 0 is one-forward-one-backward, and more runs "
+             "forwards ahead and puts off weight gradients"},
+    {"stage-layers", TEXT(stage_layers, TEXT, "N,N..."), USE("auto", RUNS_MODEL, FREE),
+     .help = "the layers of each stage; auto splits them by cost, within memory"},
+    {"rank-order", TEXT(rank_order, TEXT, "N,N..."), USE("auto", RUNS_MODEL, FREE),
+     .help = "the ranks by stage and then by group, with 0 first; auto is by their numbers"},
     {"wire", CHOICE(wire, MOE_WIRE_WORDS), USE("native", RUNS_MODEL, FREE),
      .help = "the format of tokens between ranks; native is bf16 on GPUs and fp32 on the CPU"},
     {"overlap", INT(overlap, 1, MOE_MAX_CHUNKS), USE("1", RUNS_MODEL, FREE),
@@ -298,6 +316,8 @@ const moe_option moe_option_table[] = {
      .group = "prediction"},
     {"ranks", TEXT(ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
      .help = "GPU counts; else those of the topology, of a run on several or of the link, or 2,4,8"},
+    {"stages", TEXT(stages_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
+     .help = "numbers of pipeline stages; else all that divide the ranks"},
     {"expert-ranks", TEXT(expert_ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
      .help = "expert-parallel sizes; else all that divide the ranks"},
     {"wire", TEXT(wire_list, PATH, "WIRE,WIRE..."), USE(NULL, PREDICT, UNSAVED),

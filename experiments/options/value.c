@@ -152,7 +152,7 @@ moe_status moe_option_set(moe_options *options, const moe_option *option, const 
     if (option->type == MOE_OPTION_PATHS)
         moe_strings_add(field, text);
     else if (is_text(option))
-        replace_text((char **)field, text);
+        replace_text((char **)field, allows_auto(option) && strcasecmp(text, "auto") == 0 ? NULL : text);
     else
         store_number(option, field, value);
     return MOE_OK;

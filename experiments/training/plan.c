@@ -3,9 +3,9 @@
 #include "experiments/data/file_list.h"
 #include "experiments/data/tokenizing.h"
 #include "experiments/launch/session.h"
+#include "experiments/model/layout_options.h"
 #include "experiments/training/init.h"
 #include "experiments/training/trainer.h"
-#include "router/placement.h"
 
 #include <sys/param.h>
 
@@ -45,10 +45,6 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
     if (options->min_lr > options->lr)
         return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
                           options->lr);
-    plan->model.sequences =
-        moe_choose_micro_batch(options->micro_batch, options->batch, options->ranks, options->model.context);
-    MOE_TRY(moe_trainer_check_batch(options->batch, plan->model.sequences, options->ranks,
-                                    options->model.context));
     moe_options with_vocab = *options;
     with_vocab.model.vocab = options->model.vocab ? options->model.vocab : MOE_BYTE_VOCAB;
     MOE_TRY(moe_model_config_from_options(&with_vocab, &plan->model.config));
@@ -59,12 +55,12 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
                 options->expert_ranks, options->ranks);
         options->expert_ranks = 0;
     }
-    int expert_ranks = 0;
-    MOE_TRY(moe_choose_expert_ranks(options->ranks, options->model.experts, options->expert_ranks,
-                                    &expert_ranks));
-    plan->model.layout =
-        moe_layout_of(moe_mesh_in_order(options->ranks, 1, expert_ranks), options->model.layers);
-    return MOE_OK;
+    MOE_TRY(moe_layout_from_options(options, &plan->model.config, &plan->model.layout));
+    const int stage_ranks = moe_mesh_stage_ranks(&plan->model.layout.mesh);
+    plan->model.sequences =
+        moe_choose_micro_batch(options->micro_batch, options->batch, stage_ranks, options->model.context);
+    return moe_trainer_check_batch(options->batch, plan->model.sequences, stage_ranks,
+                                   options->model.context);
 }
 
 static moe_status check_vocab(const moe_options *options, const moe_tokenizer *tokenizer)
@@ -109,7 +105,11 @@ static moe_status plan_model(const moe_options *options, moe_model_options *mode
     model->gradient_wire = (moe_gradient_wire)options->gradient_wire;
     model->wire = options->wire;
     model->overlap = options->overlap;
-    return moe_model_config_from_options(options, &model->config);
+    model->balances_by_step = options->balance_scope == MOE_BALANCE_STEP;
+    MOE_TRY(moe_model_config_from_options(options, &model->config));
+    if (!options->stage_layers)
+        moe_model_split_layers(model, (moe_split_terms){.device = MOE_DEVICE_CPU, .bytes = SIZE_MAX});
+    return MOE_OK;
 }
 
 /* On little data, a fine-tune's step of the usual batch would be many epochs by itself. */
@@ -124,8 +124,8 @@ static moe_status plan_length(moe_options *options, moe_training_plan *plan)
     if (batch_awaits_data(options)) {
         dataset->batch = options->batch =
             (int)MAX(1, MIN(options->batch, dataset->epoch_windows / TUNING_EPOCH_STEPS));
-        plan->model.sequences =
-            moe_choose_micro_batch(options->micro_batch, options->batch, options->ranks, dataset->context);
+        plan->model.sequences = moe_choose_micro_batch(options->micro_batch, options->batch,
+                                                       options->ranks / options->stages, dataset->context);
     }
     MOE_TRY(moe_options_locate(options, moe_options_settle_epochs(options, dataset->epoch_windows)));
     if (options->init && moe_options_source(options, "warmup") == MOE_SOURCE_DEFAULT)
