@@ -79,6 +79,12 @@ static bool gathers_by_layer(const builder *list)
     return list->stage.is_first && list->shape->layout.mesh.expert_ranks > 1;
 }
 
+/* A bundle's first classifier hides its last exchange of forward, and the others its first of backward. */
+static bool classifies_late(const builder *list, int micro_batch)
+{
+    return list->stage.is_last && list->shape->is_training && micro_batch > list->first;
+}
+
 static void forward(builder *list)
 {
     const moe_stage stage = list->stage;
@@ -107,7 +113,7 @@ static void forward(builder *list)
         end_pass(list, MOE_OP_END_FORWARD, MOE_TO_NEXT, m);
         if (list->shape->is_training)
             add(list, MOE_OP_STATISTICS, -1, m);
-        if (stage.is_last)
+        if (stage.is_last && !classifies_late(list, m))
             add(list, MOE_OP_HEAD, -1, m);
     }
 }
@@ -129,6 +135,8 @@ static void backward(builder *list)
     for (int layer = stage.end_layer - 1; layer >= stage.first_layer; layer--) {
         const bool is_top = layer == stage.end_layer - 1;
         for (int m = list->first; m < list->end; m++) {
+            if (is_top && classifies_late(list, m))
+                add(list, MOE_OP_HEAD, -1, m);
             if (is_top) {
                 begin_pass(list, MOE_OP_BEGIN_BACKWARD, MOE_FROM_NEXT, m);
             } else {
