@@ -83,10 +83,10 @@ static moe_workspace lay_out_workspace(const moe_model *model, token_bytes bytes
     return work;
 }
 
-/* The earlier micro-batch whose workspace one takes, or NULL if it has its own. */
-static const moe_activations *lender_of(const moe_model *model, int index)
+/* The first of the micro-batches that share one's workspace. */
+static const moe_activations *owner_of(const moe_model *model, int index)
 {
-    return index < model->room.running ? NULL : &model->saved[index % model->room.running];
+    return &model->saved[index % model->room.running];
 }
 
 static void lay_out_saved(moe_model *model, int index, token_bytes bytes, moe_arena *arena)
@@ -95,19 +95,19 @@ static void lay_out_saved(moe_model *model, int index, token_bytes bytes, moe_ar
     const moe_model_use use = model->options.use;
     const bool keeps_blocks = use == MOE_USE_TRAINING && !model->options.recompute;
     const int layers = moe_stage_layers(model->stage);
-    const moe_activations *lender = lender_of(model, index);
     moe_activations *saved = &model->saved[index];
+    const moe_activations *owner = owner_of(model, index);
     for (int layer = 0; layer < layers; layer++) {
         moe_block_state *block = &saved->blocks[layer];
-        const bool has_own = keeps_blocks || (layer == 0 && !lender);
-        *block = has_own ? lay_out_block(model, model->stage.first_layer + layer, bytes, arena)
-                         : (lender ? lender : saved)->blocks[0];
+        const bool has_own = keeps_blocks || (layer == 0 && owner == saved);
+        *block =
+            has_own ? lay_out_block(model, model->stage.first_layer + layer, bytes, arena) : owner->blocks[0];
         if (layer > 0 && use == MOE_USE_GENERATION)
             block->qkv = moe_arena_take(arena, model->most_tokens, bytes.qkv);
         if (use == MOE_USE_TRAINING && !keeps_blocks)
             block->input = moe_arena_take(arena, model->most_tokens, config->width * sizeof(float));
     }
-    saved->work = lender ? lender->work : lay_out_workspace(model, bytes, arena);
+    saved->work = owner == saved ? lay_out_workspace(model, bytes, arena) : owner->work;
     saved->forced =
         moe_arena_take(arena, model->most_tokens,
                        sizeof(int32_t) * layers * moe_model_choices_each(config, use == MOE_USE_TRAINING));
@@ -133,8 +133,8 @@ static void lay_out_activations(moe_model *model, moe_arena *arena)
 static void lay_out_stacks(moe_model *model, moe_arena *tables, moe_arena *arena)
 {
     for (int index = 0; index < model->room.saved; index++) {
-        const moe_activations *lender = lender_of(model, index);
-        moe_stack_lay_out(model->saved[index].stack, tables, arena, lender ? lender->stack : NULL);
+        moe_stack *stack = model->saved[index].stack, *owner = owner_of(model, index)->stack;
+        moe_stack_lay_out(stack, tables, arena, owner == stack ? NULL : owner);
     }
     for (int index = 0; index < model->room.put_off; index++)
         model->put_off[index].expert_rows = moe_arena_take(arena, model->saved->stack->put_off_bytes, 1);

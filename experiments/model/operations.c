@@ -30,7 +30,8 @@ static moe_status start_statistics(const moe_pass *pass)
     return moe_stack_start_statistics(pass->saved->stack, &pass->saved->statistics_ticket);
 }
 
-static moe_status finish_statistics(const moe_pass *pass)
+/* The routers need the statistics by now. */
+static moe_status begin_backward(const moe_pass *pass)
 {
     const moe_stack *stack = pass->saved->stack;
     const moe_micro_batch *training = pass->training;
@@ -39,11 +40,12 @@ static moe_status finish_statistics(const moe_pass *pass)
         MOE_TRY(MOE_RUN(pass->backend, count_load, .statistics = stack->statistics, .load = training->load,
                         .layers = stack->shape.layers, .experts = stack->shape.experts,
                         .accumulate = pass->index > 0));
-    return moe_device_copy(pass->backend->device, MOE_STREAM_COMPUTE, training->statistics, stack->statistics,
-                           stack->statistics_layout.count * sizeof(float));
+    MOE_TRY(moe_device_copy(pass->backend->device, MOE_STREAM_COMPUTE, training->statistics,
+                            stack->statistics, stack->statistics_layout.count * sizeof(float)));
+    return moe_begin_backward(pass);
 }
 
-static moe_status clear_gradients(const moe_model *model)
+static moe_status clear_gradients(moe_model *model)
 {
     for (int index = 0; index < model->buckets.count; index++) {
         const moe_bucket *bucket = &model->buckets.items[index];
@@ -53,97 +55,65 @@ static moe_status clear_gradients(const moe_model *model)
     return MOE_OK;
 }
 
-/* In the timeline, the norms and the ends of a pass count as attention. */
-static moe_part part_of(moe_operation_kind kind)
+static moe_status expect_update(moe_model *model)
 {
-    switch (kind) {
-    case MOE_OP_ROUTE:
-        return MOE_PART_ROUTER;
-    case MOE_OP_DISPATCH:
-    case MOE_OP_EXPERTS:
-    case MOE_OP_COMBINE:
-    case MOE_OP_COMBINE_BACKWARD:
-    case MOE_OP_EXPERTS_BACKWARD:
-    case MOE_OP_DISPATCH_BACKWARD:
-    case MOE_OP_EXPERT_WEIGHTS:
-        return MOE_PART_EXPERTS;
-    case MOE_OP_HEAD:
-        return MOE_PART_HEAD;
-    case MOE_OP_GATHER:
-    case MOE_OP_AWAIT_WEIGHTS:
-    case MOE_OP_REDUCE:
-    case MOE_OP_AWAIT_GRADIENTS:
-    case MOE_OP_CLEAR:
-    case MOE_OP_UPDATE:
-        return MOE_PART_OPTIMISER;
-    default:
-        return MOE_PART_ATTENTION;
-    }
+    model->has_new_shards = true;
+    return MOE_OK;
 }
+
+/* Its part of the timeline, where the norms and the ends of a pass count as attention; and one function. */
+typedef struct {
+    moe_part part;
+    moe_status (*on_pass)(const moe_pass *pass);
+    moe_status (*on_block)(const moe_pass *pass, int layer);
+    moe_layer_step *on_experts;
+    moe_status (*on_channel)(const moe_pass *pass, moe_channel channel);
+    moe_status (*on_buckets)(moe_model *model, int layer);
+    moe_status (*on_model)(moe_model *model);
+} operation_row;
+
+static const operation_row rows[MOE_OP_KINDS] = {
+    [MOE_OP_BEGIN_FORWARD] = {MOE_PART_ATTENTION, .on_pass = moe_begin_forward},
+    [MOE_OP_ATTENTION] = {MOE_PART_ATTENTION, .on_block = moe_attention_forward},
+    [MOE_OP_ROUTE] = {MOE_PART_ROUTER, .on_experts = moe_layer_route},
+    [MOE_OP_DISPATCH] = {MOE_PART_EXPERTS, .on_experts = moe_layer_dispatch},
+    [MOE_OP_EXPERTS] = {MOE_PART_EXPERTS, .on_experts = moe_layer_experts},
+    [MOE_OP_COMBINE] = {MOE_PART_EXPERTS, .on_experts = moe_layer_combine},
+    [MOE_OP_END_FORWARD] = {MOE_PART_ATTENTION, .on_pass = moe_end_forward},
+    [MOE_OP_STATISTICS] = {MOE_PART_ATTENTION, .on_pass = start_statistics},
+    [MOE_OP_HEAD] = {MOE_PART_HEAD, .on_pass = moe_head_classify},
+    [MOE_OP_BEGIN_BACKWARD] = {MOE_PART_ATTENTION, .on_pass = begin_backward},
+    [MOE_OP_RECOMPUTE] = {MOE_PART_ATTENTION, .on_block = moe_recompute_block},
+    [MOE_OP_COMBINE_BACKWARD] = {MOE_PART_EXPERTS, .on_experts = moe_layer_combine_backward},
+    [MOE_OP_EXPERTS_BACKWARD] = {MOE_PART_EXPERTS, .on_experts = moe_layer_experts_backward},
+    [MOE_OP_DISPATCH_BACKWARD] = {MOE_PART_EXPERTS, .on_experts = moe_layer_dispatch_backward},
+    [MOE_OP_ATTENTION_BACKWARD] = {MOE_PART_ATTENTION, .on_block = moe_attention_backward},
+    [MOE_OP_END_BACKWARD] = {MOE_PART_ATTENTION, .on_pass = moe_end_backward},
+    [MOE_OP_EXPERT_WEIGHTS] = {MOE_PART_EXPERTS, .on_experts = moe_layer_expert_gradients},
+    [MOE_OP_ATTENTION_WEIGHTS] = {MOE_PART_ATTENTION, .on_block = moe_attention_weights},
+    [MOE_OP_START] = {MOE_PART_ATTENTION, .on_channel = moe_boundary_start},
+    [MOE_OP_FINISH] = {MOE_PART_ATTENTION, .on_channel = moe_boundary_finish},
+    [MOE_OP_GATHER] = {MOE_PART_OPTIMISER, .on_buckets = moe_gathers_start},
+    [MOE_OP_AWAIT_WEIGHTS] = {MOE_PART_OPTIMISER, .on_buckets = moe_gathers_finish},
+    [MOE_OP_REDUCE] = {MOE_PART_OPTIMISER, .on_buckets = moe_reductions_start},
+    [MOE_OP_AWAIT_GRADIENTS] = {MOE_PART_OPTIMISER, .on_model = moe_reductions_finish},
+    [MOE_OP_CLEAR] = {MOE_PART_OPTIMISER, .on_model = clear_gradients},
+    [MOE_OP_UPDATE] = {MOE_PART_OPTIMISER, .on_model = expect_update},
+};
 
 moe_status moe_pass_run(const moe_pass *pass, moe_operation operation)
 {
-    moe_model *model = pass->model;
-    const int layer = operation.layer;
-    MOE_TRY(moe_timeline_enter_layer(model->rank->timeline, part_of(operation.kind), layer));
-    switch ((moe_operation_kind)operation.kind) {
-    case MOE_OP_BEGIN_FORWARD:
-        return moe_begin_forward(pass);
-    case MOE_OP_ATTENTION:
-        return moe_attention_forward(pass, layer);
-    case MOE_OP_ROUTE:
-        return moe_run_experts(pass, layer, moe_layer_route);
-    case MOE_OP_DISPATCH:
-        return moe_run_experts(pass, layer, moe_layer_dispatch);
-    case MOE_OP_EXPERTS:
-        return moe_run_experts(pass, layer, moe_layer_experts);
-    case MOE_OP_COMBINE:
-        return moe_run_experts(pass, layer, moe_layer_combine);
-    case MOE_OP_END_FORWARD:
-        return moe_end_forward(pass);
-    case MOE_OP_STATISTICS:
-        return start_statistics(pass);
-    case MOE_OP_HEAD:
-        return moe_head_classify(pass);
-    case MOE_OP_BEGIN_BACKWARD:
-        MOE_TRY(finish_statistics(pass));
-        return moe_begin_backward(pass);
-    case MOE_OP_RECOMPUTE:
-        return moe_recompute_block(pass, layer);
-    case MOE_OP_COMBINE_BACKWARD:
-        return moe_run_experts(pass, layer, moe_layer_combine_backward);
-    case MOE_OP_EXPERTS_BACKWARD:
-        return moe_run_experts(pass, layer, moe_layer_experts_backward);
-    case MOE_OP_DISPATCH_BACKWARD:
-        return moe_run_experts(pass, layer, moe_layer_dispatch_backward);
-    case MOE_OP_ATTENTION_BACKWARD:
-        return moe_attention_backward(pass, layer);
-    case MOE_OP_END_BACKWARD:
-        return moe_end_backward(pass);
-    case MOE_OP_EXPERT_WEIGHTS:
-        return moe_run_experts(pass, layer, moe_layer_expert_gradients);
-    case MOE_OP_ATTENTION_WEIGHTS:
-        return moe_attention_weights(pass, layer);
-    case MOE_OP_START:
-        return moe_boundary_start(pass, operation.channel);
-    case MOE_OP_FINISH:
-        return moe_boundary_finish(pass, operation.channel);
-    case MOE_OP_GATHER:
-        return moe_gathers_start(model, layer);
-    case MOE_OP_AWAIT_WEIGHTS:
-        return moe_gathers_finish(model, layer);
-    case MOE_OP_REDUCE:
-        return moe_reductions_start(model, layer);
-    case MOE_OP_AWAIT_GRADIENTS:
-        return moe_reductions_finish(model);
-    case MOE_OP_CLEAR:
-        return clear_gradients(model);
-    case MOE_OP_UPDATE:
-        model->has_new_shards = true;
-        return MOE_OK;
-    default:
-        return MOE_FAIL("there is no operation %d", operation.kind);
-    }
+    const operation_row *row = &rows[operation.kind];
+    MOE_TRY(moe_timeline_enter_layer(pass->model->rank->timeline, row->part, operation.layer));
+    if (row->on_pass)
+        return row->on_pass(pass);
+    if (row->on_block)
+        return row->on_block(pass, operation.layer);
+    if (row->on_experts)
+        return moe_run_experts(pass, operation.layer, row->on_experts);
+    if (row->on_channel)
+        return row->on_channel(pass, operation.channel);
+    return row->on_buckets ? row->on_buckets(pass->model, operation.layer) : row->on_model(pass->model);
 }
 
 moe_status moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training)
