@@ -1,5 +1,7 @@
 #include "runtime/pause.h"
 
+#include "runtime/thread.h"
+
 #include <sched.h>
 
 static const double SPIN_SECONDS = 5e-5, EAGER_SECONDS = 2.5e-4, YIELD_SECONDS = 5e-3, NAP_SECONDS = 5e-5;
@@ -7,27 +9,35 @@ static const double SPIN_SECONDS = 5e-5, EAGER_SECONDS = 2.5e-4, YIELD_SECONDS =
 /* In this time a gigabit link moves about one piece of a message, and sockets hold many. */
 static const double BACKGROUND_NAP_SECONDS = 2.5e-4;
 
-static _Thread_local const atomic_bool *is_this_thread_awaited;
+/* A waking takes its core for some tens of microseconds. Sockets hold what a slow link brings meanwhile. */
+static const double DOZE_SECONDS = 5e-3;
 
-void moe_pause_in_background(const atomic_bool *is_awaited)
+static _Thread_local moe_background *own_background;
+
+void moe_pause_in_background(moe_background *background)
 {
-    is_this_thread_awaited = is_awaited;
+    own_background = background;
 }
 
-static bool is_in_background(void)
+bool moe_is_in_background(void)
 {
-    return is_this_thread_awaited && !*is_this_thread_awaited;
+    return own_background && !own_background->is_awaited;
+}
+
+void moe_doze(void)
+{
+    moe_await_post(&own_background->alert, DOZE_SECONDS);
 }
 
 bool moe_is_eager(double idle_seconds)
 {
-    return idle_seconds < EAGER_SECONDS && !is_in_background();
+    return idle_seconds < EAGER_SECONDS && !moe_is_in_background();
 }
 
 void moe_pause(double idle_seconds)
 {
-    if (is_in_background())
-        moe_nap(BACKGROUND_NAP_SECONDS);
+    if (moe_is_in_background())
+        moe_await_post(&own_background->alert, BACKGROUND_NAP_SECONDS);
     else if (idle_seconds >= YIELD_SECONDS)
         moe_nap(NAP_SECONDS);
     else if (idle_seconds >= SPIN_SECONDS)

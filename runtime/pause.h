@@ -3,6 +3,7 @@
 
 #include "runtime/clock.h"
 
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
@@ -13,5 +14,15 @@ void moe_pause(double idle_seconds);
 /* Whether a loop may poll several times between pauses: early in a wait, and never in the background. */
 bool moe_is_eager(double idle_seconds);
 
-/* From now on this thread's pauses are naps, which leave the cores to compute, except while `*is_awaited`. */
-void moe_pause_in_background(const atomic_bool *is_awaited);
+typedef struct {
+    atomic_bool is_awaited;
+    sem_t alert; /* a post ends a nap */
+} moe_background;
+
+/* From now on this thread is in the background, except while it is awaited. Its pauses there are naps, which
+ * leave the cores to compute. */
+void moe_pause_in_background(moe_background *background);
+bool moe_is_in_background(void);
+
+/* A longer nap in the background, for a wait that may last as long as compute does, and must not slow it. */
+void moe_doze(void);

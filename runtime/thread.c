@@ -27,15 +27,19 @@ bool moe_thread_join(pthread_t thread, double patience_seconds)
     return true;
 }
 
+bool moe_await_post(sem_t *semaphore, double seconds)
+{
+    const double end = moe_seconds() + seconds;
+    const struct timespec until = {(time_t)end, (long)(1e9 * fmod(end, 1))};
+    return sem_clockwait(semaphore, CLOCK_MONOTONIC, &until) == 0;
+}
+
 static void *keep_ticking(void *argument)
 {
     moe_ticker *ticker = argument;
-    for (;; ticker->tick(ticker->context)) {
-        const double next = moe_seconds() + ticker->every_seconds;
-        const struct timespec until = {(time_t)next, (long)(1e9 * fmod(next, 1))};
-        if (sem_clockwait(&ticker->stop, CLOCK_MONOTONIC, &until) == 0)
-            return NULL;
-    }
+    while (!moe_await_post(&ticker->stop, ticker->every_seconds))
+        ticker->tick(ticker->context);
+    return NULL;
 }
 
 int moe_ticker_start(moe_ticker *ticker)

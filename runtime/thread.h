@@ -11,6 +11,9 @@ int moe_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 /* Waits for a thread's end. After `patience_seconds`, it leaves the thread behind and gives false. */
 bool moe_thread_join(pthread_t thread, double patience_seconds);
 
+/* As sem_wait, but gives false if no post has come within `seconds`. */
+bool moe_await_post(sem_t *semaphore, double seconds);
+
 /* A thread that calls `tick` again and again. */
 typedef struct {
     double every_seconds;

@@ -21,6 +21,7 @@ typedef struct {
     atomic_int process; /* 0 until the rank has joined */
     atomic_int stop_signal;
     moe_position position;
+    char name[32];    /* "rank 2", or "rank 2 in stage 1" */
     atomic_int state; /* a moe_seat_state, written after the next two */
     int exit_status;
     char failure[MOE_MESSAGE_BYTES];

@@ -22,8 +22,8 @@ int moe_report_failure(moe_status status)
 /* An error of the exchange's has both already. */
 static void name_rank_and_position(const moe_world *world)
 {
-    char speaker[32];
-    snprintf(speaker, sizeof speaker, "rank %d", world->rank);
+    const moe_ranks_name name = moe_name_own_rank(world);
+    const char *speaker = name.text;
     const char *mention = strstr(moe_error_message(), speaker);
     const bool has_position = strncmp(moe_error_message(), "step ", strlen("step ")) == 0;
     if (!mention || mention[strlen(speaker)] != ' ')

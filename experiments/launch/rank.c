@@ -58,6 +58,7 @@ static moe_status take_seat(int file)
         return MOE_FAIL("the mpirun on the PATH is not Open MPI's; install that ('make deps' does)");
     own_seat = &board->seats[rank];
     own_seat->position = moe_position_at(0, "start-up", -1);
+    snprintf(own_seat->name, sizeof own_seat->name, "rank %d", (int)rank);
     own_seat->process = getpid();
     return MOE_OK;
 }
@@ -96,8 +97,8 @@ static void say_where(const moe_world *world)
 {
     static atomic_flag has_said = ATOMIC_FLAG_INIT;
     if (stop_signal == SIGTERM && !atomic_flag_test_and_set(&has_said))
-        fprintf(stderr, "Note: %s: rank %d was told to end while it waited for another\n",
-                moe_name_position(world->position).text, world->rank);
+        fprintf(stderr, "Note: %s: %s was told to end while it waited for another\n",
+                moe_name_position(world->position).text, moe_name_own_rank(world).text);
 }
 
 void moe_show_position(moe_world *world)
@@ -106,6 +107,12 @@ void moe_show_position(moe_world *world)
         world->position = &own_seat->position;
     else
         world->note_stall = say_where;
+}
+
+void moe_show_stage(const moe_world *world)
+{
+    if (own_seat)
+        snprintf(own_seat->name, sizeof own_seat->name, "%.31s", moe_name_own_rank(world).text);
 }
 
 static void leave_word(moe_seat_state state, int exit_status)

@@ -16,6 +16,9 @@ moe_restart moe_this_restart(void);
  * in the middle of a long wait, as by an mpirun that has lost another rank. */
 void moe_show_position(moe_world *world);
 
+/* Has the launcher name this rank with its stage, once the world is arranged. */
+void moe_show_stage(const moe_world *world);
+
 /* Leaves this thread's error to the launcher, which reports it and kills all ranks. Returns only if there is
  * no launcher. */
 void moe_fail_to_launcher(moe_status status);

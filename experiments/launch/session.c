@@ -1,5 +1,7 @@
 #include "experiments/launch/session.h"
 
+#include "experiments/launch/rank.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <string.h>
@@ -81,6 +83,7 @@ moe_status moe_session_open_rank(moe_session *session, const moe_mesh *mesh)
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, moe_check_transport(options))));
     moe_rank_close(&session->rank);
     const moe_status status = moe_rank_open(&session->rank, session->world, choices);
+    moe_show_stage(session->world);
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, status)));
     MOE_TRY(moe_session_agree(session, moe_options_locate(options, check_path(session))));
     if (options->verify_exchange)

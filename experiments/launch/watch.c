@@ -170,20 +170,20 @@ void moe_rank_watch_describe(const moe_rank_watch *watch, int signal_number)
 {
     const moe_lost_rank *loss = &watch->loss;
     const moe_position_name where = moe_name_position(&loss->position);
+    const char *name = watch->board->seats[loss->rank].name;
     if (loss->kind == MOE_LOST_FAILED)
         moe_set_error("%s", watch->board->seats[loss->rank].failure);
     else if (loss->kind == MOE_LOST_ABSENT)
         moe_set_error("rank %d had not started %.0f s after the first", loss->rank, loss->seconds);
     else if (loss->kind == MOE_LOST_STOPPED)
-        moe_set_error("%s: rank %d was stopped, as by SIGSTOP, and " MOE_TIMED_OUT
-                      " after %.1f s; to pause a "
+        moe_set_error("%s: %s was stopped, as by SIGSTOP, and " MOE_TIMED_OUT " after %.1f s; to pause a "
                       "run, press Ctrl-Z, or raise --timeout",
-                      where.text, loss->rank, loss->seconds);
+                      where.text, name, loss->seconds);
     else if (signal_number > 0)
-        moe_set_error("%s: rank %d was killed by signal %d (%s)%s", where.text, loss->rank, signal_number,
+        moe_set_error("%s: %s was killed by signal %d (%s)%s", where.text, name, signal_number,
                       strsignal(signal_number),
                       signal_number == SIGKILL && !loss->stop_signal ? "; the host may be out of memory"
                                                                      : "");
     else
-        moe_set_error("%s: rank %d ended without a word", where.text, loss->rank);
+        moe_set_error("%s: %s ended without a word", where.text, name);
 }

@@ -116,19 +116,25 @@ moe_status moe_device_fill(moe_device *device, void *memory, int value, size_t b
     return bytes ? device->ops->fill(device->streams[MOE_STREAM_COMPUTE], memory, value, bytes) : MOE_OK;
 }
 
+static moe_status catch_up(moe_device *device, moe_stream stream)
+{
+    const bool has_transfers = stream != MOE_STREAM_COMPUTE && device->catch_up;
+    return has_transfers ? device->catch_up(device->watcher, stream, INT64_MAX) : MOE_OK;
+}
+
 moe_status moe_device_finish_stream(moe_device *device, moe_stream stream)
 {
     moe_event *finished = ((whole_device *)device)->finished;
-    if (stream != MOE_STREAM_COMPUTE && device->catch_up)
-        MOE_TRY(device->catch_up(device->watcher, stream, INT64_MAX));
+    MOE_TRY(catch_up(device, stream));
     MOE_TRY(moe_event_set(device, finished, stream));
     return moe_event_wait(device, finished);
 }
 
 moe_status moe_device_finish(moe_device *device)
 {
-    for (moe_stream stream = MOE_STREAM_EXCHANGE; stream < MOE_STREAMS; stream++)
-        MOE_TRY(moe_device_finish_stream(device, stream));
+    for (moe_stream stream = MOE_STREAM_EXCHANGE + 1; stream < MOE_STREAMS; stream++)
+        MOE_TRY(catch_up(device, stream)); /* these hold nothing but transfers */
+    MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_EXCHANGE));
     return moe_device_finish_stream(device, MOE_STREAM_COMPUTE);
 }
 

@@ -13,7 +13,11 @@ typedef enum { MOE_DEVICE_CPU, MOE_DEVICE_CUDA, MOE_DEVICE_AUTO } moe_device_kin
 
 /* Each channel of transfers has a stream: the teams' is MOE_STREAM_EXCHANGE, and four between stages follow.
  */
-typedef enum { MOE_STREAM_COMPUTE, MOE_STREAM_EXCHANGE, MOE_STREAMS = MOE_STREAM_EXCHANGE + 5 } moe_stream;
+typedef enum {
+    MOE_STREAM_COMPUTE = 0,
+    MOE_STREAM_EXCHANGE = 1,
+    MOE_STREAMS = MOE_STREAM_EXCHANGE + 5
+} moe_stream;
 
 enum { MOE_BUS_ID_BYTES = 32 };
 
@@ -38,8 +42,7 @@ typedef struct {
     /* Called again and again while the host waits for an event; a failure ends the wait. The exchange sets
      * it, so that no wait outlasts the timeout. */
     moe_status (*watch)(void *watcher, double waited_seconds);
-    /* Set by an exchange whose transfers reach their stream only after their start: waits until those up to
-     * a stream's `ticket` have. */
+    /* Set by an exchange: the host waits until a stream's transfers up to `ticket` are over. */
     moe_status (*catch_up)(void *watcher, moe_stream stream, int64_t ticket);
     void *watcher;
 

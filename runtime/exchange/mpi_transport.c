@@ -1,5 +1,5 @@
 /* Transfers over MPI: straight from the CPU's memory, or from a GPU's through a stage in pinned memory.
- * Each call blocks until its transfer is over, in whichever thread the exchange's progress thread runs it. */
+ * Each call blocks until its transfer is over, in whichever thread its channel runs it. */
 #include "runtime/exchange/transport.h"
 #include "runtime/hardware/paths.h"
 #include "runtime/pause.h"
@@ -11,11 +11,12 @@
 #include <sys/param.h>
 
 /* The host memory that a transfer takes does not grow with its size: a rig may have 4 GB for eight GPUs. */
-enum { STAGE_BYTES = 1 << 23, SEGMENT_VALUES = 1 << 20 };
+enum { STAGE_BYTES = 1 << 23, CHANNEL_STAGE_BYTES = 1 << 21, SEGMENT_VALUES = 1 << 20 };
 
 typedef struct {
-    char *outgoing, *incoming; /* STAGE_BYTES each, when staged */
-    moe_event *copied;
+    char *outgoing, *incoming;      /* STAGE_BYTES each, when staged */
+    char *of_channel[MOE_CHANNELS]; /* CHANNEL_STAGE_BYTES for each that has a neighbour, when staged */
+    moe_event *copied[MOE_CHANNELS];
     /* [members, shard]: what the members hold of this rank's shard of a segment */
     float shards[SEGMENT_VALUES + MOE_MAX_RANKS];
 } mpi_buffers;
@@ -88,7 +89,12 @@ static moe_status open_staged(moe_transport *transport)
 {
     MOE_TRY(open_direct(transport));
     mpi_buffers *buffers = transport->state;
-    MOE_TRY(moe_event_create(transport->device, &buffers->copied));
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++) {
+        MOE_TRY(moe_event_create(transport->device, &buffers->copied[channel]));
+        if (channel != MOE_CHANNEL_TEAMS && moe_neighbour(transport->world, channel) >= 0)
+            MOE_TRY(moe_device_allocate_host(transport->device, CHANNEL_STAGE_BYTES,
+                                             (void **)&buffers->of_channel[channel]));
+    }
     MOE_TRY(moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->outgoing));
     return moe_device_allocate_host(transport->device, STAGE_BYTES, (void **)&buffers->incoming);
 }
@@ -100,7 +106,10 @@ static void close_transport(moe_transport *transport)
         return;
     moe_device_free_host(transport->device, buffers->outgoing);
     moe_device_free_host(transport->device, buffers->incoming);
-    moe_event_destroy(transport->device, buffers->copied);
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++) {
+        moe_device_free_host(transport->device, buffers->of_channel[channel]);
+        moe_event_destroy(transport->device, buffers->copied[channel]);
+    }
     free(buffers);
 }
 
@@ -207,11 +216,30 @@ static moe_status direct_reduce_scatter(moe_transport *transport, moe_team team,
     return MOE_OK;
 }
 
-/* Waits for the exchange stream. The device's own waits belong to the rank's thread. */
-static moe_status finish_copies(moe_transport *transport)
+static moe_status move_in(moe_world *world, moe_channel channel, moe_topic topic, void *data, size_t bytes)
 {
-    moe_event *copied = ((mpi_buffers *)transport->state)->copied;
-    MOE_TRY(moe_event_set(transport->device, copied, MOE_STREAM_EXCHANGE));
+    const moe_host_message message = {moe_neighbour(world, channel), moe_channel_sends(channel), data, bytes};
+    return moe_move_messages(world, topic, &message, 1);
+}
+
+/* A receiver dozes until the herald comes, and from then on keeps up with the link. */
+static moe_status pass_herald(moe_world *world, moe_channel channel)
+{
+    return move_in(world, channel, MOE_TOPIC_HERALD, &(char){0}, 1);
+}
+
+static moe_status direct_between_stages(moe_transport *transport, moe_channel channel, void *data,
+                                        size_t bytes)
+{
+    MOE_TRY(pass_herald(transport->world, channel));
+    return move_in(transport->world, channel, MOE_TOPIC_STAGES, data, bytes);
+}
+
+/* Waits for a channel's stream. The device's own waits belong to the rank's thread. */
+static moe_status finish_copies(moe_transport *transport, moe_channel channel)
+{
+    moe_event *copied = ((mpi_buffers *)transport->state)->copied[channel];
+    MOE_TRY(moe_event_set(transport->device, copied, moe_channel_stream(channel)));
     for (double idle_seconds = 0, polled = moe_seconds();; moe_pause(idle_seconds)) {
         bool reached = false;
         MOE_TRY(moe_event_test(transport->device, copied, &reached));
@@ -235,11 +263,11 @@ static moe_status staged_sum(moe_transport *transport, moe_team team, float *val
     for (size_t first = 0; first < count; first += SEGMENT_VALUES) {
         const size_t segment = MIN(count - first, SEGMENT_VALUES), bytes = segment * sizeof(float);
         MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, stage, values + first, bytes));
-        MOE_TRY(finish_copies(transport));
+        MOE_TRY(finish_copies(transport, MOE_CHANNEL_TEAMS));
         MOE_TRY(sum_segment(transport, team, stage, segment));
         MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, values + first, stage, bytes));
     }
-    return finish_copies(transport);
+    return finish_copies(transport, MOE_CHANNEL_TEAMS);
 }
 
 static moe_status staged_reduce_scatter(moe_transport *transport, moe_team team, float *values,
@@ -256,12 +284,12 @@ static moe_status staged_reduce_scatter(moe_transport *transport, moe_team team,
             MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, staged[member].values, runs[member].values,
                                     runs[member].bytes));
         }
-        MOE_TRY(finish_copies(transport));
+        MOE_TRY(finish_copies(transport, MOE_CHANNEL_TEAMS));
         MOE_TRY(reduce_runs(transport, team, staged));
         MOE_TRY(
             moe_device_copy(device, MOE_STREAM_EXCHANGE, runs[me].values, staged[me].values, runs[me].bytes));
     }
-    return finish_copies(transport);
+    return finish_copies(transport, MOE_CHANNEL_TEAMS);
 }
 
 static size_t bytes_left(message_cursor cursor, int member)
@@ -330,13 +358,34 @@ static moe_status staged_all_to_all(moe_transport *transport, moe_team team, con
         for (int i = 0; i < peers; i++)
             MOE_TRY(copy_slot(transport->device, &cursors[i], peer_members[i], &slots[i]));
         /* This also waits for the last round's bytes to leave the incoming stage. */
-        MOE_TRY(finish_copies(transport));
+        MOE_TRY(finish_copies(transport, MOE_CHANNEL_TEAMS));
         if (round_bytes == 0)
             return MOE_OK;
         MOE_TRY(moe_move_messages(world, MOE_TOPIC_TRANSFER, slots, 2 * peers));
         for (int i = peers; i < 2 * peers; i++)
             MOE_TRY(copy_slot(transport->device, &cursors[i], peer_members[i], &slots[i]));
     }
+}
+
+static moe_status staged_between_stages(moe_transport *transport, moe_channel channel, void *data,
+                                        size_t bytes)
+{
+    char *stage = ((mpi_buffers *)transport->state)->of_channel[channel];
+    const bool is_send = moe_channel_sends(channel);
+    const moe_stream stream = moe_channel_stream(channel);
+    for (size_t done = 0; done < bytes; done += CHANNEL_STAGE_BYTES) {
+        char *part = (char *)data + done;
+        const size_t part_bytes = MIN(bytes - done, CHANNEL_STAGE_BYTES);
+        if (is_send)
+            MOE_TRY(moe_device_copy(transport->device, stream, stage, part, part_bytes));
+        MOE_TRY(finish_copies(transport, channel));
+        if (done == 0)
+            MOE_TRY(pass_herald(transport->world, channel));
+        MOE_TRY(move_in(transport->world, channel, MOE_TOPIC_STAGES, stage, part_bytes));
+        if (!is_send)
+            MOE_TRY(moe_device_copy(transport->device, stream, part, stage, part_bytes));
+    }
+    return finish_copies(transport, channel);
 }
 
 const moe_transport_ops moe_mpi_transport = {
@@ -347,6 +396,7 @@ const moe_transport_ops moe_mpi_transport = {
     .all_to_all = direct_all_to_all,
     .sum = direct_sum,
     .reduce_scatter = direct_reduce_scatter,
+    .between_stages = direct_between_stages,
 };
 
 const moe_transport_ops moe_staged_transport = {
@@ -357,4 +407,5 @@ const moe_transport_ops moe_staged_transport = {
     .all_to_all = staged_all_to_all,
     .sum = staged_sum,
     .reduce_scatter = staged_reduce_scatter,
+    .between_stages = staged_between_stages,
 };

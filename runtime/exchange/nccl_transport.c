@@ -1,7 +1,10 @@
 /* Transfers over NCCL. The communicators are blocking, as a non-blocking one starts a thread for every call.
  * To keep the timeout, they are made and closed in a thread that can be left behind, and the watchdog aborts
  * them under a transfer that stays in NCCL, as one may that needs a new connection to a stuck peer.
- * All use the exchange stream, which gives their kernels the one order that NCCL demands. */
+ *
+ * The teams' communicators share a stream, and so take turns. A communicator runs its own calls in order, so
+ * each channel between stages has one. For those that run at once, NCCL asks one global order of calls (see
+ * transfers.h), and room on the GPU for all their kernels. */
 #include "runtime/exchange/route_log.h"
 #include "runtime/exchange/transport.h"
 #include "runtime/pause.h"
@@ -13,14 +16,31 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 _Static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 0), "NCCL 2.18 or later is needed");
 
-enum { DRAIN_EVERY_SECONDS = 10 };
+enum {
+    DRAIN_EVERY_SECONDS = 10,
+    MOST_COMMUNICATORS = MOE_TEAMS + MOE_CHANNEL_TURNS,
+    /* Between stages. A receive spins on its blocks while it waits, and each block's connections may pin
+     * megabytes of host memory. */
+    CROSSING_BLOCKS = 1,
+    USUAL_BLOCKS = 8, /* within a stage, where NCCL chooses, if its log is not ours to read */
+};
 
-/* A team of one has none, and a team of all ranks uses that of MOE_TEAM_ALL. */
 typedef struct {
-    ncclComm_t of_team[MOE_TEAMS];
+    ncclComm_t handle; /* NULL once it is closed or aborted */
+    moe_members members;
+    bool spans_stages;
+} communicator;
+
+/* A team of one has none, and teams with the same members share one. */
+typedef struct {
+    communicator made[MOST_COMMUNICATORS]; /* in an order that all ranks share */
+    int count;
+    const communicator *of_team[MOE_TEAMS], *of_channel[MOE_CHANNELS];
+    int logged_blocks;      /* the most that a communicator within the stage has */
     double drained_seconds; /* when NCCL's log last was */
 } communicators;
 
@@ -28,7 +48,8 @@ typedef struct {
 typedef struct {
     int gpu, members, index;
     ncclUniqueId id;
-    ncclComm_t communicator;
+    ncclConfig_t config;
+    ncclComm_t handle;
     ncclResult_t result;
 } communicator_task;
 
@@ -68,9 +89,10 @@ static moe_status check_result(ncclResult_t result)
 static void *make_communicator(void *argument)
 {
     communicator_task *task = argument;
-    task->result = cudaSetDevice(task->gpu) == cudaSuccess
-                       ? ncclCommInitRank(&task->communicator, task->members, task->id, task->index)
-                       : ncclUnhandledCudaError;
+    task->result =
+        cudaSetDevice(task->gpu) == cudaSuccess
+            ? ncclCommInitRankConfig(&task->handle, task->members, task->id, task->index, &task->config)
+            : ncclUnhandledCudaError;
     return NULL;
 }
 
@@ -78,11 +100,11 @@ static void *close_communicator(void *argument)
 {
     communicator_task *task = argument;
     cudaSetDevice(task->gpu);
-    task->result = ncclCommFinalize(task->communicator);
+    task->result = ncclCommFinalize(task->handle);
     if (task->result == ncclSuccess)
-        ncclCommDestroy(task->communicator);
+        ncclCommDestroy(task->handle);
     else
-        ncclCommAbort(task->communicator);
+        ncclCommAbort(task->handle);
     return NULL;
 }
 
@@ -113,44 +135,102 @@ static moe_status run_task(moe_world *world, void *(*work)(void *), communicator
     return check_result(task->result);
 }
 
+static void count_blocks(moe_transport *transport)
+{
+    const communicators *all = transport->state;
+    const bool has_teams = moe_team_size(transport->world, MOE_TEAM_STAGE) > 1;
+    int blocks = !has_teams ? 0 : all->logged_blocks > 0 ? all->logged_blocks : USUAL_BLOCKS;
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++)
+        blocks += all->of_channel[channel] ? CROSSING_BLOCKS : 0;
+    transport->device->transfer_blocks = blocks;
+}
+
 /* NCCL connects a pair when a communicator is made, or at their first message. */
-static moe_status note_routes(moe_transport *transport, moe_team team, moe_status status)
+static void note_routes(moe_transport *transport, const communicator *used)
 {
     communicators *all = transport->state;
-    if (status != MOE_OK)
-        return status; /* the abort that follows passes the log's warnings on */
     if (!transport->is_warm) {
-        moe_route_log_read(transport->world, team, transport->routes_to);
+        const int blocks = moe_route_log_read(&used->members, transport->routes_to);
+        if (!used->spans_stages)
+            all->logged_blocks = MAX(all->logged_blocks, blocks);
+        count_blocks(transport);
     } else if (moe_seconds() > all->drained_seconds + DRAIN_EVERY_SECONDS) {
         moe_route_log_drain(false);
         all->drained_seconds = moe_seconds();
     }
-    return status;
 }
 
-static moe_status connect_team(moe_transport *transport, moe_team team, ncclComm_t *communicator)
+static moe_status share_id(moe_world *world, const moe_members *members, ncclUniqueId *id)
+{
+    if (members->own > 0)
+        return moe_world_receive(world, members->ranks[0], id, sizeof *id);
+    for (int index = 1; index < members->count; index++)
+        MOE_TRY(moe_world_send(world, members->ranks[index], id, sizeof *id));
+    return MOE_OK;
+}
+
+/* All ranks call it at once, each for its own communicator, or with no members for none. */
+static moe_status connect_members(moe_transport *transport, communicator wanted, const communicator **made)
 {
     moe_world *world = transport->world;
+    communicators *all = transport->state;
     communicator_task task = {.gpu = transport->device->index,
-                              .members = moe_team_size(world, team),
-                              .index = moe_team_index(world, team)};
-    MOE_TRY(moe_world_agree(world, task.index == 0 ? check_result(ncclGetUniqueId(&task.id)) : MOE_OK));
-    MOE_TRY(moe_world_broadcast(world, team, 0, &task.id, sizeof task.id));
+                              .members = wanted.members.count,
+                              .index = wanted.members.own,
+                              .config = NCCL_CONFIG_INITIALIZER};
+    if (wanted.spans_stages)
+        task.config.minCTAs = task.config.maxCTAs = CROSSING_BLOCKS;
+    const bool is_first = task.members > 0 && task.index == 0;
+    MOE_TRY(moe_world_agree(world, is_first ? check_result(ncclGetUniqueId(&task.id)) : MOE_OK));
+    if (task.members == 0)
+        return moe_world_agree(world, MOE_OK);
+    MOE_TRY(share_id(world, &wanted.members, &task.id));
 
     const int output = moe_route_log_mute_output();
     const moe_status status = run_task(world, make_communicator, &task);
     moe_route_log_restore_output(output);
-    if (status == MOE_OK)
-        *communicator = task.communicator;
+    if (status == MOE_OK) { /* otherwise the abort that follows passes the log's warnings on */
+        wanted.handle = task.handle;
+        all->made[all->count] = wanted;
+        *made = &all->made[all->count++];
+        note_routes(transport, *made);
+    }
     return moe_world_agree(world, status);
 }
 
-static void *abort_communicator(void *communicator)
+static moe_status connect_team(moe_transport *transport, moe_team team)
+{
+    const moe_world *world = transport->world;
+    communicators *all = transport->state;
+    communicator wanted = {.spans_stages = moe_mesh_team_spans_stages(&world->mesh, team)};
+    all->of_team[team] = all->of_team[moe_mesh_first_alike(&world->mesh, world->rank, team)];
+    if (!all->of_team[team] && moe_team_size(world, team) > 1)
+        wanted.members =
+            (moe_members){.count = moe_team_size(world, team), .own = moe_team_index(world, team)};
+    for (int index = 0; index < wanted.members.count; index++)
+        wanted.members.ranks[index] = moe_team_rank(world, team, index);
+    return connect_members(transport, wanted, &all->of_team[team]);
+}
+
+/* The sender is the first member. */
+static moe_status connect_channel(moe_transport *transport, moe_channel channel)
+{
+    communicators *all = transport->state;
+    const int neighbour = moe_neighbour(transport->world, channel), own = !moe_channel_sends(channel);
+    communicator wanted = {.spans_stages = true};
+    if (neighbour >= 0) {
+        wanted.members = (moe_members){.count = 2, .own = own, .ranks = {neighbour, neighbour}};
+        wanted.members.ranks[own] = transport->world->rank;
+    }
+    return connect_members(transport, wanted, &all->of_channel[channel]);
+}
+
+static void *abort_communicator(void *handle)
 {
     int gpu = 0;
-    if (ncclCommCuDevice(communicator, &gpu) == ncclSuccess)
+    if (ncclCommCuDevice(handle, &gpu) == ncclSuccess)
         cudaSetDevice(gpu);
-    ncclCommAbort(communicator);
+    ncclCommAbort(handle);
     return NULL;
 }
 
@@ -160,14 +240,14 @@ static void *abort_communicator(void *communicator)
 static void abort_nccl(moe_transport *transport)
 {
     communicators *all = transport->state;
-    pthread_t threads[MOE_TEAMS];
+    pthread_t threads[MOST_COMMUNICATORS];
     int count = 0;
     moe_route_log_drain(true);
-    for (int team = 0; all && team < MOE_TEAMS; team++) {
-        if (all->of_team[team] && !moe_world_is_ending(transport->world) &&
-            pthread_create(&threads[count], NULL, abort_communicator, all->of_team[team]) == 0)
+    for (int i = 0; all && i < all->count; i++) {
+        if (all->made[i].handle && !moe_world_is_ending(transport->world) &&
+            pthread_create(&threads[count], NULL, abort_communicator, all->made[i].handle) == 0)
             count++;
-        all->of_team[team] = NULL;
+        all->made[i].handle = NULL;
     }
     const double deadline = moe_seconds() + transport->world->timeout.ending_seconds;
     for (int i = 0; i < count; i++) {
@@ -215,74 +295,95 @@ static moe_status open_nccl(moe_transport *transport)
         MOE_TRY(moe_world_agree(world, check_environment(transport)));
     else
         set_environment(transport);
-    for (moe_team team = 0; team < MOE_TEAMS; team++) {
-        const int members = moe_team_size(world, team);
-        if (team == MOE_TEAM_ALL || (members > 1 && members < world->ranks))
-            MOE_TRY(note_routes(transport, team, connect_team(transport, team, &all->of_team[team])));
-    }
+    for (moe_team team = 0; team < MOE_TEAMS; team++)
+        if (team != MOE_TEAM_PIPELINE)
+            MOE_TRY(connect_team(transport, team));
+    for (int turn = 0; world->mesh.stages > 1 && turn < MOE_CHANNEL_TURNS; turn++)
+        MOE_TRY(connect_channel(transport, moe_channel_in_turn(world->stage, turn)));
     return moe_watchdog_start(world, NULL);
 }
 
 static void close_nccl(moe_transport *transport)
 {
     communicators *all = transport->state;
-    for (int team = 0; all && team < MOE_TEAMS; team++) {
-        communicator_task task = {.gpu = transport->device->index, .communicator = all->of_team[team]};
-        all->of_team[team] = NULL;
-        if (task.communicator && run_task(transport->world, close_communicator, &task) != MOE_OK)
+    for (int i = 0; all && i < all->count; i++) {
+        communicator_task task = {.gpu = transport->device->index, .handle = all->made[i].handle};
+        all->made[i].handle = NULL;
+        if (task.handle && run_task(transport->world, close_communicator, &task) != MOE_OK)
             break;
     }
     moe_route_log_drain(false);
     abort_nccl(transport); /* those after one that did not close in good order */
+    transport->device->transfer_blocks = 0;
     free(all);
 }
 
 static moe_status check_nccl(moe_transport *transport)
 {
     const communicators *all = transport->state;
-    for (int team = 0; team < MOE_TEAMS; team++) {
+    for (int i = 0; i < all->count; i++) {
         ncclResult_t result = ncclSuccess;
-        if (all->of_team[team])
-            MOE_TRY(check_result(ncclCommGetAsyncError(all->of_team[team], &result)));
+        if (all->made[i].handle)
+            MOE_TRY(check_result(ncclCommGetAsyncError(all->made[i].handle, &result)));
         MOE_TRY(check_result(result));
     }
     return MOE_OK;
 }
 
-static ncclComm_t communicator_of(const moe_transport *transport, moe_team team)
+/* A call into NCCL, under the watchdog. That may clear the communicator's handle, so this has a copy. */
+typedef struct {
+    moe_transport *transport;
+    const communicator *used;
+    ncclComm_t handle;
+    cudaStream_t stream;
+} nccl_call;
+
+static nccl_call enter_nccl(moe_transport *transport, moe_channel channel, moe_team team)
 {
     const communicators *all = transport->state;
-    return all
-        ->of_team[moe_team_size(transport->world, team) == transport->world->ranks ? MOE_TEAM_ALL : team];
-}
-
-static void enter_nccl(moe_transport *transport)
-{
+    const communicator *used = channel == MOE_CHANNEL_TEAMS ? all->of_team[team] : all->of_channel[channel];
+    const nccl_call call = {transport, used, used->handle,
+                            transport->device->streams[moe_channel_stream(channel)]};
     moe_watchdog_enter_call(transport->world, interrupt_nccl, transport);
+    return call;
 }
 
-static moe_status leave_nccl(moe_transport *transport, moe_team team, ncclResult_t result)
+static moe_status leave_nccl(const nccl_call *call, ncclResult_t result)
 {
-    MOE_TRY(moe_watchdog_leave_call(transport->world));
-    return note_routes(transport, team, check_result(result));
+    MOE_TRY(moe_watchdog_leave_call(call->transport->world));
+    MOE_TRY(check_result(result));
+    note_routes(call->transport, call->used);
+    return MOE_OK;
+}
+
+/* A team may share the communicator of one that has its members in another order. */
+static int index_of(const nccl_call *call, moe_team team, int member)
+{
+    const int rank = moe_team_rank(call->transport->world, team, member);
+    int index = 0;
+    while (call->used->members.ranks[index] != rank)
+        index++;
+    return index;
 }
 
 /* Once the watchdog has fired the communicator is gone, and even the end of the group would touch it. */
-static ncclResult_t send_and_receive(const moe_all_to_all *transfer, ncclComm_t communicator,
-                                     cudaStream_t stream, const moe_world *world)
+static ncclResult_t send_and_receive(const nccl_call *call, moe_team team, const moe_all_to_all *transfer)
 {
+    const moe_world *world = call->transport->world;
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess)
         return result;
     for (int i = 0; result == ncclSuccess && i < transfer->receive_count; i++) {
         const moe_message *in = &transfer->receives[i];
         if (in->bytes > 0 && !moe_watchdog_has_fired(world))
-            result = ncclRecv(in->data, in->bytes, ncclUint8, in->member, communicator, stream);
+            result = ncclRecv(in->data, in->bytes, ncclUint8, index_of(call, team, in->member), call->handle,
+                              call->stream);
     }
     for (int i = 0; result == ncclSuccess && i < transfer->send_count; i++) {
         const moe_message *out = &transfer->sends[i];
         if (out->bytes > 0 && !moe_watchdog_has_fired(world))
-            result = ncclSend(out->data, out->bytes, ncclUint8, out->member, communicator, stream);
+            result = ncclSend(out->data, out->bytes, ncclUint8, index_of(call, team, out->member),
+                              call->handle, call->stream);
     }
     const ncclResult_t ended = moe_watchdog_has_fired(world) ? ncclInternalError : ncclGroupEnd();
     return result != ncclSuccess ? result : ended;
@@ -290,34 +391,40 @@ static ncclResult_t send_and_receive(const moe_all_to_all *transfer, ncclComm_t 
 
 static moe_status all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
 {
-    ncclComm_t communicator = communicator_of(transport, team);
-    cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
-    enter_nccl(transport);
-    return leave_nccl(transport, team, send_and_receive(transfer, communicator, stream, transport->world));
+    const nccl_call call = enter_nccl(transport, MOE_CHANNEL_TEAMS, team);
+    return leave_nccl(&call, send_and_receive(&call, team, transfer));
+}
+
+static moe_status between_stages(moe_transport *transport, moe_channel channel, void *data, size_t bytes)
+{
+    const nccl_call call = enter_nccl(transport, channel, MOE_TEAM_PIPELINE);
+    return leave_nccl(&call, moe_channel_sends(channel)
+                                 ? ncclSend(data, bytes, ncclUint8, 1, call.handle, call.stream)
+                                 : ncclRecv(data, bytes, ncclUint8, 0, call.handle, call.stream));
 }
 
 static moe_status sum(moe_transport *transport, moe_team team, float *values, size_t count)
 {
-    ncclComm_t communicator = communicator_of(transport, team);
-    cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
-    enter_nccl(transport);
-    const ncclResult_t result =
-        ncclAllReduce(values, values, count, ncclFloat, ncclSum, communicator, stream);
-    return leave_nccl(transport, team, result);
+    const nccl_call call = enter_nccl(transport, MOE_CHANNEL_TEAMS, team);
+    return leave_nccl(&call,
+                      ncclAllReduce(values, values, count, ncclFloat, ncclSum, call.handle, call.stream));
 }
 
-/* NCCL's own reduce-scatter takes only equal shards, so others are a reduction to each member. */
-static ncclResult_t reduce_each_shard(float *values, const size_t *starts, int members,
-                                      ncclComm_t communicator, cudaStream_t stream, const moe_world *world)
+/* NCCL's own reduce-scatter takes only equal shards, in its own order, so others are a reduction to each
+ * member. */
+static ncclResult_t reduce_each_shard(const nccl_call *call, moe_team team, float *values,
+                                      const size_t *starts)
 {
+    const moe_world *world = call->transport->world;
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess)
         return result;
-    for (int member = 0; result == ncclSuccess && member < members; member++) {
+    for (int member = 0; result == ncclSuccess && member < call->used->members.count; member++) {
         float *shard = values + starts[member];
         const size_t count = starts[member + 1] - starts[member];
         if (count > 0 && !moe_watchdog_has_fired(world))
-            result = ncclReduce(shard, shard, count, ncclFloat, ncclSum, member, communicator, stream);
+            result = ncclReduce(shard, shard, count, ncclFloat, ncclSum, index_of(call, team, member),
+                                call->handle, call->stream);
     }
     const ncclResult_t ended = moe_watchdog_has_fired(world) ? ncclInternalError : ncclGroupEnd();
     return result != ncclSuccess ? result : ended;
@@ -325,19 +432,16 @@ static ncclResult_t reduce_each_shard(float *values, const size_t *starts, int m
 
 static moe_status reduce_scatter(moe_transport *transport, moe_team team, float *values, const size_t *starts)
 {
-    const int members = moe_team_size(transport->world, team), me = moe_team_index(transport->world, team);
+    const nccl_call call = enter_nccl(transport, MOE_CHANNEL_TEAMS, team);
+    const moe_members *members = &call.used->members;
     const size_t count = starts[1] - starts[0];
     bool is_even = true;
-    for (int member = 1; member < members; member++)
-        is_even = is_even && starts[member + 1] - starts[member] == count;
-    ncclComm_t communicator = communicator_of(transport, team);
-    cudaStream_t stream = transport->device->streams[MOE_STREAM_EXCHANGE];
-    enter_nccl(transport);
-    const ncclResult_t result =
-        is_even ? ncclReduceScatter(values + starts[0], values + starts[me], count, ncclFloat, ncclSum,
-                                    communicator, stream)
-                : reduce_each_shard(values, starts, members, communicator, stream, transport->world);
-    return leave_nccl(transport, team, result);
+    for (int member = 0; member < members->count; member++)
+        is_even = is_even && starts[member + 1] - starts[member] == count &&
+                  index_of(&call, team, member) == member;
+    return leave_nccl(&call, is_even ? ncclReduceScatter(values + starts[0], values + starts[members->own],
+                                                         count, ncclFloat, ncclSum, call.handle, call.stream)
+                                     : reduce_each_shard(&call, team, values, starts));
 }
 
 const moe_transport_ops moe_nccl_transport = {
@@ -347,6 +451,7 @@ const moe_transport_ops moe_nccl_transport = {
     .all_to_all = all_to_all,
     .sum = sum,
     .reduce_scatter = reduce_scatter,
+    .between_stages = between_stages,
     .check = check_nccl,
     .abort = abort_nccl,
 };

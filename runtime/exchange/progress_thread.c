@@ -25,7 +25,7 @@ struct moe_progress_thread {
     int alarm;
     bool has_thread;
     pthread_t thread;
-    atomic_bool is_awaited;
+    moe_background background;
 
     pthread_mutex_t lock; /* of what follows; never held during a transfer */
     pthread_cond_t ending;
@@ -68,7 +68,7 @@ static void run_next(moe_progress_thread *progress)
 static void *run_transfers(void *argument)
 {
     moe_progress_thread *progress = argument;
-    moe_pause_in_background(&progress->is_awaited);
+    moe_pause_in_background(&progress->background);
     const moe_status adopted = moe_device_adopt_thread(progress->device);
     pthread_mutex_lock(&progress->lock);
     if (adopted != MOE_OK)
@@ -89,6 +89,7 @@ static void release(moe_progress_thread *progress)
 {
     if (progress->alarm >= 0)
         close(progress->alarm);
+    sem_destroy(&progress->background.alert);
     pthread_cond_destroy(&progress->ending);
     pthread_mutex_destroy(&progress->lock);
     free(progress);
@@ -103,6 +104,7 @@ moe_status moe_progress_thread_create(moe_device *device, bool has_thread,
         return MOE_FAIL("out of host memory");
     *made = (moe_progress_thread){.device = device, .run = run, .context = context, .has_thread = has_thread};
     pthread_mutex_init(&made->lock, NULL);
+    sem_init(&made->background.alert, 0, 0);
     pthread_cond_init(&made->ending, NULL);
     made->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
     const int error = made->alarm < 0 ? errno
@@ -123,11 +125,13 @@ static moe_status unlock_and_report(moe_progress_thread *progress)
     return status;
 }
 
-moe_status moe_progress_thread_post(moe_progress_thread *progress, int64_t ticket)
+moe_status moe_progress_thread_post(moe_progress_thread *progress, int64_t ticket, bool is_urgent)
 {
     pthread_mutex_lock(&progress->lock);
     const bool is_first = progress->begun == progress->posted; /* a later one must not put an earlier off */
-    if (is_first && progress->rings_seconds - moe_seconds() < ALARM_SECONDS / 2)
+    if (is_urgent)
+        set_alarm(progress, AT_ONCE_SECONDS);
+    else if (is_first && progress->rings_seconds - moe_seconds() < ALARM_SECONDS / 2)
         set_alarm(progress, ALARM_SECONDS);
     progress->posted = ticket;
     return unlock_and_report(progress);
@@ -138,7 +142,9 @@ moe_status moe_progress_thread_wait(moe_progress_thread *progress, int64_t ticke
     pthread_mutex_lock(&progress->lock);
     ticket = ticket < progress->posted ? ticket : progress->posted;
     *has_waited = progress->ended < ticket;
-    progress->is_awaited = true;
+    progress->background.is_awaited = true;
+    if (*has_waited && progress->begun > progress->ended)
+        sem_post(&progress->background.alert);
     while (progress->ended < ticket && !progress->failure[0]) {
         if (can_begin(progress))
             run_next(progress);
@@ -147,7 +153,7 @@ moe_status moe_progress_thread_wait(moe_progress_thread *progress, int64_t ticke
     }
     if (can_begin(progress)) /* the alarm may have rung in vain, while this thread ran an earlier one */
         set_alarm(progress, AT_ONCE_SECONDS);
-    progress->is_awaited = false;
+    progress->background.is_awaited = false;
     return unlock_and_report(progress);
 }
 

@@ -10,15 +10,15 @@
 
 typedef struct moe_progress_thread moe_progress_thread;
 
-/* `run` may use the device's exchange stream, but must not wait through moe_device_finish. Without a thread,
+/* `run` may use its channel's stream, but must not wait through moe_device_finish. Without a thread,
  * every transfer runs when it is awaited. */
 moe_status moe_progress_thread_create(moe_device *device, bool has_thread,
                                       moe_status (*run)(void *context, int64_t ticket), void *context,
                                       moe_progress_thread **progress);
 
 /* Lets the transfers up to `ticket` run; they count from 1. Once one has failed, no more run, and both calls
- * give its message. */
-moe_status moe_progress_thread_post(moe_progress_thread *progress, int64_t ticket);
+ * give its message. An urgent one is not left for the caller to take, and so begins at once. */
+moe_status moe_progress_thread_post(moe_progress_thread *progress, int64_t ticket, bool is_urgent);
 
 /* Returns when the transfers up to `ticket` have run. `*has_waited` tells whether any was yet to end. */
 moe_status moe_progress_thread_wait(moe_progress_thread *progress, int64_t ticket, bool *has_waited);

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <sys/param.h>
 
-static queued_transfer *queued(moe_queue *queue, moe_ticket ticket)
+static queued_transfer *queued(channel_queue *channel, moe_ticket ticket)
 {
-    return &queue->ring[ticket % MAX_QUEUED];
+    return &channel->ring[ticket % MAX_QUEUED];
 }
 
 moe_status moe_queue_check_health(const moe_queue *queue)
@@ -56,56 +56,71 @@ static moe_status carry_out(moe_queue *queue, const transfer_order *order)
     moe_transport *transport = &queue->transport;
     if (order->kind == ALL_TO_ALL)
         return queue->ops->all_to_all(transport, order->team, &order->lists);
+    if (order->kind == BETWEEN_STAGES) {
+        const moe_message *message = order->lists.send_count ? order->lists.sends : order->lists.receives;
+        return queue->ops->between_stages(transport, order->channel, message->data, message->bytes);
+    }
     if (order->kind == SUM)
         return queue->ops->sum(transport, order->team, order->values, order->count);
     return queue->ops->reduce_scatter(transport, order->team, order->values, order->starts);
 }
 
-/* Takes the exchange stream to where the compute stream was at the start, and starts the clock there. */
+/* Takes the channel's stream to where the compute stream was at the start, and starts the clock there. */
 static moe_status run_between_events(moe_queue *queue, const queued_transfer *transfer)
 {
     moe_device *device = queue->transport.device;
-    MOE_TRY(moe_event_hold(device, transfer->ready, MOE_STREAM_EXCHANGE));
+    const moe_stream stream = moe_channel_stream(transfer->order.channel);
+    MOE_TRY(moe_event_hold(device, transfer->ready, stream));
     MOE_TRY(moe_stopwatch_start(&transfer->stopwatch, device));
     MOE_TRY(carry_out(queue, &transfer->order));
     MOE_TRY(moe_stopwatch_stop(&transfer->stopwatch, device));
-    return moe_event_set(device, transfer->done, MOE_STREAM_EXCHANGE);
+    return moe_event_set(device, transfer->done, stream);
 }
 
 static moe_status run(void *context, moe_ticket ticket)
 {
-    const queued_transfer *transfer = queued(context, ticket);
-    return run_between_events(context, transfer) == MOE_OK ? MOE_OK : name_in_error(&transfer->position);
+    channel_queue *channel = context;
+    const queued_transfer *transfer = queued(channel, ticket);
+    return run_between_events(channel->queue, transfer) == MOE_OK ? MOE_OK
+                                                                  : name_in_error(&transfer->position);
+}
+
+static moe_status wait_for_end(channel_queue *channel, moe_ticket ticket)
+{
+    moe_queue *queue = channel->queue;
+    const queued_transfer *transfer = queued(channel, ticket);
+    if (!channel->progress)
+        return moe_event_wait(queue->transport.device, transfer->done);
+    const double start_seconds = moe_seconds();
+    bool has_waited = false;
+    if (moe_progress_thread_wait(channel->progress, ticket, &has_waited) != MOE_OK)
+        return fail(queue);
+    return has_waited ? moe_timeline_add_wait(queue->timeline, transfer->label, start_seconds) : MOE_OK;
 }
 
 static moe_status catch_up(void *context, moe_stream stream, moe_ticket ticket)
 {
-    (void)stream;
     moe_queue *queue = context;
+    moe_world *world = queue->transport.world;
+    channel_queue *channel = &queue->channels[stream - MOE_STREAM_EXCHANGE];
     MOE_TRY(moe_queue_check_health(queue));
-    ticket = MIN(ticket, queue->started);
-    if (ticket <= queue->ended)
+    ticket = MIN(ticket, channel->started);
+    if (ticket <= channel->ended)
         return MOE_OK;
-    const double start_seconds = moe_seconds();
-    bool has_waited = false;
-    *queue->transport.world->position = queued(queue, ticket)->position;
-    if (moe_progress_thread_wait(queue->progress, ticket, &has_waited) != MOE_OK)
-        return fail(queue);
-    queue->ended = ticket;
-    const moe_label label = queued(queue, ticket)->label;
-    return has_waited ? moe_timeline_add_wait(queue->timeline, label, start_seconds) : MOE_OK;
-}
-
-/* Frees the slot of the ring that the next ticket needs. */
-static moe_status make_room(moe_queue *queue)
-{
-    const moe_ticket displaced = queue->started + 1 - MAX_QUEUED;
-    if (displaced <= queue->ended)
-        return MOE_OK;
-    if (queue->progress)
-        return catch_up(queue, MOE_STREAM_EXCHANGE, displaced);
-    MOE_TRY(moe_event_wait(queue->transport.device, queued(queue, displaced)->done));
-    queue->ended = MAX(displaced, queue->ended); /* the watch moves it too */
+    const queued_transfer *transfer = queued(channel, ticket);
+    const bool is_between_stages = transfer->order.kind == BETWEEN_STAGES;
+    if (is_between_stages) {
+        MOE_TRY(moe_event_set(queue->transport.device, queue->computed, MOE_STREAM_COMPUTE));
+        queue->awaited = transfer;
+    }
+    if (is_between_stages || channel->progress) /* or else the watch finds it */
+        *world->position = transfer->position;
+    const moe_status status = wait_for_end(channel, ticket);
+    queue->awaited = NULL;
+    MOE_TRY(status);
+    channel->ended = MAX(ticket, channel->ended); /* the watch moves it too */
+    if (is_between_stages)
+        moe_tell_progress(world);
     return MOE_OK;
 }
 
@@ -151,57 +166,66 @@ static void count_bytes(const moe_world *world, const transfer_order *order, int
 moe_status moe_queue_start(moe_queue *queue, moe_label label, const transfer_order *order, moe_ticket *ticket)
 {
     const moe_world *world = queue->transport.world;
-    const moe_ticket next = queue->started + 1;
-    queued_transfer *transfer = queued(queue, next);
+    channel_queue *channel = &queue->channels[order->channel];
+    const moe_ticket next = channel->started + 1;
+    queued_transfer *transfer = queued(channel, next);
     moe_transfer_facts facts = {.label = label,
                                 .team = order->team,
                                 .channel = order->channel,
-                                .stream = MOE_STREAM_EXCHANGE,
+                                .stream = moe_channel_stream(order->channel),
                                 .ticket = next};
     count_bytes(world, order, facts.bytes_to);
 
     /* If the compute stream runs dry while the host is in here, that is exposed time too. */
     MOE_TRY(moe_timeline_begin_stall(queue->timeline, label));
-    MOE_TRY(make_room(queue));
+    MOE_TRY(catch_up(queue, facts.stream, next - MAX_QUEUED)); /* which frees its slot of the ring */
     transfer->label = label;
     transfer->position = *moe_queue_reach(queue, label);
     transfer->order = *order;
-    if (queue->progress)
+    if (channel->progress)
         MOE_TRY(copy_lists(transfer, moe_team_size(world, order->team)));
     MOE_TRY(moe_event_set(queue->transport.device, transfer->ready, MOE_STREAM_COMPUTE));
     MOE_TRY(moe_timeline_add_transfer(queue->timeline, &facts, &transfer->stopwatch));
-    if ((queue->progress ? moe_progress_thread_post(queue->progress, next) : run(queue, next)) != MOE_OK)
+    const moe_status status = channel->progress ? moe_progress_thread_post(channel->progress, next,
+                                                                           moe_channel_sends(order->channel))
+                                                : run(channel, next);
+    if (status != MOE_OK)
         return fail(queue);
-    *ticket = queue->started = next;
+    *ticket = channel->started = next;
     return moe_timeline_end_stall(queue->timeline);
 }
 
-moe_status moe_queue_finish(moe_queue *queue, moe_ticket ticket)
+/* Between stages the host waits even for a transfer that runs on by itself. What it could queue meanwhile
+ * would wait too, and one pass is enough to fill the driver's queue (see MAX_QUEUED). */
+moe_status moe_queue_finish(moe_queue *queue, moe_channel which, moe_ticket ticket)
 {
+    channel_queue *channel = &queue->channels[which];
     MOE_TRY(moe_queue_check_health(queue));
-    if (ticket > queue->started)
+    if (ticket > channel->started)
         return MOE_FAIL("a transfer was finished that was never started");
-    if (ticket <= queue->finished)
+    if (ticket <= channel->finished)
         return MOE_OK;
-    queue->finished = ticket;
-    if (ticket <= queue->ended)
+    channel->finished = ticket;
+    if (ticket <= channel->ended)
         return MOE_OK;
-    const queued_transfer *transfer = queued(queue, ticket);
+    const queued_transfer *transfer = queued(channel, ticket);
     MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label));
-    if (queue->progress)
-        MOE_TRY(catch_up(queue, MOE_STREAM_EXCHANGE, ticket));
+    if (channel->progress || which != MOE_CHANNEL_TEAMS)
+        MOE_TRY(catch_up(queue, moe_channel_stream(which), ticket));
     else
         MOE_TRY(moe_event_hold(queue->transport.device, transfer->done, MOE_STREAM_COMPUTE));
     return moe_timeline_end_stall(queue->timeline);
 }
 
-/* The host may be a step ahead of the device, so what is stuck is the oldest transfer that is not over, if
- * there is one. It waits for other ranks, or else `*is_late`: this rank's compute has yet to reach it. */
-static moe_status find_stuck(moe_queue *queue, const queued_transfer **stuck, bool *is_late)
+/* The host may be a step ahead of the device, so what is stuck is the teams' oldest transfer that is not
+ * over, if there is one. It waits for other ranks, or else `*is_late`: this rank's compute has yet to reach
+ * it. */
+static moe_status find_stuck_in_teams(moe_queue *queue, const queued_transfer **stuck, bool *is_late)
 {
     moe_device *device = queue->transport.device;
-    for (; queue->ended < queue->started; queue->ended++) {
-        const queued_transfer *oldest = queued(queue, queue->ended + 1);
+    channel_queue *channel = &queue->channels[MOE_CHANNEL_TEAMS];
+    for (; channel->ended < channel->started; channel->ended++) {
+        const queued_transfer *oldest = queued(channel, channel->ended + 1);
         bool is_over = false, is_ready = false;
         MOE_TRY(moe_event_test(device, oldest->done, &is_over));
         if (is_over) {
@@ -209,11 +233,28 @@ static moe_status find_stuck(moe_queue *queue, const queued_transfer **stuck, bo
             continue;
         }
         MOE_TRY(moe_event_test(device, oldest->ready, &is_ready));
-        *queue->transport.world->position = oldest->position;
         *stuck = oldest;
         *is_late = !is_ready;
         break;
     }
+    return MOE_OK;
+}
+
+/* A transfer between stages holds nothing up until it is awaited, and compute has run dry. */
+static moe_status find_stuck(moe_queue *queue, const queued_transfer **stuck, bool *is_late)
+{
+    bool has_run_dry = false;
+    *stuck = queue->awaited;
+    if (*stuck) {
+        MOE_TRY(moe_event_test(queue->transport.device, queue->computed, &has_run_dry));
+        *is_late = !has_run_dry;
+    }
+    if (queue->ops->blocks_host) /* this may be a progress thread */
+        return MOE_OK;
+    if (!has_run_dry)
+        MOE_TRY(find_stuck_in_teams(queue, stuck, is_late));
+    if (*stuck)
+        *queue->transport.world->position = (*stuck)->position;
     return MOE_OK;
 }
 
@@ -238,7 +279,7 @@ static moe_status watch(void *watcher, double waited_seconds)
     }
     const queued_transfer *stuck = NULL;
     bool is_late = true;
-    if (!queue->progress)
+    if (!queue->ops->blocks_host)
         MOE_TRY(find_stuck(queue, &stuck, &is_late));
     if (stuck && queue->ops->check(transport) != MOE_OK)
         return fail_at(queue, &stuck->position);
@@ -250,14 +291,26 @@ static moe_status watch(void *watcher, double waited_seconds)
     return fail_at(queue, transport->world->position);
 }
 
-static moe_status create_events(moe_queue *queue)
+static moe_status open_channel(channel_queue *channel, moe_queue *queue)
 {
     moe_device *device = queue->transport.device;
+    channel->queue = queue;
     for (int i = 0; i < MAX_QUEUED; i++) {
-        MOE_TRY(moe_event_create(device, &queue->ring[i].ready));
-        MOE_TRY(moe_event_create(device, &queue->ring[i].done));
+        MOE_TRY(moe_event_create(device, &channel->ring[i].ready));
+        MOE_TRY(moe_event_create(device, &channel->ring[i].done));
     }
-    return MOE_OK;
+    if (!queue->ops->blocks_host)
+        return MOE_OK;
+    const bool has_thread = !queue->transport.world->state->is_single_threaded;
+    return moe_progress_thread_create(device, has_thread, run, channel, &channel->progress);
+}
+
+static moe_status open_channels(moe_queue *queue)
+{
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++)
+        if (channel == MOE_CHANNEL_TEAMS || moe_neighbour(queue->transport.world, channel) >= 0)
+            MOE_TRY(open_channel(&queue->channels[channel], queue));
+    return moe_event_create(queue->transport.device, &queue->computed);
 }
 
 moe_status moe_queue_open(moe_queue *queue)
@@ -265,22 +318,28 @@ moe_status moe_queue_open(moe_queue *queue)
     moe_world *world = queue->transport.world;
     moe_device *device = queue->transport.device;
     device->watch = watch;
+    device->catch_up = catch_up;
     device->watcher = queue;
     MOE_TRY(moe_world_agree(world, moe_watchdog_watch_device(world, device)));
     if (world->ranks == 1)
         return MOE_OK;
-    MOE_TRY(moe_world_agree(world, create_events(queue)));
+    MOE_TRY(moe_world_agree(world, open_channels(queue)));
     MOE_TRY(moe_world_agree(world, queue->ops->open(&queue->transport)));
-    if (queue->ops->blocks_host) {
-        const bool has_thread = !world->state->is_single_threaded;
-        MOE_TRY(moe_world_agree(
-            world, moe_progress_thread_create(device, has_thread, run, queue, &queue->progress)));
-        device->catch_up = catch_up;
-    } else {
-        world->state->is_device_late = is_device_late;
-        world->state->queue = queue;
-    }
+    world->state->is_device_late = is_device_late;
+    world->state->queue = queue;
     return MOE_OK;
+}
+
+static void close_channel(channel_queue *channel, moe_world *world, moe_device *device)
+{
+    if (channel->progress && moe_progress_thread_cancel(channel->progress))
+        moe_break_world(world, moe_error_message()); /* which ends a running transfer */
+    moe_progress_thread_destroy(channel->progress);
+    for (queued_transfer *transfer = channel->ring; transfer < channel->ring + MAX_QUEUED; transfer++) {
+        moe_event_destroy(device, transfer->ready);
+        moe_event_destroy(device, transfer->done);
+        free(transfer->messages);
+    }
 }
 
 void moe_queue_close(moe_queue *queue)
@@ -291,20 +350,15 @@ void moe_queue_close(moe_queue *queue)
         !queue->failure[0] && !moe_world_is_broken(world) && moe_device_finish(device) == MOE_OK;
     if (!is_drained && queue->ops->abort)
         queue->ops->abort(&queue->transport);
-    if (queue->progress && moe_progress_thread_cancel(queue->progress))
-        moe_break_world(world, moe_error_message()); /* which ends a running transfer */
-    moe_progress_thread_destroy(queue->progress);
+    for (moe_channel channel = 0; channel < MOE_CHANNELS; channel++)
+        close_channel(&queue->channels[channel], world, device);
     queue->ops->close(&queue->transport);
+    moe_event_destroy(device, queue->computed);
     if (world->state->queue == queue)
         world->state->queue = NULL;
     if (device->watcher == queue) {
         device->watch = NULL;
         device->catch_up = NULL;
         device->watcher = NULL;
-    }
-    for (queued_transfer *transfer = queue->ring; transfer < queue->ring + MAX_QUEUED; transfer++) {
-        moe_event_destroy(device, transfer->ready);
-        moe_event_destroy(device, transfer->done);
-        free(transfer->messages);
     }
 }

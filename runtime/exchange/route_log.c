@@ -13,7 +13,7 @@ static char log_path[PATH_MAX]; /* empty once it is removed */
 static bool is_needed, wants_warnings, wants_all;
 
 /* "... NCCL INFO Channel 00/1 : 0[0] -> 1[1] [send] via NET/Socket/0/Shared". The brackets hold GPUs. */
-bool moe_read_nccl_route(const char *line, int *source, int *destination, moe_route_kind *route)
+bool moe_read_nccl_route(const char *line, moe_nccl_connection *connection)
 {
     static const struct {
         const char *words;
@@ -28,13 +28,15 @@ bool moe_read_nccl_route(const char *line, int *source, int *destination, moe_ro
     if (!text)
         return false;
     char bracket = 0;
+    int block = 0, source = 0, destination = 0;
     const int found = /* NOLINTNEXTLINE(cert-err34-c): two digits cannot overflow */
-        sscanf(text, "NCCL INFO Channel %*s : %2d[%*[^]]] -> %2d[%*[^]]%c", source, destination, &bracket);
-    if (found != 3 || MIN(*source, *destination) < 0 || MAX(*source, *destination) >= MOE_MAX_RANKS)
+        sscanf(text, "NCCL INFO Channel %2d%*[^:]: %2d[%*[^]]] -> %2d[%*[^]]%c", &block, &source,
+               &destination, &bracket);
+    if (found != 4 || MIN(source, destination) < 0 || MAX(source, destination) >= MOE_MAX_RANKS)
         return false;
     for (size_t i = 0; i < sizeof ways / sizeof *ways; i++) {
         if (strstr(text, ways[i].words)) {
-            *route = ways[i].route;
+            *connection = (moe_nccl_connection){source, destination, block, ways[i].route};
             return true;
         }
     }
@@ -114,21 +116,22 @@ static bool next_line(char **line, size_t *capacity, bool has_failed)
     return false;
 }
 
-void moe_route_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS])
+int moe_route_log_read(const moe_members *members, uint8_t routes_to[MOE_MAX_RANKS])
 {
     char *line = NULL;
     size_t capacity = 0;
+    int blocks = 0;
     while (next_line(&line, &capacity, false)) {
-        int source = 0, destination = 0;
-        moe_route_kind route = MOE_ROUTE_UNKNOWN;
-        if (!moe_read_nccl_route(line, &source, &destination, &route) ||
-            source != moe_team_index(world, team) || destination == source ||
-            destination >= moe_team_size(world, team))
+        moe_nccl_connection told;
+        if (!moe_read_nccl_route(line, &told) || told.source != members->own ||
+            told.destination == told.source || told.destination >= members->count)
             continue;
-        uint8_t *noted = &routes_to[moe_team_rank(world, team, destination)];
-        *noted = route > *noted ? route : *noted;
+        uint8_t *noted = &routes_to[members->ranks[told.destination]];
+        *noted = told.route > *noted ? told.route : *noted;
+        blocks = MAX(blocks, told.block + 1);
     }
     free(line);
+    return blocks;
 }
 
 void moe_route_log_drain(bool has_failed)

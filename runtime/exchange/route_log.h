@@ -4,9 +4,14 @@
 
 #include "runtime/hardware/paths.h"
 
-/* If a line of NCCL's log tells of a connection, gives its route and its ranks in the communicator.
- * Peer-to-peer reads the same over NVLink and PCIe, so it is MOE_ROUTE_P2P. */
-bool moe_read_nccl_route(const char *line, int *source, int *destination, moe_route_kind *route);
+typedef struct {
+    int source, destination; /* in their communicator */
+    int block;               /* of NCCL's kernels, which it calls a channel */
+    moe_route_kind route;    /* peer-to-peer reads the same over NVLink and PCIe, so it is MOE_ROUTE_P2P */
+} moe_nccl_connection;
+
+/* Whether a line of NCCL's log tells of a connection. */
+bool moe_read_nccl_route(const char *line, moe_nccl_connection *connection);
 
 /* The routes must be known, so the log is captured even if the user has set NCCL_DEBUG. */
 void moe_route_log_insist(void);
@@ -20,9 +25,16 @@ void moe_route_log_capture(void);
 int moe_route_log_mute_output(void);
 void moe_route_log_restore_output(int output);
 
-/* Reads the lines added since the last call, which must be of `team`'s communicator, and notes in
- * routes_to[rank] how this rank sends to each. Of a pair's several routes, it keeps the slowest. */
-void moe_route_log_read(const moe_world *world, moe_team team, uint8_t routes_to[MOE_MAX_RANKS]);
+/* The ranks of a communicator, by their index in it. */
+typedef struct {
+    int count, own; /* the second is this rank's index */
+    int ranks[MOE_MAX_RANKS];
+} moe_members;
+
+/* Reads the lines added since the last call, which must be of one communicator, and notes in routes_to[rank]
+ * how this rank sends to each. Of a pair's several routes, it keeps the slowest. Gives the number of thread
+ * blocks that those connections need. */
+int moe_route_log_read(const moe_members *members, uint8_t routes_to[MOE_MAX_RANKS]);
 
 /* Reads past the lines added since, and frees their space. After a failure, it passes warnings on unasked. */
 void moe_route_log_drain(bool has_failed);

@@ -6,8 +6,12 @@
 static moe_status start(moe_exchange *exchange, moe_label label, const transfer_order *order, bool is_empty,
                         moe_ticket *ticket)
 {
-    *ticket = exchange->queue.started;
+    *ticket = exchange->queue.channels[order->channel].started;
     MOE_TRY(moe_queue_check_health(&exchange->queue));
+    if (order->team == MOE_TEAM_PIPELINE && order->kind != BETWEEN_STAGES) {
+        moe_set_error("a pipeline's devices are joined only by the channels between its stages");
+        return moe_queue_fail(&exchange->queue, label);
+    }
     if (is_empty || moe_team_size(exchange->queue.transport.world, order->team) == 1)
         return MOE_OK;
     return exchange->verifier.queue ? moe_verifier_run(&exchange->verifier, label, order, ticket)
@@ -88,16 +92,23 @@ moe_status moe_exchange_start_all_gather(moe_exchange *exchange, moe_label label
 
 moe_status moe_exchange_finish(moe_exchange *exchange, moe_ticket ticket)
 {
-    return moe_queue_finish(&exchange->queue, ticket);
+    return moe_queue_finish(&exchange->queue, MOE_CHANNEL_TEAMS, ticket);
 }
 
 moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel, moe_label label,
                                              void *data, size_t bytes, moe_ticket *ticket)
 {
-    const bool is_send = channel == MOE_TO_NEXT || channel == MOE_TO_PREVIOUS;
-    const int way = channel == MOE_TO_NEXT || channel == MOE_FROM_NEXT ? 1 : -1;
-    const moe_message message = {exchange->queue.transport.world->stage + way, data, bytes};
-    const transfer_order order = {.kind = ALL_TO_ALL,
+    const moe_world *world = exchange->queue.transport.world;
+    const int neighbour = channel == MOE_CHANNEL_TEAMS ? -1 : moe_neighbour(world, channel);
+    if (neighbour < 0) {
+        moe_set_error("stage %d of %d has no neighbour in channel %d", world->stage, world->mesh.stages,
+                      channel);
+        return moe_queue_fail(&exchange->queue, label);
+    }
+    const bool is_send = moe_channel_sends(channel);
+    const moe_message message = {moe_mesh_team_index(&world->mesh, neighbour, MOE_TEAM_PIPELINE), data,
+                                 bytes};
+    const transfer_order order = {.kind = BETWEEN_STAGES,
                                   .channel = channel,
                                   .team = MOE_TEAM_PIPELINE,
                                   .lists = {label, &message, &message, is_send, !is_send}};
@@ -106,8 +117,7 @@ moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel
 
 moe_status moe_exchange_finish_between_stages(moe_exchange *exchange, moe_channel channel, moe_ticket ticket)
 {
-    (void)channel;
-    return moe_exchange_finish(exchange, ticket);
+    return moe_queue_finish(&exchange->queue, channel, ticket);
 }
 
 /* The counts are wanted on the host, so they go from host to host whatever the transport. */

@@ -3,7 +3,12 @@
  * even those in which they have nothing to send or receive. Transfers run one after another while compute
  * goes on, with no help from the caller, so their memory must be left alone until the finish. Under NCCL a
  * finish holds up only the compute stream; under MPI it holds up the host. A failure may first show in a
- * later call, and after one, every call fails. */
+ * later call, and after one, every call fails.
+ *
+ * Transfers between stages run beside the teams' and each other. All ranks must start all their transfers in
+ * one global order, in which they would end even if each start lasted until its transfer was over. CUDA may
+ * make it so: to load a kernel at its first launch, or to allocate or free, it can wait for all that is
+ * queued, and streams that share a hardware queue start in order. */
 #pragma once
 
 #include "runtime/exchange/transport.h"
@@ -13,7 +18,7 @@ typedef struct moe_exchange moe_exchange;
 /* Starts an all-to-all in this rank's group. In a group of one, it and its finish cost nothing. */
 moe_status moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer, moe_ticket *ticket);
 
-/* The same in any team. */
+/* The same in any team but the pipeline, which has its channels instead. */
 moe_status moe_exchange_start_in(moe_exchange *exchange, moe_team team, const moe_all_to_all *transfer,
                                  moe_ticket *ticket);
 
@@ -38,7 +43,8 @@ moe_status moe_exchange_start_all_gather(moe_exchange *exchange, moe_label label
 moe_status moe_exchange_finish(moe_exchange *exchange, moe_ticket ticket);
 
 /* Starts a send to, or a receive from, a neighbour in the pipeline. One of no bytes costs nothing. A ticket
- * holds within its channel. */
+ * holds within its channel. The finish holds up the host under any transport, until the transfer is over but
+ * not until compute is. A receive may be posted long before: the timeout runs only once it is awaited. */
 moe_status moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel, moe_label label,
                                              void *data, size_t bytes, moe_ticket *ticket);
 moe_status moe_exchange_finish_between_stages(moe_exchange *exchange, moe_channel channel, moe_ticket ticket);

@@ -1,5 +1,6 @@
 /* What a way of moving device memory between ranks provides. The exchange orders the
- * streams, keeps the time and checks the messages; a transport only moves bytes, on the exchange stream. */
+ * streams, keeps the time and checks the messages; a transport only moves bytes, on their channel's stream.
+ */
 #pragma once
 
 #include "runtime/timeline/timeline.h"
@@ -22,6 +23,12 @@ typedef struct {
 /* Stands for a started transfer. Any number may be under way. */
 typedef int64_t moe_ticket;
 
+static inline moe_stream moe_channel_stream(moe_channel channel)
+{
+    _Static_assert(MOE_STREAM_EXCHANGE + MOE_CHANNELS == MOE_STREAMS, "each channel has a stream");
+    return (moe_stream)(MOE_STREAM_EXCHANGE + channel);
+}
+
 typedef struct {
     moe_world *world;
     moe_device *device;
@@ -33,7 +40,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    bool blocks_host; /* a transfer is over when its call returns, so a progress thread makes the calls */
+    bool blocks_host; /* a transfer is over when its call returns, so each channel has a thread for them */
 
     /* Collective, and called only with several ranks. Close may follow a failure. */
     moe_status (*open)(moe_transport *transport);
@@ -44,6 +51,9 @@ typedef struct {
     moe_status (*sum)(moe_transport *transport, moe_team team, float *values, size_t count);
     moe_status (*reduce_scatter)(moe_transport *transport, moe_team team, float *values,
                                  const size_t *starts);
+
+    /* Called only for a channel that has a neighbour, and never for no bytes. */
+    moe_status (*between_stages)(moe_transport *transport, moe_channel channel, void *data, size_t bytes);
 
     /* Where transfers run on by themselves: whether any has failed; and the ending of all that are queued. */
     moe_status (*check)(moe_transport *transport);

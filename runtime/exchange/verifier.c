@@ -50,16 +50,16 @@ static moe_status add_checksums(moe_verifier *verifier, moe_team team, const moe
     return MOE_OK;
 }
 
-static moe_status run_all_to_all(moe_verifier *verifier, moe_team team, const moe_all_to_all *lists,
-                                 moe_ticket *ticket)
+static moe_status run_messages(moe_verifier *verifier, const transfer_order *order, moe_ticket *ticket)
 {
     moe_queue *queue = verifier->queue;
-    const transfer_order order = {.kind = ALL_TO_ALL, .team = team, .lists = *lists};
+    const moe_all_to_all *lists = &order->lists;
+    const moe_team team = order->team;
     moe_link_checksums checksums = {0};
     MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label));
     MOE_TRY(add_checksums(verifier, team, lists->sends, lists->send_count, checksums.sent));
-    MOE_TRY(moe_queue_start(queue, lists->label, &order, ticket));
-    MOE_TRY(moe_queue_finish(queue, *ticket));
+    MOE_TRY(moe_queue_start(queue, lists->label, order, ticket));
+    MOE_TRY(moe_queue_finish(queue, order->channel, *ticket));
     MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label));
     MOE_TRY(moe_device_finish(queue->transport.device));
     MOE_TRY(add_checksums(verifier, team, lists->receives, lists->receive_count, checksums.received));
@@ -111,8 +111,10 @@ static moe_status run_sum(moe_verifier *verifier, moe_label label, const transfe
         }
         if (!has_any)
             return MOE_OK;
-        const moe_all_to_all lists = {label, sends, receives, members - 1, members - 1};
-        MOE_TRY(run_all_to_all(verifier, order->team, &lists, ticket));
+        const transfer_order round = {.kind = ALL_TO_ALL,
+                                      .team = order->team,
+                                      .lists = {label, sends, receives, members - 1, members - 1}};
+        MOE_TRY(run_messages(verifier, &round, ticket));
         MOE_TRY(moe_timeline_begin_stall(verifier->queue->timeline, label));
         MOE_TRY(add_summands(verifier, members, me, own.data, count));
         MOE_TRY(moe_timeline_end_stall(verifier->queue->timeline));
@@ -122,6 +124,6 @@ static moe_status run_sum(moe_verifier *verifier, moe_label label, const transfe
 moe_status moe_verifier_run(moe_verifier *verifier, moe_label label, const transfer_order *order,
                             moe_ticket *ticket)
 {
-    return order->kind == ALL_TO_ALL ? run_all_to_all(verifier, order->team, &order->lists, ticket)
-                                     : run_sum(verifier, label, order, ticket);
+    const bool is_sum = order->kind == SUM || order->kind == REDUCE_SCATTER;
+    return is_sum ? run_sum(verifier, label, order, ticket) : run_messages(verifier, order, ticket);
 }

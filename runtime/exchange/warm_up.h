@@ -2,6 +2,6 @@
 
 #include "runtime/exchange/transfers.h"
 
-/* Sends a message between every pair of a group, sums over every team, whole and by shards, and checks what
- * arrives. Collective. */
+/* Sends a message between every pair of a group and through every channel between stages, sums over the
+ * teams, and checks what arrives. Collective. */
 moe_status moe_exchange_warm_up(moe_exchange *exchange, moe_world *world, moe_device *device);

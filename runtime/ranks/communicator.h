@@ -16,6 +16,10 @@ typedef enum {
     MOE_TOPIC_CLOSE,
     MOE_TOPIC_ROLL_CALL,
     MOE_TOPIC_CHECKSUM,
+    MOE_TOPIC_PROGRESS,
+    /* These two serve all channels between stages, as no two of them have the same source and destination. */
+    MOE_TOPIC_HERALD, /* a byte ahead of a transfer, for which its receiver may wait long */
+    MOE_TOPIC_STAGES,
 } moe_topic;
 
 /* Each fills in the world's ranks. The first starts MPI; the second copies a communicator of the MPI that
@@ -32,6 +36,6 @@ moe_status moe_mpi_check(int error);
 /* Whether this thread may call an MPI that another program owns. Any thread may ask, at any time. */
 moe_status moe_mpi_check_borrowed(void);
 
-/* The rank's thread, the progress thread and the watchdog take turns in MPI, a poll at a time. */
+/* The rank's thread, the progress threads and the watchdog take turns in MPI, a poll at a time. */
 void moe_mpi_lock(void);
 void moe_mpi_unlock(void);

@@ -69,6 +69,11 @@ static moe_status open_world(const void *communicator, double timeout_seconds, m
 
 moe_status moe_world_open(double timeout_seconds, moe_world **world)
 {
+    /* CUDA deals streams out over 8 hardware queues, in each of which work starts in order. We and NCCL have
+     * up to 25, and compute must not share a queue with one that waits for a receive. CUDA reads this as it
+     * starts. */
+    if (moe_world_was_launched())
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     return open_world(NULL, timeout_seconds, world);
 }
 

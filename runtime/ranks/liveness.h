@@ -2,7 +2,10 @@
  *
  * A rank's own wait does not tell who is missing: NCCL names no peer, and under MPI the peer may only be
  * waiting for a third. So there is a roll call: ranks that have waited long keep telling all the others so,
- * and at the timeout the silent ones are to blame. */
+ * and at the timeout the silent ones are to blame.
+ *
+ * A stage may rightly wait while its micro-batch passes through all the others. So the ranks of a pipeline
+ * tell each other of their progress, and a wait times out only once all of them have stood still. */
 #pragma once
 
 #include "runtime/ranks/world.h"
@@ -17,6 +20,9 @@ uint64_t moe_world_blamed_ranks(const moe_world *world);
 
 /* Breaks the world, if it is whole. A call that is moving messages in another thread then fails. */
 void moe_break_world(moe_world *world, const char *why);
+
+/* For when a transfer between stages has ended. It seldom costs more than a look at the clock. */
+void moe_tell_progress(moe_world *world);
 
 /* Shorter waits are not worth a look at the device or the transport. */
 static const double MOE_WATCH_AFTER_SECONDS = 0.01;

@@ -1,7 +1,5 @@
 #include "runtime/ranks/mesh.h"
 
-#include <stdbool.h>
-
 moe_mesh moe_mesh_in_order(int ranks, int stages, int expert_ranks)
 {
     moe_mesh mesh = {.ranks = ranks, .stages = stages, .expert_ranks = expert_ranks};
@@ -66,4 +64,36 @@ int moe_mesh_team_rank(const moe_mesh *mesh, int rank, moe_team team, int index)
 int moe_mesh_team_index(const moe_mesh *mesh, int rank, moe_team team)
 {
     return team == MOE_TEAM_ALL ? rank : span_of(mesh, rank, team).index;
+}
+
+static uint64_t members_of(const moe_mesh *mesh, int rank, moe_team team)
+{
+    uint64_t members = 0;
+    for (int index = 0; index < moe_mesh_team_size(mesh, rank, team); index++)
+        members |= (uint64_t)1 << moe_mesh_team_rank(mesh, rank, team, index);
+    return members;
+}
+
+moe_team moe_mesh_first_alike(const moe_mesh *mesh, int rank, moe_team team)
+{
+    moe_team first = 0;
+    while (members_of(mesh, rank, first) != members_of(mesh, rank, team))
+        first++;
+    return first;
+}
+
+int moe_mesh_neighbour(const moe_mesh *mesh, int rank, moe_channel channel)
+{
+    const int way = channel == MOE_TO_NEXT || channel == MOE_FROM_NEXT ? 1 : -1;
+    const int stage = moe_mesh_team_index(mesh, rank, MOE_TEAM_PIPELINE) + way;
+    return stage < 0 || stage == mesh->stages ? -1 : moe_mesh_team_rank(mesh, rank, MOE_TEAM_PIPELINE, stage);
+}
+
+moe_channel moe_channel_in_turn(int stage, int turn)
+{
+    static const moe_channel ends[MOE_CHANNEL_TURNS][2] = {{MOE_TO_NEXT, MOE_FROM_PREVIOUS},
+                                                           {MOE_FROM_PREVIOUS, MOE_TO_NEXT},
+                                                           {MOE_FROM_NEXT, MOE_TO_PREVIOUS},
+                                                           {MOE_TO_PREVIOUS, MOE_FROM_NEXT}};
+    return ends[turn][stage % 2];
 }

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { MOE_MAX_RANKS = 64 };
@@ -46,3 +47,24 @@ int moe_mesh_team_rank(const moe_mesh *mesh, int rank, moe_team team, int index)
 
 /* A rank's own index in its team: its stage in the pipeline, its expert rank in the group. */
 int moe_mesh_team_index(const moe_mesh *mesh, int rank, moe_team team);
+
+static inline bool moe_mesh_team_spans_stages(const moe_mesh *mesh, moe_team team)
+{
+    return mesh->stages > 1 && (team == MOE_TEAM_ALL || team == MOE_TEAM_ENDS || team == MOE_TEAM_PIPELINE);
+}
+
+/* The first team that has the same members as a rank's `team`, in any order. */
+moe_team moe_mesh_first_alike(const moe_mesh *mesh, int rank, moe_team team);
+
+/* The rank at the other end of a rank's channel between stages; -1 before the first stage and after the last.
+ */
+int moe_mesh_neighbour(const moe_mesh *mesh, int rank, moe_channel channel);
+
+static inline bool moe_channel_sends(moe_channel channel)
+{
+    return channel == MOE_TO_NEXT || channel == MOE_TO_PREVIOUS;
+}
+
+/* A stage's four channels in an order in which both ends of each have the same turn, from 0. */
+enum { MOE_CHANNEL_TURNS = MOE_CHANNELS - 1 };
+moe_channel moe_channel_in_turn(int stage, int turn);

@@ -189,8 +189,12 @@ static moe_status run_traffic(moe_world *world, message_traffic *traffic)
         if (is_long && ended == 0)
             MOE_TRY(moe_keep_waiting(world, (moe_wait){idle_seconds, is_device_late, awaited_peer(traffic)}));
         moe_count_idle_time(&idle_seconds, &polled);
-        if (ended > 0)
+        if (ended > 0 || moe_is_in_background())
             idle_seconds = worked_seconds = 0;
+        if (ended > 0)
+            continue;
+        if (traffic->topic == MOE_TOPIC_HERALD && moe_is_in_background())
+            moe_doze();
         else if (polled - asked > WORKING_POLL_SECONDS)
             worked_seconds = idle_seconds;
         else

@@ -13,6 +13,6 @@ typedef struct {
 } moe_host_message;
 
 /* Returns when all the messages have left or arrived. Those between two ranks pair up in the order listed.
- * A failure, such as nothing moving until the timeout, breaks the world. Two threads may call
- * it at once, on different topics. */
+ * A failure, such as nothing moving until the timeout, breaks the world. Time in the background
+ * (pause.h) does not count. Threads may call it at once, for different topics, peers or directions. */
 moe_status moe_move_messages(moe_world *world, moe_topic topic, const moe_host_message *messages, int count);

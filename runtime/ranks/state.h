@@ -18,13 +18,15 @@ struct moe_world_state {
     char breakage[MOE_MESSAGE_BYTES]; /* why it is */
     _Atomic uint64_t blamed;
     double spoke_seconds, heard_seconds[MOE_MAX_RANKS]; /* in the roll call, on the clock of moe_seconds() */
+    double told_seconds;                                /* of this rank's progress, on the same clock */
+    double still_seconds, listened; /* since another stage told of its own, as in moe_count_idle_time */
 
     /* For watchdog.c. A sign of life is a beat of the device's pulse, or a wait for other ranks. */
     struct moe_watchdog *watchdog; /* NULL until it is started */
     atomic_bool has_sign_of_life;
 
-    /* Set by an exchange whose transfers run on by themselves, and called during a long wait on the host. It
-     * moves the position to the transfer that is stuck, and tells if this rank's own device holds that up. */
+    /* Set by an exchange, and called during a long wait on the host. It tells if this rank's own device holds
+     * that up. Where transfers run on by themselves, it also moves the position to the one that is stuck. */
     bool (*is_device_late)(void *queue);
     void *queue;
 

@@ -37,11 +37,15 @@ typedef struct moe_world {
 } moe_world;
 
 typedef struct {
-    char text[8 + 4 * MOE_MAX_RANKS];
+    char text[24 + 8 * MOE_MAX_RANKS];
 } moe_ranks_name;
 
 /* "rank 2" or "ranks 0, 1, 3", from a bit for each. */
 moe_ranks_name moe_name_ranks(uint64_t ranks);
+
+/* The same, and where there are stages, "rank 2 in stage 1" or "ranks 0, 1, 3 in stages 0, 1". */
+moe_ranks_name moe_name_ranks_in(const moe_mesh *mesh, uint64_t ranks);
+moe_ranks_name moe_name_own_rank(const moe_world *world);
 
 /* Sets the step and the position. */
 void moe_world_reach(moe_world *world, int64_t step, const char *phase);
@@ -56,3 +60,6 @@ int moe_team_rank(const moe_world *world, moe_team team, int index);
 
 /* This rank's index in a team. */
 int moe_team_index(const moe_world *world, moe_team team);
+
+/* The rank at the other end of a channel between stages, or -1. */
+int moe_neighbour(const moe_world *world, moe_channel channel);

@@ -24,10 +24,10 @@ static bool is_topology(const char *path)
 static bool is_route(fuzz_input input)
 {
     char *line = fuzz_text(input);
-    int source = 0, destination = 0;
-    moe_route_kind route = MOE_ROUTE_UNKNOWN;
-    const bool is_read = moe_read_nccl_route(line, &source, &destination, &route);
-    PROMISE(source >= 0 && source < MOE_MAX_RANKS && destination >= 0 && destination < MOE_MAX_RANKS);
+    moe_nccl_connection told = {0};
+    const bool is_read = moe_read_nccl_route(line, &told);
+    PROMISE(told.source >= 0 && told.source < MOE_MAX_RANKS && told.destination >= 0 &&
+            told.destination < MOE_MAX_RANKS);
     free(line);
     return is_read;
 }

@@ -74,7 +74,7 @@ static size_t large_sizes(int source, int destination, int index)
 
 static moe_status uneven_messages(test_rig *rig)
 {
-    for (moe_team team = 0; team < MOE_TEAMS; team++)
+    for (moe_team team = 0; team < RIG_TEAMS; team++)
         MOE_TRY(check_all_to_all(rig, team, uneven_sizes));
     return MOE_OK;
 }
@@ -117,7 +117,7 @@ static moe_status check_sum(test_rig *rig, moe_team team, size_t count, uint64_t
 
 static moe_status sums(test_rig *rig)
 {
-    for (moe_team team = 0; team < MOE_TEAMS; team++) {
+    for (moe_team team = 0; team < RIG_TEAMS; team++) {
         const size_t count = team == MOE_TEAM_ALL ? (1 << 20) + 77 : 10007;
         uint64_t first = 0, second = 0, all[MOE_MAX_RANKS];
         MOE_TRY(check_sum(rig, team, 1, &first));
@@ -140,12 +140,12 @@ static moe_status many_under_way(test_rig *rig)
     MOE_TRY(rig_upload(rig, TRANSFERS * sizeof *values));
     moe_ticket tickets[TRANSFERS];
     for (int i = 0; i < TRANSFERS; i++)
-        MOE_TRY(moe_exchange_start_sum(rig->exchange, RIG_LABEL, (moe_team)(i % MOE_TEAMS),
+        MOE_TRY(moe_exchange_start_sum(rig->exchange, RIG_LABEL, (moe_team)(i % RIG_TEAMS),
                                        (float *)rig->memory + i, 1, &tickets[i]));
     MOE_TRY(moe_exchange_finish(rig->exchange, tickets[TRANSFERS - 1]));
     MOE_TRY(rig_finish_and_download(rig, tickets[0], 0, TRANSFERS * sizeof *values));
     for (int i = 0; i < TRANSFERS; i++)
-        rig_expect(values[i] == (float)(i * moe_team_size(rig->world, (moe_team)(i % MOE_TEAMS))),
+        rig_expect(values[i] == (float)(i * moe_team_size(rig->world, (moe_team)(i % RIG_TEAMS))),
                    "sum %d is %g", i, values[i]);
     return MOE_OK;
 }
@@ -158,7 +158,7 @@ static moe_status counts(test_rig *rig)
     MOE_TRY(moe_exchange_swap_counts(rig->exchange, RIG_LABEL, rig->memory + RIG_BYTES - BYTES, BYTES,
                                      rig->host));
     for (int i = 0; i < BYTES * world->mesh.expert_ranks; i++)
-        rig_expect(rig->host[i] == world->rank - world->expert_rank + i / BYTES + 1, "byte %d is %d", i,
+        rig_expect(rig->host[i] == moe_team_rank(world, MOE_TEAM_GROUP, i / BYTES) + 1, "byte %d is %d", i,
                    rig->host[i]);
     return MOE_OK;
 }

@@ -14,6 +14,8 @@ typedef struct {
 
 enum { RIG_BYTES = 48 << 20 };
 
+#define RIG_TEAMS MOE_TEAM_PIPELINE /* those before it have transfers */
+
 typedef struct {
     const char *name; /* NULL ends a list */
     moe_status (*run)(test_rig *rig);
@@ -21,6 +23,7 @@ typedef struct {
 
 extern const rig_case world_cases[], huge_cases[], exchange_cases[], timeline_cases[];
 extern const rig_case shard_cases[], overlap_cases[], stream_cases[], thread_cases[];
+extern const rig_case channel_cases[], patience_cases[];
 
 /* Notes the first false expectation of a case and carries on, so that the ranks stay in step. */
 void rig_expect(bool holds, const char *format, ...) __attribute__((format(printf, 2, 3)));

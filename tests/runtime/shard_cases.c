@@ -77,7 +77,7 @@ static moe_status check_all_gather(test_rig *rig, moe_team team, int layout, siz
 
 static moe_status reduce_scatter(test_rig *rig)
 {
-    for (moe_team team = 0; team < MOE_TEAMS; team++)
+    for (moe_team team = 0; team < RIG_TEAMS; team++)
         for (int layout = 0; layout < LAYOUTS; layout++)
             MOE_TRY(check_reduce_scatter(rig, team, layout));
     return MOE_OK;
@@ -85,7 +85,7 @@ static moe_status reduce_scatter(test_rig *rig)
 
 static moe_status all_gather(test_rig *rig)
 {
-    for (moe_team team = 0; team < MOE_TEAMS; team++) {
+    for (moe_team team = 0; team < RIG_TEAMS; team++) {
         MOE_TRY(check_all_gather(rig, team, 0, sizeof(float)));
         MOE_TRY(check_all_gather(rig, team, 1, sizeof(float)));
         MOE_TRY(check_all_gather(rig, team, 1, 1));

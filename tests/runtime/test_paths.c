@@ -17,24 +17,20 @@ static void lines_that_tell_of_a_connection_give_its_ranks_and_route(void **stat
     (void)state;
     const struct {
         const char *line;
-        int source, destination;
-        moe_route_kind route;
+        moe_nccl_connection told;
     } cases[] = {
-        {INFO "Channel 00/0 : 1[1] -> 0[0] via P2P/CUMEM/read\n", 1, 0, MOE_ROUTE_P2P},
-        {INFO "Channel 03/1 : 12[b3000] -> 7[1a000] via P2P/IPC", 12, 7, MOE_ROUTE_P2P},
-        {INFO "Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer", 0, 1, MOE_ROUTE_P2P},
-        {INFO "Channel 08/1 : 0[0] -> 5[5] via P2P/indirect/4[4]", 0, 5, MOE_ROUTE_NVLINK},
-        {INFO "Channel 01 : 2[2] -> 3[3] via SHM/direct/direct", 2, 3, MOE_ROUTE_PCIE_HOST},
-        {INFO "Channel 00/1 : 1[0] -> 0[0] [send] via NET/Socket/0/Shared", 1, 0, MOE_ROUTE_SOCKETS},
-        {INFO "Channel 07/0 : 0[0] -> 2[0] [receive] via NET/IB/3/GDRDMA", 0, 2, MOE_ROUTE_NETWORK},
+        {INFO "Channel 00/0 : 1[1] -> 0[0] via P2P/CUMEM/read\n", {1, 0, 0, MOE_ROUTE_P2P}},
+        {INFO "Channel 03/1 : 12[b3000] -> 7[1a000] via P2P/IPC", {12, 7, 3, MOE_ROUTE_P2P}},
+        {INFO "Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer", {0, 1, 0, MOE_ROUTE_P2P}},
+        {INFO "Channel 08/1 : 0[0] -> 5[5] via P2P/indirect/4[4]", {0, 5, 8, MOE_ROUTE_NVLINK}},
+        {INFO "Channel 01 : 2[2] -> 3[3] via SHM/direct/direct", {2, 3, 1, MOE_ROUTE_PCIE_HOST}},
+        {INFO "Channel 00/1 : 1[0] -> 0[0] [send] via NET/Socket/0/Shared", {1, 0, 0, MOE_ROUTE_SOCKETS}},
+        {INFO "Channel 07/0 : 0[0] -> 2[0] [receive] via NET/IB/3/GDRDMA", {0, 2, 7, MOE_ROUTE_NETWORK}},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        int source = -1, destination = -1;
-        moe_route_kind route = MOE_ROUTE_UNKNOWN;
-        assert_true(moe_read_nccl_route(cases[i].line, &source, &destination, &route));
-        assert_int_equal(source, cases[i].source);
-        assert_int_equal(destination, cases[i].destination);
-        assert_int_equal(route, cases[i].route);
+        moe_nccl_connection told;
+        assert_true(moe_read_nccl_route(cases[i].line, &told));
+        assert_memory_equal(&told, &cases[i].told, sizeof told);
     }
 }
 
@@ -49,11 +45,8 @@ static void other_lines_give_nothing(void **state)
         INFO "Channel 00/0 : 1[1] -> 0[",
         INFO "Channel 00/0 : 1[1] -> 64[0] via P2P/IPC",
     };
-    for (size_t i = 0; i < sizeof lines / sizeof *lines; i++) {
-        int source = 0, destination = 0;
-        moe_route_kind route = MOE_ROUTE_UNKNOWN;
-        assert_false(moe_read_nccl_route(lines[i], &source, &destination, &route));
-    }
+    for (size_t i = 0; i < sizeof lines / sizeof *lines; i++)
+        assert_false(moe_read_nccl_route(lines[i], &(moe_nccl_connection){0}));
 }
 
 /* Four ranks, in the pairs (0, 1) and (2, 3). */
@@ -154,10 +147,10 @@ static void check_space_is_freed(FILE *log)
     assert_true(facts.st_blocks * 512 < facts.st_size / 2);
 }
 
-static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
+static void the_log_is_read_as_it_grows_in_each_communicators_own_numbers(void **state)
 {
     (void)state;
-    const moe_world world = {.rank = 3, .ranks = 4, .mesh = moe_mesh_in_order(4, 1, 2), .expert_rank = 1};
+    const moe_members all = {4, 3, {0, 1, 2, 3}}, group = {2, 1, {2, 3}}, to_next = {2, 0, {3, 1}};
     setenv("NCCL_DEBUG", "WARN", 1);
     unsetenv("NCCL_DEBUG_FILE");
     moe_route_log_capture();
@@ -181,14 +174,17 @@ static void the_log_is_read_as_it_grows_in_each_teams_own_numbers(void **state)
                "Channel 00/0 : 2[2] -> 3[3] [receive] via NET/Socket/0\n",
           log);
     fflush(log);
-    moe_route_log_read(&world, MOE_TEAM_ALL, routes_to);
+    assert_int_equal(moe_route_log_read(&all, routes_to), 2);
     fputs(INFO "Channel 00/1 : 1[3] -> ", log);
     fflush(log);
-    moe_route_log_read(&world, MOE_TEAM_GROUP, routes_to);
+    moe_route_log_read(&group, routes_to);
     fputs("0[2] via P2P/IPC\n", log);
     fflush(log);
-    moe_route_log_read(&world, MOE_TEAM_GROUP, routes_to);
-    const uint8_t expected[4] = {MOE_ROUTE_PCIE_HOST, MOE_ROUTE_UNKNOWN, MOE_ROUTE_P2P, MOE_ROUTE_UNKNOWN};
+    moe_route_log_read(&group, routes_to);
+    fputs(INFO "Channel 00/1 : 0[3] -> 1[1] [send] via NET/Socket/0\n", log);
+    fflush(log);
+    assert_int_equal(moe_route_log_read(&to_next, routes_to), 1);
+    const uint8_t expected[4] = {MOE_ROUTE_PCIE_HOST, MOE_ROUTE_SOCKETS, MOE_ROUTE_P2P, MOE_ROUTE_UNKNOWN};
     assert_memory_equal(routes_to, expected, sizeof expected);
     check_only_warnings_reach_the_user(log);
     check_space_is_freed(log);
@@ -220,7 +216,7 @@ int main(void)
         cmocka_unit_test(a_path_is_judged_by_the_routes_taken),
         cmocka_unit_test(ranks_on_one_gpu_have_no_pcie_or_nvlink_path),
         cmocka_unit_test(peer_to_peer_is_named_for_the_link_beneath_it),
-        cmocka_unit_test(the_log_is_read_as_it_grows_in_each_teams_own_numbers),
+        cmocka_unit_test(the_log_is_read_as_it_grows_in_each_communicators_own_numbers),
         cmocka_unit_test(nccl_gets_loopback_on_one_host_unless_the_user_has_chosen),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

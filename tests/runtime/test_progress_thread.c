@@ -56,11 +56,11 @@ static void a_transfer_runs_unawaited_after_any_number_that_were_awaited(void **
     int64_t ticket = 0;
     for (int awaited = 0; awaited < 10000; awaited = 3 * awaited + 1) {
         for (int i = 0; i < awaited; i++) {
-            EXPECT_OK(moe_progress_thread_post(progress, ++ticket));
+            EXPECT_OK(moe_progress_thread_post(progress, ++ticket, false));
             EXPECT_OK(wait_for(ticket));
             assert_int_equal(ended, ticket);
         }
-        EXPECT_OK(moe_progress_thread_post(progress, ++ticket));
+        EXPECT_OK(moe_progress_thread_post(progress, ++ticket, false));
         stay_away_until_it_has_run(ticket);
     }
 }
@@ -69,8 +69,8 @@ static void a_transfer_runs_unawaited_behind_one_that_outlasts_the_alarm(void **
 {
     (void)state;
     slow_ticket = 1;
-    EXPECT_OK(moe_progress_thread_post(progress, 1));
-    EXPECT_OK(moe_progress_thread_post(progress, 2));
+    EXPECT_OK(moe_progress_thread_post(progress, 1, false));
+    EXPECT_OK(moe_progress_thread_post(progress, 2, false));
     EXPECT_OK(wait_for(1));
     stay_away_until_it_has_run(2);
 }
@@ -79,12 +79,12 @@ static void without_a_thread_a_wait_runs_what_it_needs_and_a_failure_stops_the_r
 {
     (void)state;
     failing_ticket = 3;
-    EXPECT_OK(moe_progress_thread_post(progress, 4));
+    EXPECT_OK(moe_progress_thread_post(progress, 4, false));
     assert_int_equal(ended, 0);
     EXPECT_OK(wait_for(2));
     assert_int_equal(ended, 2);
     assert_int_equal(wait_for(4), MOE_FAILED);
-    assert_int_equal(moe_progress_thread_post(progress, 5), MOE_FAILED);
+    assert_int_equal(moe_progress_thread_post(progress, 5, false), MOE_FAILED);
     assert_string_equal(moe_error_message(), "the link is down");
     assert_int_equal(ended, 3);
 }

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,9 @@ from tests.support.faults import QUICK_MPIRUN, on_gpu, on_gpu_long
 CASES = [
     *("collectives", "agreement"),
     *("uneven_messages", "empty_messages", "large_messages", "sums", "many_under_way", "counts"),
-    *("reduce_scatter", "all_gather", "bytes_are_counted"),
+    *("reduce_scatter", "all_gather"),
 ]
+CHANNEL_CASES = ["channels_run_side_by_side", "finishing_the_device_ends_all", "verified_messages"]
 Mpirun = Callable[[int], list[str]]
 
 
@@ -33,9 +34,9 @@ def run(command: list[str]) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(command, capture_output=True, text=True, timeout=150, env=os.environ | QUICK_MPIRUN)
 
 
-def assert_all_cases_pass(command: list[str], group_sizes: list[int]) -> None:
-    result = run([*command, *map(str, group_sizes)])
-    expected = [f"{size}/{case}: ok" for size in group_sizes for case in CASES]
+def assert_all_cases_pass(command: list[str], tasks: Sequence[object], last_cases: list[str]) -> None:
+    result = run([*command, *map(str, tasks)])
+    expected = [f"{task}/{case}: ok" for task in tasks for case in CASES + last_cases]
     reported = [line for line in result.stdout.splitlines() if "NCCL version" not in line]
     assert (result.returncode, reported) == (0, expected), result.stdout + result.stderr
 
@@ -56,7 +57,49 @@ def assert_all_cases_pass(command: list[str], group_sizes: list[int]) -> None:
 def test_transfers_arrive_whole_and_are_counted(
     mpirun: Mpirun, driver: str, transport: str, ranks: int, group_sizes: list[int]
 ) -> None:
-    assert_all_cases_pass([*(mpirun(ranks) if ranks > 1 else []), driver, transport], group_sizes)
+    command = [*(mpirun(ranks) if ranks > 1 else []), driver, transport]
+    assert_all_cases_pass(command, group_sizes, ["bytes_are_counted"])
+
+
+@pytest.mark.parametrize(
+    ("on_gpus", "on_cpus", "ranks", "mesh"),
+    [
+        on_gpu("nccl", "staged", 3, "3x1"),
+        on_gpu("nccl", "mpi", 4, "2x2"),
+        pytest.param("nccl", "mpi", 6, "3x1", marks=[pytest.mark.slow, pytest.mark.gpu_long]),
+        pytest.param("mpi", "staged", 4, "4x1", marks=[pytest.mark.slow, pytest.mark.gpu_long]),
+    ],
+)
+def test_teams_and_channels_work_in_stages_whose_ranks_are_out_of_order(
+    mpirun: Mpirun, driver: str, device: str, on_gpus: str, on_cpus: str, ranks: int, mesh: str
+) -> None:
+    command = [*mpirun(ranks), driver, on_cpus if device == "cpu" else on_gpus]
+    assert_all_cases_pass(command, [mesh], CHANNEL_CASES)
+
+
+@pytest.mark.gpu_long
+def test_a_receive_outlasts_the_timeout_while_any_stage_is_at_work(
+    mpirun: Mpirun, driver: str, device: str
+) -> None:
+    result = run([*mpirun(3), driver, "mpi" if device == "cpu" else "nccl", "stages-patient"])
+    assert result.returncode == 0 and result.stdout.endswith(": ok\n"), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("transport", "fault", "blamed"),
+    [
+        on_gpu("nccl", "stages-stuck", "rank 2 in stage 2;"),
+        ("queued", "stages-stuck-device", "its own GPU"),
+        ("staged", "stages-stuck-device", "its own GPU"),
+    ],
+    indirect=["transport"],
+)
+def test_the_first_stage_names_what_holds_up_its_receive(
+    mpirun: Mpirun, driver: str, device: str, transport: str, fault: str, blamed: str
+) -> None:
+    result = run([*mpirun(3), driver, transport, fault])
+    waited = f"timed out after {0.6 if device == 'cpu' else 4} s of waiting for {blamed}"
+    assert f"step 7, gradients of layer 3: rank 0 in stage 0 {waited}" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize(
@@ -125,7 +168,8 @@ def test_a_message_of_the_wrong_size_is_an_error(mpirun: Mpirun, driver: str) ->
     assert "dispatch of layer 3: rank 1 sent a message of another size" in result.stdout
 
 
-def test_a_link_that_loses_bytes_is_caught_on_opening(mpirun: Mpirun, driver: str) -> None:
-    result = run([*mpirun(2), driver, "corrupt", "2"])
+@pytest.mark.parametrize("mesh", ["2", "2x1"])
+def test_a_link_that_loses_bytes_is_caught_on_opening(mpirun: Mpirun, driver: str, mesh: str) -> None:
+    result = run([*mpirun(2), driver, "corrupt", mesh])
     assert result.returncode == 1
     assert "from rank 1 reached rank 0 with wrong bytes" in result.stdout

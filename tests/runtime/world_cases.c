@@ -2,27 +2,18 @@
 
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <unistd.h>
-
-/* There is one stage, whose groups are runs of neighbouring ranks. */
-static bool is_in_team(const moe_world *world, moe_team team, int rank)
-{
-    const int size = world->mesh.expert_ranks;
-    if (team == MOE_TEAM_GROUP)
-        return rank / size == world->rank / size;
-    if (team == MOE_TEAM_REPLICAS)
-        return rank % size == world->rank % size;
-    return team != MOE_TEAM_PIPELINE || rank == world->rank;
-}
 
 static moe_status check_team(moe_world *world, moe_team team)
 {
-    int members[MOE_MAX_RANKS] = {0}, count = 0, sum = 0;
-    for (int rank = 0; rank < world->ranks; rank++) {
-        if (is_in_team(world, team, rank)) {
-            members[count++] = rank;
-            sum += rank;
-        }
+    const int count = moe_team_size(world, team);
+    int members[MOE_MAX_RANKS] = {0}, sum = 0, lowest = MOE_MAX_RANKS, highest = 0;
+    for (int member = 0; member < count; member++) {
+        members[member] = moe_team_rank(world, team, member);
+        sum += members[member];
+        lowest = MIN(lowest, members[member]);
+        highest = MAX(highest, members[member]);
     }
     int everywhere[MOE_MAX_RANKS], at_first[MOE_MAX_RANKS], from_last = world->rank;
     double sums[] = {world->rank, 0.5}, maxima[] = {world->rank, -1 - world->rank};
@@ -34,12 +25,11 @@ static moe_status check_team(moe_world *world, moe_team team)
 
     const size_t bytes = count * sizeof(int);
     const int last = members[count > 0 ? count - 1 : 0];
-    rig_expect(moe_team_size(world, team) == count, "team %d has the wrong size", team);
     rig_expect(memcmp(everywhere, members, bytes) == 0, "all_gather is wrong in team %d", team);
     rig_expect(world->rank != members[0] || memcmp(at_first, members, bytes) == 0, "gather is wrong");
     rig_expect(from_last == last, "team %d heard from rank %d", team, from_last);
     rig_expect(sums[0] == sum && sums[1] == 0.5 * count, "sums are %g and %g", sums[0], sums[1]);
-    rig_expect(maxima[0] == last && maxima[1] == -1 - members[0], "maxima are %g and %g", maxima[0],
+    rig_expect(maxima[0] == highest && maxima[1] == -1 - lowest, "maxima are %g and %g", maxima[0],
                maxima[1]);
     return MOE_OK;
 }
