@@ -4,7 +4,7 @@
 #include "experiments/support/units.h"
 #include "experiments/training/init.h"
 #include "experiments/training/inputs.h"
-#include "experiments/training/schedule.h"
+#include "experiments/training/learning_rate.h"
 #include "runtime/durable.h"
 
 #include <math.h>

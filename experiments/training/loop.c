@@ -6,10 +6,10 @@
 #include "experiments/checkpoint/superseded.h"
 #include "experiments/launch/launch.h"
 #include "experiments/training/evaluation.h"
+#include "experiments/training/learning_rate.h"
 #include "experiments/training/progress.h"
 #include "experiments/training/recorder.h"
 #include "experiments/training/saving.h"
-#include "experiments/training/schedule.h"
 #include "experiments/training/timeline_log.h"
 
 #include <math.h>

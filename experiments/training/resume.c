@@ -4,7 +4,7 @@
 #include "experiments/options/options.h"
 #include "experiments/trace/description.h"
 #include "experiments/trace/steady.h"
-#include "experiments/training/schedule.h"
+#include "experiments/training/learning_rate.h"
 
 #include <math.h>
 #include <stdio.h>

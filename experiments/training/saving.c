@@ -2,7 +2,7 @@
 
 #include "experiments/checkpoint/agreement.h"
 #include "experiments/training/evaluation.h"
-#include "experiments/training/schedule.h"
+#include "experiments/training/learning_rate.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "experiments/training/schedule.h"
+#include "experiments/training/learning_rate.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
