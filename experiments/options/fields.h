@@ -29,7 +29,7 @@ typedef struct {
     char *place; /* "run.ini:7" or "preset cpu"; NULL for a flag or a default */
 } moe_origin;
 
-enum { MOE_MAX_OPTIONS = 160 };
+enum { MOE_MAX_OPTIONS = 160, MOE_MOST_REPEATS = 1000 };
 
 /* It owns its strings, which are NULL when absent. A number marked "auto" is 0 until something chooses it;
  * moe_plan_training (training/plan.h) chooses those marked "planned". */
@@ -111,6 +111,7 @@ typedef struct {
     bool no_last_checkpoint;
 
     int tracing; /* MOE_TRACING_* */
+    int repeats;
     bool loopback;
 
     int64_t min_bytes, max_bytes;

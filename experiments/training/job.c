@@ -4,6 +4,7 @@
 #include "experiments/support/units.h"
 #include "experiments/training/init.h"
 #include "experiments/training/inputs.h"
+#include "experiments/training/layout/settle.h"
 #include "experiments/training/learning_rate.h"
 #include "runtime/durable.h"
 
@@ -214,7 +215,7 @@ moe_status moe_job_open(moe_session *session, moe_job *job)
     if (job->origin.name)
         MOE_TRY(moe_init_check_plan(session, &job->origin, &job->plan.dataset));
 
-    MOE_TRY(moe_session_open_rank(session, &job->plan.model.layout.mesh));
+    MOE_TRY(moe_settle_layout(session, options, &job->plan.model));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &job->plan.model, &job->model)));
     MOE_TRY(identify_inputs(job));
     MOE_TRY(moe_session_agree(session, fill_model(job)));

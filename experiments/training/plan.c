@@ -21,7 +21,7 @@ int moe_choose_micro_batch(int requested, int64_t batch, int ranks, int context)
     return (int)((share + micro_batches - 1) / micro_batches);
 }
 
-static void choose_autos(moe_options *options)
+void moe_choose_shape(moe_options *options)
 {
     moe_model_config *model = &options->model;
     if (model->kv_heads == 0)
@@ -32,35 +32,46 @@ static void choose_autos(moe_options *options)
         model->expert_width = 2 * model->width;
     if (model->top_k == 0)
         model->top_k = MIN(2, model->experts);
-    if (options->min_lr < 0)
-        options->min_lr = options->lr / 10;
+}
+
+moe_status moe_plan_model(const moe_options *options, moe_model_options *model)
+{
+    *model = (moe_model_options){.use = MOE_USE_TRAINING,
+                                 .batch = options->batch,
+                                 .spare_bytes = MOE_SPARE_BYTES,
+                                 .loopback = options->loopback,
+                                 .recompute = options->recompute,
+                                 .balances_by_step = options->balance_scope == MOE_BALANCE_STEP,
+                                 .gradient_wire = (moe_gradient_wire)options->gradient_wire,
+                                 .wire = options->wire,
+                                 .overlap = options->overlap};
+    moe_options with_vocab = *options;
+    with_vocab.model.vocab = options->model.vocab ? options->model.vocab : MOE_BYTE_VOCAB;
+    MOE_TRY(moe_model_config_from_options(&with_vocab, &model->config));
+    MOE_TRY(moe_layout_from_options(options, &model->config, &model->layout));
+    const int stage_ranks = moe_mesh_stage_ranks(&model->layout.mesh), context = model->config.context;
+    model->sequences = moe_choose_micro_batch(options->micro_batch, options->batch, stage_ranks, context);
+    return moe_trainer_check_batch(options->batch, model->sequences, stage_ranks, context);
 }
 
 /* All that can be checked without the data. */
 static moe_status check_options(moe_session *session, moe_training_plan *plan)
 {
     moe_options *options = &session->options;
-    choose_autos(options);
+    moe_choose_shape(options);
+    if (options->min_lr < 0)
+        options->min_lr = options->lr / 10;
     MOE_TRY(moe_options_settle_length(options));
     if (options->min_lr > options->lr)
         return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
                           options->lr);
-    moe_options with_vocab = *options;
-    with_vocab.model.vocab = options->model.vocab ? options->model.vocab : MOE_BYTE_VOCAB;
-    MOE_TRY(moe_model_config_from_options(&with_vocab, &plan->model.config));
-
     if (options->expert_ranks > 0 && options->ranks % options->expert_ranks != 0 &&
         !moe_options_given(options, "expert-ranks")) {
         moe_say(session, "Note: the run's groups of %d do not divide %d ranks, so the groups are chosen anew",
                 options->expert_ranks, options->ranks);
         options->expert_ranks = 0;
     }
-    MOE_TRY(moe_layout_from_options(options, &plan->model.config, &plan->model.layout));
-    const int stage_ranks = moe_mesh_stage_ranks(&plan->model.layout.mesh);
-    plan->model.sequences =
-        moe_choose_micro_batch(options->micro_batch, options->batch, stage_ranks, options->model.context);
-    return moe_trainer_check_batch(options->batch, plan->model.sequences, stage_ranks,
-                                   options->model.context);
+    return moe_plan_model(options, &plan->model);
 }
 
 static moe_status check_vocab(const moe_options *options, const moe_tokenizer *tokenizer)
@@ -96,22 +107,6 @@ static moe_status open_data(moe_session *session, moe_dataset *dataset)
     return moe_session_agree(session, moe_dataset_split(dataset, options));
 }
 
-static moe_status plan_model(const moe_options *options, moe_model_options *model)
-{
-    model->use = MOE_USE_TRAINING;
-    model->batch = options->batch;
-    model->spare_bytes = MOE_SPARE_BYTES;
-    model->recompute = options->recompute;
-    model->gradient_wire = (moe_gradient_wire)options->gradient_wire;
-    model->wire = options->wire;
-    model->overlap = options->overlap;
-    model->balances_by_step = options->balance_scope == MOE_BALANCE_STEP;
-    MOE_TRY(moe_model_config_from_options(options, &model->config));
-    if (!options->stage_layers)
-        moe_model_split_layers(model, (moe_split_terms){.device = MOE_DEVICE_CPU, .bytes = SIZE_MAX});
-    return MOE_OK;
-}
-
 /* On little data, a fine-tune's step of the usual batch would be many epochs by itself. */
 static bool batch_awaits_data(const moe_options *options)
 {
@@ -121,12 +116,9 @@ static bool batch_awaits_data(const moe_options *options)
 static moe_status plan_length(moe_options *options, moe_training_plan *plan)
 {
     moe_dataset *dataset = &plan->dataset;
-    if (batch_awaits_data(options)) {
+    if (batch_awaits_data(options))
         dataset->batch = options->batch =
             (int)MAX(1, MIN(options->batch, dataset->epoch_windows / TUNING_EPOCH_STEPS));
-        plan->model.sequences = moe_choose_micro_batch(options->micro_batch, options->batch,
-                                                       options->ranks / options->stages, dataset->context);
-    }
     MOE_TRY(moe_options_locate(options, moe_options_settle_epochs(options, dataset->epoch_windows)));
     if (options->init && moe_options_source(options, "warmup") == MOE_SOURCE_DEFAULT)
         options->warmup =
@@ -145,7 +137,7 @@ static moe_status make_plan(moe_session *session, moe_training_plan *plan)
     MOE_TRY(moe_anchor_paths(&options->val_data));
     MOE_TRY(
         moe_anchor_paths(&(moe_strings){.items = &options->tokenizer, .count = options->tokenizer != NULL}));
-    return plan_model(options, &plan->model);
+    return moe_plan_model(options, &plan->model);
 }
 
 static moe_status find_vocab(moe_session *session, moe_dataset *dataset)
@@ -192,7 +184,7 @@ moe_status moe_plan_dry_run(moe_session *session, moe_training_plan *plan)
     if (batch_awaits_data(options))
         moe_say(session, "Note: assuming a batch of %d, which little data lowers; --epochs with --data tells",
                 options->batch);
-    return moe_session_agree(session, plan_model(&session->options, &plan->model));
+    return moe_session_agree(session, moe_plan_model(&session->options, &plan->model));
 }
 
 moe_status moe_plan_training(moe_session *session, moe_training_plan *plan)

@@ -20,6 +20,13 @@ moe_status moe_plan_training(moe_session *session, moe_training_plan *plan);
  * to turn an --epochs that was given into steps. Otherwise it leaves `epochs` as they are. */
 moe_status moe_plan_dry_run(moe_session *session, moe_training_plan *plan);
 
+/* Chooses the "planned" fields of the options' model, but for its vocabulary. */
+void moe_choose_shape(moe_options *options);
+
+/* After that, the checked model of their steps. What they leave open of its layout is as in
+ * moe_layout_from_options, until moe_settle_layout. */
+moe_status moe_plan_model(const moe_options *options, moe_model_options *model);
+
 /* The sequences of one micro-batch on one rank: `requested`, or for 0 a rank's share of the batch, in even
  * parts of at most 16,384 tokens. Never more than that share. */
 int moe_choose_micro_batch(int requested, int64_t batch, int ranks, int context);

@@ -1,21 +1,29 @@
 #include "experiments/training/bench/bench.h"
 
+#include "experiments/checkpoint/hugging_face/config.h"
 #include "experiments/support/median.h"
+#include "experiments/support/memory.h"
 #include "experiments/training/bench/benchmark.h"
 #include "experiments/training/bench/sgemm.h"
+#include "experiments/training/init.h"
+#include "experiments/training/layout/words.h"
 #include "experts/trace/costs.h"
-#include "router/placement.h"
 
+#include <libgen.h>
 #include <math.h>
 #include <string.h>
 
-enum { WARM_UPS = 5, REPEATS = 20 };
+/* The figures of a repeat: the timeline's parts, and then these. */
+enum { EXPOSED = MOE_PARTS, TRACED, UNTRACED, FIGURES };
+
+/* The name of the row of a step that only options describe. */
+static const char OWN_SHAPE[] = "options";
 
 static const moe_benchmark *const benchmarks[] = {&moe_bench_layer, &moe_bench_step, NULL};
 
 typedef struct {
-    double traced[REPEATS], untraced[REPEATS]; /* in seconds, like the next two */
-    double parts[MOE_PARTS][REPEATS], exposed[REPEATS];
+    moe_bench_work work;
+    double ms[FIGURES]; /* medians: for a whole repeat rank 0's, and otherwise the mean of the ranks' */
     size_t peak_bytes;
     moe_sgemm_rate sgemm; /* of no threads where it is no yardstick */
 } measurement;
@@ -32,6 +40,9 @@ static moe_status find_benchmark(const char *name, const moe_benchmark **found)
 
 static moe_status find_shape(const moe_benchmark *chosen, const char *name, const moe_bench_shape **found)
 {
+    *found = NULL;
+    if (chosen == &moe_bench_step && strcmp(name, OWN_SHAPE) == 0)
+        return MOE_OK;
     char names[256] = "";
     for (const moe_bench_shape *shape = chosen->shapes; shape->name; shape++) {
         if (strcmp(name, shape->name) == 0) {
@@ -52,6 +63,48 @@ static moe_status check_loopback(const moe_options *options)
     return MOE_OK;
 }
 
+static const char *first_given(const moe_options *options, const char *const *names)
+{
+    while (*names && !moe_options_given(options, *names))
+        names++;
+    return *names;
+}
+
+/* The first option that was given of those that describe a model, or NULL. */
+static const char *find_model_option(const moe_options *options)
+{
+    const char *name = first_given(options, (const char *[]){"preset", "config", "init", NULL});
+    for (const moe_option *field = NULL; !name && moe_next_shape_field(&field);)
+        name = moe_options_given(options, field->name) ? field->name : NULL;
+    return name;
+}
+
+static moe_status check_layer_options(const moe_options *options)
+{
+    static const char *const of_steps[] = {
+        "batch",         "micro-batch", "recompute", "dropout",   "balance-scope",
+        "gradient-wire", "layout",      "stages",    "in-flight", "slack",
+        "stage-layers",  "rank-order",  NULL};
+    const char *name = find_model_option(options);
+    name = name ? name : first_given(options, of_steps);
+    return name ? MOE_REFUSE(
+                      "bench layer runs a named shape as one micro-batch; leave out --%s, or run bench step",
+                      name)
+                : MOE_OK;
+}
+
+/* Only the shape is read, so a config.json stands for its folder. */
+static moe_status take_init(moe_options *options)
+{
+    const char *slash = strrchr(options->init, '/');
+    if (strcmp(slash ? slash + 1 : options->init, MOE_HF_CONFIG) == 0) {
+        char *file = options->init;
+        options->init = moe_copy_text(dirname(file));
+        free(file);
+    }
+    return moe_init_options(options);
+}
+
 moe_status moe_prepare_bench(moe_options *options)
 {
     moe_strings *arguments = &options->arguments;
@@ -60,14 +113,21 @@ moe_status moe_prepare_bench(moe_options *options)
     MOE_TRY(find_benchmark(arguments->items[0], &chosen));
     for (int i = 1; i < arguments->count; i++)
         MOE_TRY(find_shape(chosen, arguments->items[i], &shape));
-    if (chosen == &moe_bench_layer && options->micro_batch > 0)
-        return MOE_REFUSE("bench layer runs its tokens as one micro-batch; leave out --micro-batch");
+    if (chosen == &moe_bench_layer)
+        MOE_TRY(check_layer_options(options));
+    if (options->init && arguments->count > 1)
+        return MOE_REFUSE("--init gives the model its shape, and so does '%s'; give only one",
+                          arguments->items[1]);
+    if (options->init)
+        MOE_TRY(take_init(options));
     MOE_TRY(check_loopback(options));
-    if (options->ranks == 0 && !moe_world_was_launched())
-        options->ranks = 1;
+    if (options->ranks == 0 && options->layout == MOE_LAYOUT_MANUAL && !moe_world_was_launched())
+        options->ranks = options->stages;
     if (arguments->count > 1)
         return MOE_OK;
-    if (moe_usable_gpus(options) == 0)
+    if (find_model_option(options))
+        moe_strings_add(arguments, OWN_SHAPE);
+    else if (moe_usable_gpus(options) == 0)
         moe_strings_add(arguments, chosen->shapes[0].name);
     else
         for (shape = chosen->shapes + 1; shape->name; shape++)
@@ -82,11 +142,12 @@ static bool is_traced(int tracing, int repeat)
 
 /* A repeat lasts from the end of the one before to its own end, so a wait for the host counts too. As in
  * training, a repeat is queued before the one before it is read. */
-static moe_status measure(moe_session *session, const moe_benchmark *chosen, void *state, measurement *times)
+static moe_status time_repeats(const moe_options *options, const moe_benchmark *chosen, void *state,
+                               double (*seconds)[MOE_MOST_REPEATS])
 {
-    const int tracing = session->options.tracing;
+    const int tracing = options->tracing, warm_ups = (options->repeats + 3) / 4;
     const int kinds = tracing == MOE_TRACING_BOTH ? 2 : 1;
-    const int total = kinds * (WARM_UPS + REPEATS);
+    const int total = kinds * (warm_ups + options->repeats);
     double previous_end = 0;
     MOE_TRY(chosen->queue(state, 0, is_traced(tracing, 0)));
     for (int repeat = 0; repeat < total; repeat++) {
@@ -94,23 +155,28 @@ static moe_status measure(moe_session *session, const moe_benchmark *chosen, voi
         if (repeat + 1 < total)
             MOE_TRY(chosen->queue(state, repeat + 1, is_traced(tracing, repeat + 1)));
         MOE_TRY(chosen->read(state, &page));
-        const int index = repeat / kinds - WARM_UPS;
+        const int index = repeat / kinds - warm_ups;
         if (index >= 0 && is_traced(tracing, repeat)) {
-            times->traced[index] = page.end - previous_end;
+            seconds[TRACED][index] = page.end - previous_end;
             for (int part = 0; part < MOE_PARTS; part++)
-                times->parts[part][index] = page.part_seconds[part];
-            times->exposed[index] = page.exposed_seconds;
+                seconds[part][index] = page.part_seconds[part];
+            seconds[EXPOSED][index] = page.exposed_seconds;
         } else if (index >= 0) {
-            times->untraced[index] = page.end - previous_end;
+            seconds[UNTRACED][index] = page.end - previous_end;
         }
         previous_end = page.end;
     }
     return MOE_OK;
 }
 
-static double median_ms(double seconds[REPEATS])
+static moe_status measure(moe_session *session, const moe_benchmark *chosen, void *state, measurement *times)
 {
-    return 1e3 * moe_median(seconds, REPEATS);
+    double seconds[FIGURES][MOE_MOST_REPEATS] = {0};
+    MOE_TRY(time_repeats(&session->options, chosen, state, seconds));
+    for (int figure = 0; figure < FIGURES; figure++)
+        times->ms[figure] = 1e3 * moe_median(seconds[figure], session->options.repeats) /
+                            (figure < TRACED ? session->world->ranks : 1);
+    return moe_world_sum(session->world, MOE_TEAM_ALL, times->ms, TRACED);
 }
 
 static json_object *rounded(double value, int decimals)
@@ -119,26 +185,26 @@ static json_object *rounded(double value, int decimals)
     return moe_json_number(round(value * scale) / scale);
 }
 
-static json_object *parts_as_json(const moe_benchmark *chosen, measurement *times)
+static json_object *parts_as_json(const moe_benchmark *chosen, const measurement *times)
 {
     json_object *parts = moe_json_object();
     for (int part = 0; part < MOE_PARTS; part++)
         if (chosen == &moe_bench_step || part == MOE_PART_ROUTER || part == MOE_PART_EXPERTS)
-            MOE_JSON_ADD(parts, {moe_part_names[part], rounded(median_ms(times->parts[part]), 3)});
-    return MOE_JSON_ADD(parts, {"communication", rounded(median_ms(times->exposed), 3)});
+            MOE_JSON_ADD(parts, {moe_part_names[part], rounded(times->ms[part], 3)});
+    return MOE_JSON_ADD(parts, {"communication", rounded(times->ms[EXPOSED], 3)});
 }
 
-/* The times are rank 0's; the ranks keep in step, since every repeat is collective. */
-static json_object *make_row(const moe_session *session, const moe_benchmark *chosen,
-                             const moe_bench_shape *shape, measurement *times)
+static json_object *make_row(const moe_session *session, const moe_benchmark *chosen, const char *shape_name,
+                             const measurement *times)
 {
     const moe_rank *rank = &session->rank;
     const int tracing = session->options.tracing;
-    const double ms = median_ms(tracing == MOE_TRACING_OFF ? times->untraced : times->traced);
-    const double tflops = chosen->flops(shape) / ms / 1e9;
+    const double ms = times->ms[tracing == MOE_TRACING_OFF ? UNTRACED : TRACED];
+    const double tflops = times->work.flops / ms / 1e9;
     json_object *row = MOE_JSON_OBJECT(
-        {"shape", moe_json_string(shape->name)}, {"peer", moe_json_string("moerig")}, {"ms", rounded(ms, 3)},
-        {"tflops", rounded(tflops, 6)}, {"tokens_per_s", moe_json_integer(llround(shape->tokens / ms * 1e3))},
+        {"shape", moe_json_string(shape_name)}, {"peer", moe_json_string("moerig")}, {"ms", rounded(ms, 3)},
+        {"tflops", rounded(tflops, 6)},
+        {"tokens_per_s", moe_json_integer(llround(times->work.tokens / ms * 1e3))},
         {"peak_gib", rounded((double)times->peak_bytes / 0x1p30, 3)},
         {"device", moe_json_string(moe_device_kind_name(rank->device->kind))},
         {"device_name", moe_json_string(rank->device->name)},
@@ -149,11 +215,13 @@ static json_object *make_row(const moe_session *session, const moe_benchmark *ch
         {"transport", moe_json_string(moe_exchange_transport_name(rank->exchange))},
         {"shared_gpu", moe_json_boolean(moe_exchange_shares_gpu(rank->exchange))},
         {"loopback", moe_json_boolean(session->options.loopback)});
+    if (chosen == &moe_bench_step)
+        moe_add_layout_json(row, &times->work.model);
     if (tracing != MOE_TRACING_OFF)
         MOE_JSON_ADD(row, {"parts_ms", parts_as_json(chosen, times)});
     if (tracing == MOE_TRACING_BOTH)
-        MOE_JSON_ADD(row, {"untraced_ms", rounded(median_ms(times->untraced), 3)},
-                     {"tracing_cost", rounded(ms / median_ms(times->untraced) - 1, 5)});
+        MOE_JSON_ADD(row, {"untraced_ms", rounded(times->ms[UNTRACED], 3)},
+                     {"tracing_cost", rounded(ms / times->ms[UNTRACED] - 1, 5)});
     if (times->sgemm.threads > 0)
         MOE_JSON_ADD(row, {"threads", moe_json_integer(times->sgemm.threads)},
                      {"sgemm_tflops", rounded(times->sgemm.tflops, 6)},
@@ -165,12 +233,12 @@ static moe_status run_shape(moe_session *session, const moe_benchmark *chosen, c
                             measurement *times)
 {
     void *state = NULL;
-    moe_status status = moe_session_agree(session, chosen->create(session, shape, &state));
+    moe_status status = moe_session_agree(session, chosen->create(session, shape, &times->work, &state));
     if (status == MOE_OK)
         status = measure(session, chosen, state, times);
     if (moe_session_can_free(session, status))
         chosen->destroy(state);
-    if (status != MOE_OK)
+    if (status != MOE_OK && shape)
         moe_set_error("shape %s: %s", shape->name, moe_error_message());
     return status;
 }
@@ -181,20 +249,15 @@ moe_status moe_bench(moe_session *session, const char *shape_name, json_object *
     const moe_options *options = &session->options;
     const moe_benchmark *chosen = NULL;
     const moe_bench_shape *shape = NULL;
-    int expert_ranks = 0;
     MOE_TRY(find_benchmark(options->arguments.items[0], &chosen));
     MOE_TRY(find_shape(chosen, shape_name, &shape));
     MOE_TRY(moe_session_agree(session, check_loopback(options))); /* a launcher's ranks are known only now */
-    MOE_TRY(moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, shape->config.experts,
-                                                               options->expert_ranks, &expert_ranks)));
-    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, expert_ranks);
-    MOE_TRY(moe_session_open_rank(session, &mesh));
 
     measurement times = {0};
     MOE_TRY(run_shape(session, chosen, shape, &times));
     MOE_TRY(moe_session_peak_bytes(session, &times.peak_bytes));
     if (chosen == &moe_bench_step && session->rank.device->kind == MOE_DEVICE_CPU)
         MOE_TRY(moe_bench_sgemm(session, &times.sgemm));
-    *row = make_row(session, chosen, shape, &times);
+    *row = make_row(session, chosen, shape_name, &times);
     return MOE_OK;
 }

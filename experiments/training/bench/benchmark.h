@@ -15,19 +15,23 @@ typedef struct {
 #define EXPERTS(w, hidden, count, k) .width = (w), .expert_width = (hidden), .experts = (count), .top_k = (k)
 #define DENSE(depth, h, length, ids) .layers = (depth), .heads = (h), .context = (length), .vocab = (ids)
 
+/* What was made of a shape and the options. */
+typedef struct {
+    double tokens, flops;    /* of one repeat */
+    moe_model_options model; /* only of a step */
+} moe_bench_work;
+
 /* Work that is queued again and again, each repeat on a page of the timeline. All of it is collective.
- * `destroy` also follows a `create` that failed. */
+ * `create` opens the session's rank. A step may have no shape, and is then the options' alone. `destroy` also
+ * follows a `create` that failed. */
 typedef struct {
     const char *name;
     const moe_bench_shape *shapes; /* the first is the one for a CPU, and the last has no name */
-    moe_status (*create)(moe_session *session, const moe_bench_shape *shape, void **state);
+    moe_status (*create)(moe_session *session, const moe_bench_shape *shape, moe_bench_work *work,
+                         void **state);
     moe_status (*queue)(void *state, int repeat, bool traced);
     moe_status (*read)(void *state, moe_page *page); /* of the oldest unread repeat */
     void (*destroy)(void *state);
-    double (*flops)(const moe_bench_shape *shape); /* of one repeat */
 } moe_benchmark;
 
 extern const moe_benchmark moe_bench_layer, moe_bench_step;
-
-#define MOE_BENCH_BALANCE_LOSS 0.01F
-#define MOE_BENCH_Z_LOSS 0.001F

@@ -107,11 +107,20 @@ static moe_status check_fit(const moe_rank *rank, size_t bytes)
     return MOE_OK;
 }
 
-static moe_status create(moe_session *session, const moe_bench_shape *shape, void **state)
+static moe_status create(moe_session *session, const moe_bench_shape *shape, moe_bench_work *work,
+                         void **state)
 {
     moe_rank *rank = &session->rank;
     moe_world *world = session->world;
     const moe_model_config *config = &shape->config;
+    int expert_ranks = 0;
+    MOE_TRY(
+        moe_choose_expert_ranks(world->ranks, config->experts, session->options.expert_ranks, &expert_ranks));
+    const moe_mesh mesh = moe_mesh_in_order(world->ranks, 1, expert_ranks);
+    MOE_TRY(moe_session_open_rank(session, &mesh));
+    work->tokens = shape->tokens;
+    work->flops = shape->tokens * moe_expert_flops(config->width, config->expert_width, config->top_k);
+
     const moe_placement placement = {.experts = config->experts, .expert_ranks = world->mesh.expert_ranks};
     const int first_token = shape->tokens * world->rank / world->ranks;
     layer_bench *bench = *state = moe_allocate(1, sizeof *bench);
@@ -123,8 +132,8 @@ static moe_status create(moe_session *session, const moe_bench_shape *shape, voi
         .held_experts = moe_placement_count(placement, world->expert_rank),
         .first_token = first_token,
         .io = {.tokens = shape->tokens * (world->rank + 1) / world->ranks - first_token,
-               .balance_loss = MOE_BENCH_BALANCE_LOSS,
-               .z_loss = MOE_BENCH_Z_LOSS,
+               .balance_loss = (float)session->options.balance_loss,
+               .z_loss = (float)session->options.z_loss,
                .token_scale = 1.0F / (float)shape->tokens,
                .micro_batch_tokens = shape->tokens},
     };
@@ -180,10 +189,4 @@ static void destroy(void *state)
     free(bench);
 }
 
-static double flops(const moe_bench_shape *shape)
-{
-    const moe_model_config *config = &shape->config;
-    return shape->tokens * moe_expert_flops(config->width, config->expert_width, config->top_k);
-}
-
-const moe_benchmark moe_bench_layer = {"layer", shapes, create, queue, read_repeat, destroy, flops};
+const moe_benchmark moe_bench_layer = {"layer", shapes, create, queue, read_repeat, destroy};

@@ -1,10 +1,12 @@
 /* bench step: the trainer of `moerig train`, on random tokens. */
 #include "experiments/support/memory.h"
 #include "experiments/training/bench/benchmark.h"
+#include "experiments/training/layout/settle.h"
 #include "experiments/training/plan.h"
 #include "experiments/training/trainer.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 static const float learning_rate = 1e-5F;
 
@@ -38,32 +40,38 @@ static moe_status draw_sequence(void *source, int64_t step, int index, int32_t *
     return MOE_OK;
 }
 
-static moe_status create(moe_session *session, const moe_bench_shape *shape, void **state)
+/* A named shape stands in for the options that were not given. */
+static void take_shape(moe_options *options, const moe_bench_shape *shape)
 {
-    const moe_options *options = &session->options;
-    const uint64_t seed = (uint64_t)options->seed;
+    for (const moe_option *field = NULL; moe_next_shape_field(&field);)
+        if (moe_shape_get(&shape->config, field) != 0 && !moe_options_given(options, field->name))
+            moe_shape_set(&options->model, field, moe_shape_get(&shape->config, field));
+    if (!moe_options_given(options, "batch"))
+        options->batch = MAX(1, shape->tokens / options->model.context);
+}
+
+static moe_status create(moe_session *session, const moe_bench_shape *shape, moe_bench_work *work,
+                         void **state)
+{
+    moe_options options = session->options; /* it borrows their strings */
+    if (shape)
+        take_shape(&options, shape);
+    moe_choose_shape(&options);
+    MOE_TRY(moe_options_locate(&options, moe_plan_model(&options, &work->model)));
+    MOE_TRY(moe_settle_layout(session, &options, &work->model));
+    work->tokens = (double)options.batch * options.model.context;
+    work->flops = work->tokens * moe_model_flops(&work->model.config);
+
+    const uint64_t seed = (uint64_t)options.seed;
     step_bench *bench = *state = moe_allocate(1, sizeof *bench);
-    *bench = (step_bench){.config = shape->config, .key = moe_random(seed, MOE_KEY_DATA)};
-    MOE_TRY(moe_model_config_complete(&bench->config));
-    const int batch = shape->tokens / bench->config.context;
-    const moe_model_options model = {
-        .config = bench->config,
-        .use = MOE_USE_TRAINING,
-        .layout = moe_layout_of(session->world->mesh, bench->config.layers),
-        .batch = batch,
-        .sequences =
-            moe_choose_micro_batch(options->micro_batch, batch, options->ranks, bench->config.context),
-        .spare_bytes = MOE_SPARE_BYTES,
-        .loopback = options->loopback,
-        .wire = options->wire,
-        .overlap = options->overlap,
-    };
-    MOE_TRY(moe_model_create(&session->rank, &model, &bench->model));
+    *bench = (step_bench){.config = work->model.config, .key = moe_random(seed, MOE_KEY_DATA)};
+    MOE_TRY(moe_model_create(&session->rank, &work->model, &bench->model));
     MOE_TRY(moe_parameters_initialise(moe_model_parameters(bench->model), session->rank.backend, seed));
     const moe_trainer_options trainer = {
         .seed = seed,
-        .balance_loss = MOE_BENCH_BALANCE_LOSS,
-        .z_loss = MOE_BENCH_Z_LOSS,
+        .dropout = (float)options.dropout,
+        .balance_loss = (float)options.balance_loss,
+        .z_loss = (float)options.z_loss,
         .beta2 = 0.999F, /* this and the decay are PyTorch's defaults */
         .weight_decay = 0.01F,
         .clip = 1,
@@ -100,10 +108,4 @@ static void destroy(void *state)
     free(bench);
 }
 
-static double flops(const moe_bench_shape *shape)
-{
-    moe_model_config config = shape->config;
-    return moe_model_config_complete(&config) == MOE_OK ? shape->tokens * moe_model_flops(&config) : NAN;
-}
-
-const moe_benchmark moe_bench_step = {"step", shapes, create, queue, read_repeat, destroy, flops};
+const moe_benchmark moe_bench_step = {"step", shapes, create, queue, read_repeat, destroy};
