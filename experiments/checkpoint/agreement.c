@@ -1,5 +1,6 @@
 #include "experiments/checkpoint/agreement.h"
 
+#include "experiments/checkpoint/whole_table.h"
 #include "runtime/device/checksum.h"
 
 /* The ranks of the members whose checksum is that of `member`. */
@@ -29,33 +30,36 @@ static moe_status compare(const moe_world *world, moe_team team, const moe_tenso
         tensor->name, moe_name_ranks(all & ~most).text, moe_name_ranks(most).text);
 }
 
-static moe_status check_tensor(moe_model *model, const moe_tensor *tensor, void *stage)
+/* `tensor` is empty on the stages that lack it, which only wait for the others. */
+static moe_status check_tensor(const moe_rank *rank, const moe_tensor *tensor, void *staging)
 {
-    const moe_rank *rank = moe_model_rank(model);
     moe_world *world = rank->world;
     const moe_team team = tensor->replicas;
     const size_t bytes = moe_tensor_count(tensor) * moe_float_bytes(tensor->format);
-    if (moe_team_size(world, team) == 1)
-        return MOE_OK;
+    const bool has_copies = bytes > 0 && moe_team_size(world, team) > 1;
     uint32_t own = 0, checksums[MOE_MAX_RANKS];
-    MOE_TRY(
-        moe_world_agree(world, moe_checksum_add_device(&own, rank->device, stage, tensor->values, bytes)));
-    MOE_TRY(moe_world_all_gather(world, team, &own, sizeof own, checksums));
-    return moe_world_agree(world, compare(world, team, tensor, checksums));
+    MOE_TRY(moe_world_agree(
+        world,
+        has_copies ? moe_checksum_add_device(&own, rank->device, staging, tensor->values, bytes) : MOE_OK));
+    if (has_copies)
+        MOE_TRY(moe_world_all_gather(world, team, &own, sizeof own, checksums));
+    return moe_world_agree(world, has_copies ? compare(world, team, tensor, checksums) : MOE_OK);
 }
 
 moe_status moe_check_copies_agree(moe_model *model)
 {
     const moe_rank *rank = moe_model_rank(model);
-    const moe_parameters *parameters = moe_model_parameters(model);
     if (rank->world->ranks == 1)
         return MOE_OK;
-    void *stage = NULL;
     MOE_TRY(moe_model_gather_weights(model));
+    moe_parameters table;
+    moe_whole_table_create(&table, model);
+    void *staging = NULL;
     moe_status status = moe_world_agree(
-        rank->world, moe_device_allocate_host(rank->device, MOE_CHECKSUM_STAGE_BYTES, &stage));
-    for (int index = 0; index < parameters->tensor_count && status == MOE_OK; index++)
-        status = check_tensor(model, &parameters->tensors[index], stage);
-    moe_device_free_host(rank->device, stage);
+        rank->world, moe_device_allocate_host(rank->device, MOE_CHECKSUM_STAGE_BYTES, &staging));
+    for (int index = 0; index < table.tensor_count && status == MOE_OK; index++)
+        status = check_tensor(rank, moe_own_part(model, &table.tensors[index]), staging);
+    moe_device_free_host(rank->device, staging);
+    moe_parameters_destroy(&table);
     return status;
 }

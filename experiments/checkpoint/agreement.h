@@ -5,6 +5,6 @@
 #include "experiments/model/model.h"
 
 /* Fails on every rank, naming a tensor and the odd ranks, unless all copies of each weight have the same
- * bits: those of the dense tensors, of the router's bias, and of experts that several groups hold.
+ * bits: a stage's dense tensors and routers' state, experts that several groups hold, and a tied embedding.
  * Collective. */
 moe_status moe_check_copies_agree(moe_model *model);

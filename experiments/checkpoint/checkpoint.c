@@ -57,9 +57,9 @@ void moe_checkpoint_close(moe_checkpoint *checkpoint)
     *checkpoint = (moe_checkpoint){0};
 }
 
-moe_status moe_checkpoint_load(const moe_checkpoint *checkpoint, moe_model *model, bool with_moments)
+moe_status moe_checkpoint_load(const moe_checkpoint *checkpoint, moe_model *model, bool resumes)
 {
-    return moe_checkpoint_advise(moe_tensors_load(model, checkpoint->file, with_moments));
+    return moe_checkpoint_advise(moe_tensors_load(model, checkpoint->file, resumes));
 }
 
 moe_status moe_checkpoint_read_piece(const moe_checkpoint *checkpoint, const moe_tensor *tensor,

@@ -1,4 +1,4 @@
-/* Saves a model with the state of its run, and loads it on any number of ranks. Only rank 0 touches the file.
+/* Saves a model with the state of its run, and loads it on any layout. Only rank 0 touches the file.
  * Saving, opening and loading are collective, and all ranks fail alike. */
 #pragma once
 
@@ -25,9 +25,9 @@ moe_status moe_checkpoint_save(const char *path, moe_model *model, const moe_run
 moe_status moe_checkpoint_open(moe_world *world, const char *run, moe_checkpoint *checkpoint);
 void moe_checkpoint_close(moe_checkpoint *checkpoint);
 
-/* Fills the weights of a model of the stored shape, of any context and use. The moments are for a model that
- * goes on training. */
-moe_status moe_checkpoint_load(const moe_checkpoint *checkpoint, moe_model *model, bool with_moments);
+/* Fills the weights of a model of the stored shape, of any context and use. A run that resumes also gets
+ * its moments, and its routers' shares. */
+moe_status moe_checkpoint_load(const moe_checkpoint *checkpoint, moe_model *model, bool resumes);
 
 /* Reads some weights into host memory. For rank 0 alone. */
 moe_status moe_checkpoint_read_piece(const moe_checkpoint *checkpoint, const moe_tensor *tensor,

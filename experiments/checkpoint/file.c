@@ -184,6 +184,12 @@ moe_status moe_stored_tensor_open(moe_hdf5_file *file, const moe_tensor *tensor,
     return MOE_OK;
 }
 
+moe_status moe_stored_tensor_exists(moe_hdf5_file *file, const moe_tensor *tensor, bool *exists)
+{
+    char path[MOE_HDF5_NAME_BYTES];
+    return moe_hdf5_has_dataset(file, lay_out_tensor(tensor, MOE_STORED_WEIGHTS, path).name, exists);
+}
+
 static moe_hdf5_block block_of(const moe_hdf5_dataset *dataset, moe_piece piece)
 {
     if (dataset->dimensions == 2)

@@ -1,4 +1,4 @@
-/* The checkpoint's file: see docs/formats.md. Nothing in it depends on the number of ranks. */
+/* The checkpoint's file: see docs/formats.md. Nothing in it depends on the layout. */
 #pragma once
 
 #include "experiments/model/tensor.h"
@@ -56,7 +56,7 @@ int moe_piece_rows(int rows, int columns);
 /* for (moe_piece piece = {0}; moe_next_piece(tensor, &piece);) has those of all the model's experts. */
 bool moe_next_piece(const moe_tensor *tensor, moe_piece *piece);
 
-/* Where a piece is among the tensor's elements on this rank; nowhere if its expert is on another rank. */
+/* Where a piece is among the tensor's elements on this rank; nowhere if the rank lacks it. */
 moe_extent moe_piece_extent(const moe_tensor *tensor, moe_piece piece);
 
 /* Each gives a file to close with moe_hdf5_close, after a failure too. A new one is a draft, until
@@ -80,6 +80,8 @@ moe_status moe_stored_tensor_create(moe_hdf5_file *file, const moe_tensor *tenso
                                     moe_hdf5_dataset *dataset);
 moe_status moe_stored_tensor_open(moe_hdf5_file *file, const moe_tensor *tensor, moe_stored_kind kind,
                                   moe_hdf5_dataset *dataset);
+
+moe_status moe_stored_tensor_exists(moe_hdf5_file *file, const moe_tensor *tensor, bool *exists);
 
 /* Writing refuses a value that is not finite. */
 moe_status moe_piece_write(moe_hdf5_dataset *dataset, moe_piece piece, const float *values);

@@ -1,155 +1,189 @@
 #include "experiments/checkpoint/tensor_stream.h"
 
-#include "router/placement.h"
+#include "experiments/checkpoint/whole_table.h"
 
 #include <sys/param.h>
 
 typedef struct {
+    moe_model *model;
     moe_world *world;
     moe_device *device;
     moe_hdf5_file *file;
-    bool is_saving;
+    bool is_saving, is_resumable;
     float *staging; /* host memory for a piece */
 
-    /* The tensor under way. */
-    const moe_tensor *tensor;
+    /* The tensor under way: this rank's part, which may be empty. */
+    const moe_tensor *own;
     moe_stored_kind kind;
     moe_hdf5_dataset dataset;
 } stream;
 
-/* What this rank has of a piece, as the file stores it. */
+/* What this rank gives or takes of a piece. */
 typedef struct {
     moe_extent within; /* counted from the piece's start */
-    float *values;     /* device memory */
+    float *values;     /* device memory; NULL for weights that are being loaded */
 } portion;
 
-/* A tensor that is not trained has no shards: it is in fp32, and whole on every rank. */
-static portion find_portion(const stream *flow, moe_piece piece)
+/* A tensor that is not trained has a row for each layer, in fp32, and no shards. So the first rank of each
+ * stage stands for its own layers' rows. */
+static moe_shard find_shard(const stream *flow)
 {
-    const moe_tensor *tensor = flow->tensor;
-    const moe_shard whole = {.extent = {0, moe_tensor_count(tensor)}, .weights = tensor->values};
-    const moe_shard *shard = tensor->optimiser == MOE_UNTRAINED ? &whole : &tensor->shard;
-    const moe_extent extent = moe_piece_extent(flow->tensor, piece),
-                     own = moe_extent_overlap(extent, shard->extent);
-    if (moe_extent_count(own) == 0)
-        return (portion){0};
-    float *const kinds[MOE_STORED_KINDS] = {[MOE_STORED_WEIGHTS] = shard->weights,
-                                            [MOE_STORED_FIRST_MOMENTS] = shard->first_moments,
-                                            [MOE_STORED_SECOND_MOMENTS] = shard->second_moments};
-    return (portion){{own.begin - extent.begin, own.end - extent.begin},
-                     kinds[flow->kind] + (own.begin - shard->extent.begin)};
+    const moe_tensor *own = flow->own;
+    if (own->optimiser != MOE_UNTRAINED || !own->values || moe_team_index(flow->world, MOE_TEAM_STAGE) > 0)
+        return own->shard;
+    const moe_stage stage = moe_model_stage(flow->model);
+    const moe_extent rows = {(size_t)stage.first_layer * own->columns,
+                             (size_t)stage.end_layer * own->columns};
+    return (moe_shard){.extent = rows, .weights = (float *)own->values + rows.begin};
 }
 
-static moe_status copy_now(moe_device *device, void *to, const void *from, size_t bytes)
+/* Every replica needs all of the weights. Otherwise each value has one owner. */
+static portion find_portion(const stream *flow, moe_piece piece)
 {
-    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, to, from, bytes));
+    const moe_extent extent = moe_piece_extent(flow->own, piece);
+    if (!flow->is_saving && flow->kind == MOE_STORED_WEIGHTS)
+        return (portion){.within = {0, moe_extent_count(extent)}};
+    const moe_shard shard = find_shard(flow);
+    const moe_extent owned = moe_extent_overlap(extent, shard.extent);
+    if (moe_extent_count(owned) == 0)
+        return (portion){0};
+    float *const kinds[MOE_STORED_KINDS] = {[MOE_STORED_WEIGHTS] = shard.weights,
+                                            [MOE_STORED_FIRST_MOMENTS] = shard.first_moments,
+                                            [MOE_STORED_SECOND_MOMENTS] = shard.second_moments};
+    return (portion){{owned.begin - extent.begin, owned.end - extent.begin},
+                     kinds[flow->kind] + (owned.begin - shard.extent.begin)};
+}
+
+static moe_status copy_now(moe_device *device, void *to, const void *from, moe_extent extent)
+{
+    MOE_TRY(moe_device_copy(device, MOE_STREAM_COMPUTE, to, from, moe_extent_count(extent) * sizeof(float)));
     return moe_device_finish(device);
 }
 
-/* A replica tells rank 0 where its portion lies, and then sends it, unless it is empty. */
-static moe_status send_portion(stream *flow, int replica_rank, moe_extent within)
+static moe_status carry(stream *flow, int peer, moe_extent within)
 {
-    moe_world *world = flow->world;
-    const bool is_sending = world->rank != 0;
-    MOE_TRY(is_sending ? moe_world_send(world, 0, &within, sizeof within)
-                       : moe_world_receive(world, replica_rank, &within, sizeof within));
     float *values = flow->staging + within.begin;
     const size_t bytes = moe_extent_count(within) * sizeof(float);
     if (bytes == 0)
         return MOE_OK;
-    return is_sending ? moe_world_send(world, 0, values, bytes)
-                      : moe_world_receive(world, replica_rank, values, bytes);
+    return flow->is_saving == (peer == 0) ? moe_world_send(flow->world, peer, values, bytes)
+                                          : moe_world_receive(flow->world, peer, values, bytes);
 }
 
-/* The replicas of an expert have the same expert rank in each group. */
-static moe_status save_piece(stream *flow, moe_piece piece)
+/* Every rank tells rank 0 where its portion lies, and then those travel between their staging buffers. */
+static moe_status carry_portions(stream *flow, moe_extent within)
 {
     moe_world *world = flow->world;
-    const moe_placement placement = {.experts = flow->tensor->experts,
-                                     .expert_ranks = world->mesh.expert_ranks};
-    const int first = placement.experts > 0 ? moe_placement_owner(placement, piece.expert) : 0;
-    const int stride = placement.experts > 0 ? world->mesh.expert_ranks : 1;
-    const portion own = find_portion(flow, piece);
-    moe_status status = copy_now(flow->device, flow->staging + own.within.begin, own.values,
-                                 moe_extent_count(own.within) * sizeof(float));
-    for (int rank = first; rank < world->ranks && flow->tensor->optimiser != MOE_UNTRAINED; rank += stride)
-        if (rank != 0 && (world->rank == 0 || world->rank == rank))
-            MOE_TRY(send_portion(flow, rank, own.within));
-    if (status == MOE_OK && flow->file)
-        status = moe_piece_write(&flow->dataset, piece, flow->staging);
-    return moe_world_agree(world, status);
+    moe_extent portions[MOE_MAX_RANKS] = {0};
+    MOE_TRY(moe_world_gather(world, MOE_TEAM_ALL, &within, sizeof within, portions));
+    if (world->rank > 0)
+        return carry(flow, 0, within);
+    for (int rank = 1; rank < world->ranks; rank++)
+        MOE_TRY(carry(flow, rank, portions[rank]));
+    return MOE_OK;
 }
 
-/* Every replica needs all of the weights, but only its shard of the moments. */
-static moe_status keep_piece(stream *flow, moe_piece piece)
+static moe_status save_piece(stream *flow, moe_piece piece)
 {
-    const moe_extent extent = moe_piece_extent(flow->tensor, piece);
-    if (moe_extent_count(extent) == 0)
-        return MOE_OK;
-    if (flow->kind == MOE_STORED_WEIGHTS)
-        return moe_tensor_store(flow->tensor, flow->device, extent, flow->staging);
     const portion own = find_portion(flow, piece);
-    return copy_now(flow->device, own.values, flow->staging + own.within.begin,
-                    moe_extent_count(own.within) * sizeof(float));
+    moe_status status = copy_now(flow->device, flow->staging + own.within.begin, own.values, own.within);
+    MOE_TRY(carry_portions(flow, own.within));
+    if (status == MOE_OK && flow->file)
+        status = moe_piece_write(&flow->dataset, piece, flow->staging);
+    return moe_world_agree(flow->world, status);
 }
 
 static moe_status load_piece(stream *flow, moe_piece piece)
 {
+    const portion own = find_portion(flow, piece);
     moe_status status = flow->file ? moe_piece_read(&flow->dataset, piece, flow->staging) : MOE_OK;
-    MOE_TRY(moe_world_broadcast(flow->world, MOE_TEAM_ALL, 0, flow->staging,
-                                sizeof(float) * piece.rows * flow->tensor->columns));
-    if (status == MOE_OK)
-        status = keep_piece(flow, piece);
+    MOE_TRY(carry_portions(flow, own.within));
+    if (status == MOE_OK && moe_extent_count(own.within) > 0)
+        status = own.values ? copy_now(flow->device, own.values, flow->staging + own.within.begin, own.within)
+                            : moe_tensor_store(flow->own, flow->device, moe_piece_extent(flow->own, piece),
+                                               flow->staging);
     return moe_world_agree(flow->world, status);
 }
 
-static moe_status move_tensor(stream *flow, const moe_tensor *tensor, moe_stored_kind kind)
+static moe_status move_tensor(stream *flow, const moe_tensor *whole, moe_stored_kind kind)
 {
-    flow->tensor = tensor;
+    flow->own = moe_own_part(flow->model, whole);
     flow->kind = kind;
     moe_status status = MOE_OK;
     if (flow->file)
-        status = flow->is_saving ? moe_stored_tensor_create(flow->file, tensor, kind, &flow->dataset)
-                                 : moe_stored_tensor_open(flow->file, tensor, kind, &flow->dataset);
+        status = flow->is_saving ? moe_stored_tensor_create(flow->file, whole, kind, &flow->dataset)
+                                 : moe_stored_tensor_open(flow->file, whole, kind, &flow->dataset);
     status = moe_world_agree(flow->world, status);
-    for (moe_piece piece = {0}; status == MOE_OK && moe_next_piece(tensor, &piece);)
+    for (moe_piece piece = {0}; status == MOE_OK && moe_next_piece(whole, &piece);)
         status = flow->is_saving ? save_piece(flow, piece) : load_piece(flow, piece);
     const moe_status closed = moe_hdf5_close_dataset(&flow->dataset, status);
     return status == MOE_OK ? moe_world_agree(flow->world, closed) : status;
 }
 
-static moe_status allocate_staging(stream *flow, const moe_parameters *parameters)
+/* The shares are a run's state, and no part of its model. Where there are none to load, they start even. */
+static moe_status move_shares(stream *flow, const moe_tensor *whole)
+{
+    bool are_stored = flow->is_resumable;
+    if (are_stored && !flow->is_saving) {
+        MOE_TRY(moe_world_agree(
+            flow->world, flow->file ? moe_stored_tensor_exists(flow->file, whole, &are_stored) : MOE_OK));
+        MOE_TRY(moe_world_broadcast(flow->world, MOE_TEAM_ALL, 0, &are_stored, sizeof are_stored));
+    }
+    if (are_stored)
+        return move_tensor(flow, whole, MOE_STORED_WEIGHTS);
+    if (flow->is_saving)
+        return MOE_OK;
+    return moe_world_agree(flow->world, moe_tensor_draw(moe_own_part(flow->model, whole),
+                                                        moe_model_rank(flow->model)->backend, 0));
+}
+
+static moe_status move_table(stream *flow, const moe_parameters *table)
+{
+    const moe_stored_kind kinds = flow->is_resumable ? MOE_STORED_KINDS : MOE_STORED_FIRST_MOMENTS;
+    for (moe_stored_kind kind = 0; kind < kinds; kind++)
+        for (const moe_tensor *whole = table->tensors; whole < table->tensors + table->tensor_count; whole++)
+            if (kind == MOE_STORED_WEIGHTS || whole->optimiser != MOE_UNTRAINED)
+                MOE_TRY(whole == table->router_shares ? move_shares(flow, whole)
+                                                      : move_tensor(flow, whole, kind));
+    return MOE_OK;
+}
+
+static moe_status allocate_staging(stream *flow, const moe_parameters *table)
 {
     size_t count = 0;
-    for (int index = 0; index < parameters->tensor_count; index++) {
-        const moe_tensor *tensor = &parameters->tensors[index];
+    for (int index = 0; index < table->tensor_count; index++) {
+        const moe_tensor *tensor = &table->tensors[index];
         count = MAX(count, (size_t)moe_piece_rows(tensor->rows, tensor->columns) * tensor->columns);
     }
     MOE_TRY(moe_device_finish(flow->device));
     return moe_device_allocate_host(flow->device, count * sizeof(float), (void **)&flow->staging);
 }
 
-static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_saving, bool with_moments)
+static moe_status move_tensors(moe_model *model, moe_hdf5_file *file, bool is_saving, bool is_resumable)
 {
-    const moe_parameters *parameters = moe_model_parameters(model);
     const moe_rank *rank = moe_model_rank(model);
-    stream flow = {.world = rank->world, .device = rank->device, .file = file, .is_saving = is_saving};
-    moe_status status = moe_world_agree(flow.world, allocate_staging(&flow, parameters));
-    for (moe_stored_kind kind = 0; kind < (with_moments ? MOE_STORED_KINDS : MOE_STORED_FIRST_MOMENTS);
-         kind++)
-        for (int index = 0; index < parameters->tensor_count && status == MOE_OK; index++)
-            if (kind == MOE_STORED_WEIGHTS || parameters->tensors[index].optimiser != MOE_UNTRAINED)
-                status = move_tensor(&flow, &parameters->tensors[index], kind);
+    stream flow = {.model = model,
+                   .world = rank->world,
+                   .device = rank->device,
+                   .file = file,
+                   .is_saving = is_saving,
+                   .is_resumable = is_resumable};
+    moe_parameters table;
+    moe_whole_table_create(&table, model);
+    moe_status status = moe_world_agree(flow.world, allocate_staging(&flow, &table));
+    if (status == MOE_OK)
+        status = move_table(&flow, &table);
     moe_device_free_host(flow.device, flow.staging);
+    moe_parameters_destroy(&table);
     return status;
 }
 
-moe_status moe_tensors_save(moe_model *model, moe_hdf5_file *file, bool with_moments)
+moe_status moe_tensors_save(moe_model *model, moe_hdf5_file *file, bool is_resumable)
 {
-    return move_tensors(model, file, true, with_moments);
+    return move_tensors(model, file, true, is_resumable);
 }
 
-moe_status moe_tensors_load(moe_model *model, moe_hdf5_file *file, bool with_moments)
+moe_status moe_tensors_load(moe_model *model, moe_hdf5_file *file, bool is_resumable)
 {
-    return move_tensors(model, file, false, with_moments);
+    return move_tensors(model, file, false, is_resumable);
 }

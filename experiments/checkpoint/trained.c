@@ -1,9 +1,10 @@
 #include "experiments/checkpoint/trained.h"
 
 #include "experiments/checkpoint/run_folder.h"
+#include "experiments/checkpoint/spread.h"
 #include "experiments/data/tokenizing.h"
+#include "experiments/model/layout_options.h"
 #include "experiments/options/options.h"
-#include "router/placement.h"
 
 #include <errno.h>
 #include <libgen.h>
@@ -174,6 +175,26 @@ moe_status moe_trained_read_piece(const moe_trained *trained, const moe_tensor *
                               : moe_checkpoint_read_piece(&trained->checkpoint, tensor, piece, values);
 }
 
+/* The rank opens with the options' own mesh, as only then does it know its memory. */
+static moe_status lay_out(moe_session *session, moe_model_options *model)
+{
+    const moe_options *options = &session->options;
+    MOE_TRY(moe_session_agree(
+        session,
+        moe_options_locate(options, moe_layout_from_options(options, &model->config, &model->layout))));
+    MOE_TRY(moe_session_open_rank(session, &model->layout.mesh));
+    size_t bytes = 0;
+    MOE_TRY(moe_session_agree(session, moe_model_usable_bytes(&session->rank, &bytes)));
+    double least = -(double)bytes;
+    MOE_TRY(moe_world_max(session->world, MOE_TEAM_ALL, &least, 1));
+    const moe_split_terms room = {.device = session->rank.device->kind, .bytes = (size_t)-least};
+    (void)moe_spread(options, room, model); /* one that does not fit is refused as it is made */
+    if (model->layout.mesh.stages == options->stages)
+        return MOE_OK;
+    moe_say(session, "Note: using %d stages, as the model does not fit in fewer", model->layout.mesh.stages);
+    return moe_session_open_rank(session, &model->layout.mesh);
+}
+
 moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_model_use use, int sequences)
 {
     moe_model_options options = {.config = trained->config,
@@ -181,13 +202,7 @@ moe_status moe_trained_load(moe_session *session, moe_trained *trained, moe_mode
                                  .sequences = sequences,
                                  .wire = session->options.wire,
                                  .overlap = session->options.overlap};
-    int expert_ranks = 0;
-    MOE_TRY(
-        moe_session_agree(session, moe_choose_expert_ranks(session->world->ranks, trained->config.experts,
-                                                           session->options.expert_ranks, &expert_ranks)));
-    const moe_mesh mesh = moe_mesh_in_order(session->world->ranks, 1, expert_ranks);
-    options.layout = moe_layout_of(mesh, trained->config.layers);
-    MOE_TRY(moe_session_open_rank(session, &mesh));
+    MOE_TRY(lay_out(session, &options));
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &options, &trained->model)));
     return moe_trained_fill(session, trained, trained->model);
 }

@@ -5,8 +5,7 @@
 static moe_status prepare(moe_options *options)
 {
     if (options->ranks == 0 && !moe_world_was_launched())
-        options->ranks =
-            options->expert_ranks > 0 ? options->expert_ranks : moe_generation_fewest_ranks(options);
+        options->ranks = moe_generation_fewest_ranks(options);
     return MOE_OK;
 }
 

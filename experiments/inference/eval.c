@@ -6,6 +6,7 @@
 #include "experiments/training/plan.h"
 
 #include <math.h>
+#include <sys/param.h>
 
 static moe_status check_data(const moe_trained *trained, moe_token_span *span)
 {
@@ -67,8 +68,9 @@ moe_status moe_eval_run(moe_session *session, moe_eval *eval)
 
     const int context = trained->config.context;
     const int64_t windows = moe_token_span_windows(*span, context);
+    const int stage_ranks = howmany(options->ranks, options->stages);
     MOE_TRY(moe_trained_load(session, trained, MOE_USE_EVALUATION,
-                             moe_choose_micro_batch(options->micro_batch, windows, options->ranks, context)));
+                             moe_choose_micro_batch(options->micro_batch, windows, stage_ranks, context)));
     return measure(eval);
 }
 

@@ -1,5 +1,6 @@
 #include "experiments/inference/generation.h"
 
+#include "experiments/checkpoint/spread.h"
 #include "experiments/inference/spelling.h"
 #include "experiments/support/memory.h"
 
@@ -44,16 +45,10 @@ int moe_generation_fewest_ranks(const moe_options *options)
     moe_model_options model = {.use = MOE_USE_GENERATION, .sequences = 1};
     size_t free_bytes = 0;
     if (gpus < 2 || peek(options, &model.config) != MOE_OK || find_free_gpu_bytes(&free_bytes) != MOE_OK)
-        return 1;
-    const int most = MIN(MIN(gpus, MOE_MAX_RANKS), model.config.experts);
-    for (int ranks = 1; ranks < most; ranks++) {
-        moe_model_memory memory = {0};
-        model.layout = moe_layout_of(moe_mesh_in_order(ranks, 1, ranks), model.config.layers);
-        if (moe_model_plan(&model, MOE_DEVICE_CUDA, &memory) != MOE_OK ||
-            memory.parameter_bytes + memory.activation_bytes + gpu_margin_bytes <= free_bytes)
-            return ranks;
-    }
-    return most;
+        return moe_spread_least_ranks(options);
+    const moe_split_terms room = {.device = MOE_DEVICE_CUDA,
+                                  .bytes = free_bytes - MIN(free_bytes, gpu_margin_bytes)};
+    return moe_spread_fewest_ranks(options, room, model, gpus);
 }
 
 static moe_status read_prompt(moe_generation *generation)
@@ -105,18 +100,24 @@ static moe_status predict(moe_generation *generation)
     }
     const int64_t cached = generation->cached, next = generation->first + cached;
     generation->cached = count - generation->first;
-    return moe_model_extend(generation->trained.model, generation->tokens.items + next, (int)cached,
-                            (int)(count - next), generation->logits);
+    moe_model *model = generation->trained.model;
+    if (moe_team_index(generation->session->world, MOE_TEAM_STAGE) > 0)
+        return moe_model_extend(model, generation->tokens.items, 0, 0, generation->logits);
+    return moe_model_extend(model, generation->tokens.items + next, (int)cached, (int)(count - next),
+                            generation->logits);
 }
 
-static moe_status add_token(moe_generation *generation, int end_count)
+/* The rank that has the logits chooses, and tells the others. */
+static moe_status choose_token(moe_generation *generation, int32_t *id)
 {
-    int32_t id = 0;
-    MOE_TRY(predict(generation));
-    MOE_TRY(moe_sample(&generation->sampling, generation->logits, generation->made, &id));
-    for (int i = 0; i < end_count; i++)
-        generation->has_ended |= id == generation->trained.texts.special.ends[i];
-    return moe_ids_add(&generation->tokens, &id, 1);
+    moe_world *world = generation->session->world;
+    const int chooser = moe_mesh_team_rank(&world->mesh, 0, MOE_TEAM_PIPELINE, world->mesh.stages - 1);
+    *id = -1;
+    const moe_status status =
+        world->rank == chooser ? moe_sample(&generation->sampling, generation->logits, generation->made, id)
+                               : MOE_OK;
+    MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, chooser, id, sizeof *id));
+    return *id < 0 ? moe_session_agree(generation->session, status) : MOE_OK;
 }
 
 bool moe_generation_is_over(const moe_generation *generation)
@@ -126,17 +127,13 @@ bool moe_generation_is_over(const moe_generation *generation)
 
 moe_status moe_generation_advance(moe_generation *generation)
 {
-    moe_world *world = generation->session->world;
-    const int end_count =
-        generation->session->options.no_stop ? 0 : generation->trained.texts.special.end_count;
-    if (world->rank == 0)
-        MOE_TRY(add_token(generation, end_count));
-    else
-        MOE_TRY(
-            moe_model_extend(generation->trained.model, generation->tokens.items, 0, 0, generation->logits));
-    if (end_count > 0)
-        MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, 0, &generation->has_ended,
-                                    sizeof generation->has_ended));
+    const moe_hf_special_tokens *special = &generation->trained.texts.special;
+    int32_t id = 0;
+    MOE_TRY(predict(generation));
+    MOE_TRY(choose_token(generation, &id));
+    MOE_TRY(moe_ids_add(&generation->tokens, &id, 1));
+    for (int i = 0; i < special->end_count && !generation->session->options.no_stop; i++)
+        generation->has_ended |= id == special->ends[i];
     generation->seconds = moe_seconds() - generation->start_seconds;
     if (++generation->made == 1)
         generation->first_token_seconds = generation->seconds;

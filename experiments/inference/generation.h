@@ -1,4 +1,5 @@
-/* One sequence, continued a token at a time. Rank 0 holds it, and the other ranks only serve their experts.
+/* One sequence, continued a token at a time. It passes through rank 0's pipeline, and the other ranks only
+ * serve their experts.
  */
 #pragma once
 
@@ -10,7 +11,7 @@ typedef struct {
     moe_trained trained;
     moe_sampling sampling;
     const char *prompt;
-    moe_ids tokens; /* the prompt's, then on rank 0 the new ones */
+    moe_ids tokens; /* the prompt's, then the new ones */
     int prompt_count, made;
     int64_t first, cached; /* the key-value cache holds tokens[first .. first + cached) */
     float *logits;         /* [vocab] */
@@ -18,7 +19,8 @@ typedef struct {
     double start_seconds, first_token_seconds, seconds;
 } moe_generation;
 
-/* The fewest of this host's GPUs that hold the model; 1 on the CPU, or when in doubt. It needs no world. */
+/* The fewest of this host's GPUs that hold the model; on the CPU, or when in doubt, the fewest ranks that the
+ * options allow. It needs no world. */
 int moe_generation_fewest_ranks(const moe_options *options);
 
 /* Loads the MODEL of the options, and reads their prompt. Collective; its failure is agreed. Closing follows,

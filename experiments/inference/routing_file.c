@@ -43,7 +43,8 @@ struct moe_routing_file {
     moe_model *model;
     int layers, slots, context;
     moe_choice *choices; /* of one layer */
-    /* One rank's micro-batch: its part of each dataset from ID on, end to end, to travel as one message. */
+    /* One pipeline's micro-batch: its part of each dataset from ID on, end to end, to travel as one message.
+     */
     int32_t *parcel;
 
     moe_hdf5_file *file; /* these three on rank 0 */
@@ -186,24 +187,47 @@ moe_status moe_routing_file_open(moe_session *session, moe_model *model, int64_t
     return moe_session_agree(session, create(*file, session, model, tokens));
 }
 
-static moe_status fill_parcel(moe_routing_file *file, const moe_batch *batch, int tokens)
+/* Takes what one stage has read to the first rank of its pipeline. */
+static moe_status pass_to_first(moe_world *world, int stage, void *data, size_t bytes)
 {
-    const size_t layers = file->layers, slots = file->slots;
+    if (stage == 0 || (world->stage != 0 && world->stage != stage))
+        return MOE_OK;
+    return world->stage == stage
+               ? moe_world_send(world, moe_team_rank(world, MOE_TEAM_PIPELINE, 0), data, bytes)
+               : moe_world_receive(world, moe_team_rank(world, MOE_TEAM_PIPELINE, stage), data, bytes);
+}
+
+static moe_status fill_layer(moe_routing_file *file, int stage, int layer, int tokens)
+{
+    moe_world *world = file->session->world;
+    const size_t layers = file->layers, slots = file->slots, count = tokens * slots;
     int32_t *experts = parcel_part(file, EXPERTS, tokens);
     float *weights = parcel_part(file, WEIGHTS, tokens);
-    memcpy(parcel_part(file, ID, tokens), batch->inputs, tokens * sizeof *batch->inputs);
-    memcpy(parcel_part(file, TARGET, tokens), batch->targets, tokens * sizeof *batch->targets);
-    MOE_TRY(moe_model_read_losses(file->model, tokens, parcel_part(file, LOSS, tokens)));
-    for (size_t layer = 0; layer < layers; layer++) {
-        MOE_TRY(moe_model_read_choices(file->model, (int)layer, tokens * slots, file->choices));
-        for (size_t i = 0; i < tokens * slots; i++) {
-            const moe_choice choice = file->choices[i];
-            const size_t at = (i / slots * layers + layer) * slots + i % slots;
-            experts[at] = choice.expert < 0 ? -1 : choice.expert;
-            weights[at] = choice.expert < 0 ? 0 : choice.weight;
-        }
+    if (world->stage == stage)
+        MOE_TRY(moe_model_read_choices(file->model, layer, count, file->choices));
+    MOE_TRY(pass_to_first(world, stage, file->choices, count * sizeof *file->choices));
+    for (size_t i = 0; world->stage == 0 && i < count; i++) {
+        const moe_choice choice = file->choices[i];
+        const size_t at = (i / slots * layers + layer) * slots + i % slots;
+        experts[at] = choice.expert < 0 ? -1 : choice.expert;
+        weights[at] = choice.expert < 0 ? 0 : choice.weight;
     }
     return MOE_OK;
+}
+
+/* Only the first stage's is then whole. */
+static moe_status fill_parcel(moe_routing_file *file, const moe_batch *batch, int tokens)
+{
+    const moe_layout *layout = &moe_model_options_of(file->model)->layout;
+    float *losses = parcel_part(file, LOSS, tokens);
+    memcpy(parcel_part(file, ID, tokens), batch->inputs, tokens * sizeof *batch->inputs);
+    memcpy(parcel_part(file, TARGET, tokens), batch->targets, tokens * sizeof *batch->targets);
+    for (int stage = 0; stage < layout->mesh.stages; stage++)
+        for (int layer = layout->first_layers[stage]; layer < layout->first_layers[stage + 1]; layer++)
+            MOE_TRY(fill_layer(file, stage, layer, tokens));
+    if (moe_model_stage(file->model).is_last)
+        MOE_TRY(moe_model_read_losses(file->model, tokens, losses));
+    return pass_to_first(file->session->world, layout->mesh.stages - 1, losses, tokens * sizeof *losses);
 }
 
 static moe_status write_parcel(moe_routing_file *file, int tokens)
@@ -217,23 +241,22 @@ static moe_status write_parcel(moe_routing_file *file, int tokens)
     return number(&file->datasets[TOKEN], first, tokens);
 }
 
-moe_status moe_routing_file_add(void *watcher, const moe_batch *batch)
+/* Rank 0 takes one pipeline's parcel at a time. It hears every rank out, even once it cannot write. */
+moe_status moe_routing_file_add(void *watcher, const moe_batch *batch, int tokens)
 {
     moe_routing_file *file = watcher;
     moe_world *world = file->session->world;
-    int tokens = batch->sequences * file->context, counts[MOE_MAX_RANKS] = {0};
-    while (tokens > 0 && batch->targets[tokens - 1] < 0) /* the last window's padding */
-        tokens--;
+    int counts[MOE_MAX_RANKS] = {0};
     MOE_TRY(fill_parcel(file, batch, tokens));
-    MOE_TRY(moe_world_gather(world, MOE_TEAM_ALL, &tokens, sizeof tokens, counts));
-    if (world->rank > 0)
+    MOE_TRY(moe_world_gather(world, MOE_TEAM_STAGE, &tokens, sizeof tokens, counts));
+    if (world->stage == 0 && world->rank > 0)
         MOE_TRY(moe_world_send(world, 0, file->parcel, parcel_bytes(file, tokens)));
 
-    /* Rank 0 takes one rank's parcel at a time. It hears every rank out, even once it cannot write. */
     moe_status status = MOE_OK;
-    for (int source = 0; world->rank == 0 && source < world->ranks; source++) {
+    for (int source = 0; world->rank == 0 && source < moe_team_size(world, MOE_TEAM_STAGE); source++) {
         if (source > 0)
-            MOE_TRY(moe_world_receive(world, source, file->parcel, parcel_bytes(file, counts[source])));
+            MOE_TRY(moe_world_receive(world, moe_team_rank(world, MOE_TEAM_STAGE, source), file->parcel,
+                                      parcel_bytes(file, counts[source])));
         if (status == MOE_OK && counts[source] > 0)
             status = write_parcel(file, counts[source]);
     }

@@ -17,7 +17,7 @@ moe_status moe_routing_file_open(moe_session *session, moe_model *model, int64_t
 
 /* An evaluation's `watch`: adds the model's latest micro-batch, which was `batch`. Collective; a failure to
  * write is agreed. */
-moe_status moe_routing_file_add(void *watcher, const moe_batch *batch);
+moe_status moe_routing_file_add(void *watcher, const moe_batch *batch, int tokens);
 
 /* Puts the draft in its place if `status` is MOE_OK, and else removes it. Closing NULL gives `status`. Not
  * collective. */

@@ -9,18 +9,24 @@
 /* Left free on a GPU for the kernels that CUDA and cuBLAS load on first use. */
 enum { GPU_RESERVE_BYTES = 256 << 20 };
 
+moe_status moe_model_usable_bytes(const moe_rank *rank, size_t *bytes)
+{
+    MOE_TRY(moe_rank_free_bytes(rank, bytes));
+    if (rank->device->kind == MOE_DEVICE_CUDA)
+        *bytes -= *bytes < GPU_RESERVE_BYTES ? *bytes : GPU_RESERVE_BYTES;
+    return MOE_OK;
+}
+
 static moe_status check(const moe_rank *rank, const moe_model_options *options)
 {
     const moe_model_config *config = &options->config;
     size_t free_bytes = 0;
-    MOE_TRY(moe_rank_free_bytes(rank, &free_bytes));
+    MOE_TRY(moe_model_usable_bytes(rank, &free_bytes));
     if (memcmp(&options->layout.mesh, &rank->world->mesh, sizeof(moe_mesh)) != 0)
         return MOE_FAIL("the model's layout is not that of its ranks");
     MOE_TRY(moe_model_config_check(config));
     MOE_TRY(rank->backend->kernels->check_shape((moe_kernel_shape){
         .width = config->width, .expert_width = config->expert_width, .head_size = config->head_size}));
-    if (rank->device->kind == MOE_DEVICE_CUDA)
-        free_bytes -= free_bytes < GPU_RESERVE_BYTES ? free_bytes : GPU_RESERVE_BYTES;
     return moe_model_check_fit(options, rank->device, free_bytes);
 }
 

@@ -16,6 +16,9 @@ typedef struct moe_model moe_model;
 moe_status moe_model_create(moe_rank *rank, const moe_model_options *options, moe_model **model);
 void moe_model_destroy(moe_model *model);
 
+/* The memory that a model may take on this rank. Collective. */
+moe_status moe_model_usable_bytes(const moe_rank *rank, size_t *bytes);
+
 /* A rank's model with no device and no memory, which can only be asked what it holds. */
 moe_status moe_model_sketch(const moe_model_options *options, moe_device_kind device, int rank,
                             moe_model **model);

@@ -2,7 +2,12 @@
 
 #include "experiments/support/memory.h"
 
+#include <string.h>
 #include <sys/param.h>
+
+/* Ranks meet to learn of a failure to read. That drains the pipeline, so each further stage puts this many
+ * more micro-batches between two meetings. */
+enum { UNMET_MICRO_BATCHES = 32 };
 
 typedef struct {
     moe_session *session;
@@ -10,19 +15,25 @@ typedef struct {
     const moe_model_config *config;
     const moe_evaluation *request;
     int sample_tokens;
+    moe_status reading; /* this rank's first failure */
 
     int32_t *inputs, *targets; /* of one micro-batch */
     int32_t *routing;          /* of the sampled tokens of one micro-batch */
-    double *sample;            /* 0 for other ranks' tokens, so that a sum gathers it */
+    double *sample;            /* 0 for other ranks' tokens and layers, so that a sum gathers it */
 } evaluator;
 
-static moe_status read_windows(evaluator *work, int64_t first, int windows)
+/* After a failure the rank goes along on zeros, as others depend on it until they next meet. */
+static void read_windows(evaluator *work, int64_t first, int windows)
 {
     const size_t context = work->config->context;
-    for (int index = 0; index < windows; index++)
-        MOE_TRY(moe_token_span_read_window(work->request->span, (int)context, first + index,
-                                           work->inputs + index * context, work->targets + index * context));
-    return MOE_OK;
+    for (int index = 0; index < windows && work->reading == MOE_OK; index++)
+        work->reading =
+            moe_token_span_read_window(work->request->span, (int)context, first + index,
+                                       work->inputs + index * context, work->targets + index * context);
+    if (work->reading == MOE_OK)
+        return;
+    memset(work->inputs, 0, windows * context * sizeof *work->inputs);
+    memset(work->targets, 0, windows * context * sizeof *work->targets);
 }
 
 static moe_status keep_routing(evaluator *work, int64_t first_window, int windows)
@@ -45,24 +56,32 @@ static moe_status keep_routing(evaluator *work, int64_t first_window, int window
 static moe_status run_micro_batches(evaluator *work, double *loss_sum)
 {
     moe_world *world = work->session->world;
-    const int64_t windows = moe_token_span_windows(work->request->span, work->config->context);
-    const int64_t micro_batch_windows = (int64_t)moe_model_options_of(work->model)->sequences * world->ranks;
+    const moe_evaluation *request = work->request;
+    const int context = work->config->context;
+    const int64_t windows = moe_token_span_windows(request->span, context);
+    const int ranks = moe_team_size(world, MOE_TEAM_STAGE), index = moe_team_index(world, MOE_TEAM_STAGE);
+    const int64_t micro_batch_windows = (int64_t)moe_model_options_of(work->model)->sequences * ranks;
+    const int64_t meeting_windows =
+        micro_batch_windows * (1 + UNMET_MICRO_BATCHES * (world->mesh.stages - 1));
     for (int64_t done = 0; done < windows; done += micro_batch_windows) {
         const int64_t count = MIN(micro_batch_windows, windows - done);
-        const int64_t first = done + count * world->rank / world->ranks;
-        const int64_t end = done + count * (world->rank + 1) / world->ranks;
+        const int64_t first = done + count * index / ranks, end = done + count * (index + 1) / ranks;
         const moe_batch batch = {
             .inputs = work->inputs, .targets = work->targets, .sequences = (int)(end - first)};
         double batch_sum = 0;
-        MOE_TRY(moe_session_agree(work->session, read_windows(work, first, batch.sequences)));
+        read_windows(work, first, batch.sequences);
+        if (done % meeting_windows == 0)
+            MOE_TRY(moe_session_agree(work->session, work->reading));
         MOE_TRY(moe_model_evaluate(work->model, &batch, &batch_sum));
-        if (done * work->config->context < work->sample_tokens)
+        if (done * context < work->sample_tokens)
             MOE_TRY(moe_model_route_as_in_training(work->model, &batch));
         MOE_TRY(keep_routing(work, first, batch.sequences));
-        if (work->request->watch)
-            MOE_TRY(work->request->watch(work->request->watcher, &batch));
+        const int64_t tokens = MIN(end * context, request->span.tokens - 1) - first * context;
+        if (request->watch)
+            MOE_TRY(request->watch(request->watcher, &batch, (int)tokens));
         *loss_sum += batch_sum;
     }
+    MOE_TRY(moe_session_agree(work->session, work->reading));
     return moe_world_sum(world, MOE_TEAM_ALL, loss_sum, 1);
 }
 

@@ -13,12 +13,13 @@ typedef struct {
     int32_t *sample;
     int sample_tokens;
 
-    /* If not NULL, every rank calls it after each micro-batch. The ranks' batches follow one another. */
-    moe_status (*watch)(void *watcher, const moe_batch *batch);
+    /* If not NULL, every rank calls it after each micro-batch. The batches of a stage's ranks follow one
+     * another, and all stages have the same. Past `tokens`, a batch is padding. */
+    moe_status (*watch)(void *watcher, const moe_batch *batch, int tokens);
     void *watcher;
 } moe_evaluation;
 
 /* The model is one for evaluation or training. The loss, in nats a token, is the same on every rank and, but
- * for rounding, on any number of them. Collective; a rank's failure to read its tokens is agreed. */
+ * for rounding, on any layout. Collective; a rank's failure to read its tokens is agreed. */
 moe_status moe_evaluate(moe_session *session, moe_model *model, const moe_evaluation *evaluation,
                         double *loss);

@@ -195,17 +195,25 @@ static moe_status load_tensor(const moe_hf_folder *folder, moe_model *model, con
     return status;
 }
 
+static moe_status fill_tensor(const moe_hf_folder *folder, moe_model *model, const moe_tensor *tensor,
+                              uint64_t seed)
+{
+    return holds_any(folder, folder->form, tensor)
+               ? load_tensor(folder, model, tensor)
+               : moe_tensor_draw(tensor, moe_model_rank(model)->backend, seed);
+}
+
+/* All stages read at once. They meet after each tensor, so that on a slow disk none waits as long as the
+ * timeout. */
 moe_status moe_hf_folder_load(const moe_hf_folder *folder, moe_model *model, uint64_t seed)
 {
-    const moe_parameters *parameters = moe_model_parameters(model);
-    moe_backend *backend = moe_model_rank(model)->backend;
-    for (int index = 0; index < parameters->tensor_count; index++) {
-        const moe_tensor *tensor = &parameters->tensors[index];
-        const moe_status status = holds_any(folder, folder->form, tensor)
-                                      ? load_tensor(folder, model, tensor)
-                                      : moe_tensor_draw(tensor, backend, seed);
-        /* Ranks meet often, so that on a slow disk none waits as long as the timeout. */
-        MOE_TRY(moe_world_agree(moe_model_rank(model)->world, status));
-    }
+    const moe_parameters *own = moe_model_parameters(model);
+    moe_world *world = moe_model_rank(model)->world;
+    double most_tensors = own->tensor_count;
+    MOE_TRY(moe_world_max(world, MOE_TEAM_ALL, &most_tensors, 1));
+    for (int index = 0; index < (int)most_tensors; index++)
+        MOE_TRY(moe_world_agree(world, index < own->tensor_count
+                                           ? fill_tensor(folder, model, &own->tensors[index], seed)
+                                           : MOE_OK));
     return MOE_OK;
 }
