@@ -101,10 +101,20 @@ static const operation_row rows[MOE_OP_KINDS] = {
     [MOE_OP_UPDATE] = {MOE_PART_OPTIMISER, .on_model = expect_update},
 };
 
+/* Weight gradients are a pass of their own only where they are put off. */
+static moe_task task_of(const moe_pass *pass, moe_operation operation)
+{
+    static const char *const names[] = {"forward", "backward", "weight gradients"};
+    const int kind = operation.kind;
+    const int which = (kind >= MOE_OP_BEGIN_BACKWARD) + (kind >= MOE_OP_EXPERT_WEIGHTS && pass->put_off);
+    return (moe_task){operation.micro_batch, kind < MOE_OP_START ? names[which] : NULL};
+}
+
 moe_status moe_pass_run(const moe_pass *pass, moe_operation operation)
 {
     const operation_row *row = &rows[operation.kind];
-    MOE_TRY(moe_timeline_enter_layer(pass->model->rank->timeline, row->part, operation.layer));
+    MOE_TRY(moe_timeline_enter_task(pass->model->rank->timeline, row->part, operation.layer,
+                                    task_of(pass, operation)));
     if (row->on_pass)
         return row->on_pass(pass);
     if (row->on_block)

@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     FILE *stream;
     double origin_seconds; /* the file's time 0, on the spans' clock */
+    const moe_mesh *mesh;
     bool has_events;
 } moe_timeline_file;
 

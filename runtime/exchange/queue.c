@@ -177,7 +177,7 @@ moe_status moe_queue_start(moe_queue *queue, moe_label label, const transfer_ord
     count_bytes(world, order, facts.bytes_to);
 
     /* If the compute stream runs dry while the host is in here, that is exposed time too. */
-    MOE_TRY(moe_timeline_begin_stall(queue->timeline, label));
+    MOE_TRY(moe_timeline_begin_stall(queue->timeline, label, order->channel));
     MOE_TRY(catch_up(queue, facts.stream, next - MAX_QUEUED)); /* which frees its slot of the ring */
     transfer->label = label;
     transfer->position = *moe_queue_reach(queue, label);
@@ -209,7 +209,7 @@ moe_status moe_queue_finish(moe_queue *queue, moe_channel which, moe_ticket tick
     if (ticket <= channel->ended)
         return MOE_OK;
     const queued_transfer *transfer = queued(channel, ticket);
-    MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label));
+    MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label, which));
     if (channel->progress || which != MOE_CHANNEL_TEAMS)
         MOE_TRY(catch_up(queue, moe_channel_stream(which), ticket));
     else

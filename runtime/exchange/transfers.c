@@ -137,7 +137,7 @@ moe_status moe_exchange_swap_counts(moe_exchange *exchange, moe_label label, con
         if (expert_rank != world->expert_rank)
             facts.bytes_to[moe_team_rank(world, MOE_TEAM_GROUP, expert_rank)] = (int64_t)bytes;
     moe_stopwatch stopwatch;
-    MOE_TRY(moe_timeline_begin_stall(exchange->queue.timeline, label));
+    MOE_TRY(moe_timeline_begin_stall(exchange->queue.timeline, label, MOE_CHANNEL_TEAMS));
     MOE_TRY(moe_timeline_add_transfer(exchange->queue.timeline, &facts, &stopwatch));
     MOE_TRY(moe_stopwatch_start(&stopwatch, device));
     MOE_TRY(moe_device_finish_stream(device, MOE_STREAM_COMPUTE));

@@ -56,11 +56,11 @@ static moe_status run_messages(moe_verifier *verifier, const transfer_order *ord
     const moe_all_to_all *lists = &order->lists;
     const moe_team team = order->team;
     moe_link_checksums checksums = {0};
-    MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label));
+    MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label, order->channel));
     MOE_TRY(add_checksums(verifier, team, lists->sends, lists->send_count, checksums.sent));
     MOE_TRY(moe_queue_start(queue, lists->label, order, ticket));
     MOE_TRY(moe_queue_finish(queue, order->channel, *ticket));
-    MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label));
+    MOE_TRY(moe_timeline_begin_stall(queue->timeline, lists->label, order->channel));
     MOE_TRY(moe_device_finish(queue->transport.device));
     MOE_TRY(add_checksums(verifier, team, lists->receives, lists->receive_count, checksums.received));
     if (moe_compare_checksums(queue->transport.world, &checksums) != MOE_OK)
@@ -115,7 +115,7 @@ static moe_status run_sum(moe_verifier *verifier, moe_label label, const transfe
                                       .team = order->team,
                                       .lists = {label, sends, receives, members - 1, members - 1}};
         MOE_TRY(run_messages(verifier, &round, ticket));
-        MOE_TRY(moe_timeline_begin_stall(verifier->queue->timeline, label));
+        MOE_TRY(moe_timeline_begin_stall(verifier->queue->timeline, label, order->channel));
         MOE_TRY(add_summands(verifier, members, me, own.data, count));
         MOE_TRY(moe_timeline_end_stall(verifier->queue->timeline));
     }

@@ -1,4 +1,4 @@
-/* What the timeline keeps of a page until it is read. Private to timeline.c. */
+/* What the timeline keeps of a page until it is read. Private to timeline/. */
 #pragma once
 
 #include "runtime/timeline/spans.h"
@@ -9,10 +9,15 @@ enum { STALL = MOE_TIMELINE_PARTS, PAGE_END, TRANSFER, TRANSFER_END };
 typedef struct {
     moe_event *event;
     int begins;
-    moe_label label;   /* a part's has no name */
-    moe_stream stream; /* that the event is in */
-    moe_team team;     /* of a TRANSFER */
-    double seconds;    /* once read */
+    moe_label label; /* a part's has no name */
+    moe_task task;
+    moe_stream stream;   /* that the event is in */
+    moe_channel channel; /* of a TRANSFER, or that a STALL waits on */
+    moe_team team;       /* of a TRANSFER */
+
+    /* Once read. */
+    double seconds, end_seconds;
+    double idle_seconds; /* how long a TRANSFER or a STALL waited for another stage */
 } page_entry;
 
 typedef struct {
@@ -30,8 +35,17 @@ typedef struct {
     const char *const *part_names; /* NULL unless it keeps spans */
 } page_record;
 
-/* Fills in the seconds of a page that has been read: its parts', the exposed ones, and its transfers'. */
+static inline bool moe_tasks_are_same(moe_task a, moe_task b)
+{
+    return a.micro_batch == b.micro_batch && a.pass == b.pass;
+}
+
+/* These three take turns on a page whose events have been read. The second tells each transfer how long it
+ * waited for others, on a clock that is `offset_seconds` behind rank 0's, and is collective. */
+void moe_page_find_ends(page_record *record);
+moe_status moe_page_find_waits(page_record *record, moe_world *world, double offset_seconds);
 void moe_page_add_up(page_record *record, moe_page *page);
 
-/* Fills in at most one span for each entry and each wait of a page that has been read, and counts them. */
+/* Then this fills in at most SPANS_EACH spans for each entry, and one for each wait, and counts them. */
+enum { SPANS_EACH = 3 };
 int moe_page_list_spans(const page_record *page, double offset_seconds, moe_timed_span *spans);

@@ -5,6 +5,7 @@
 moe_span_name moe_name_span(moe_span_kind kind, moe_label label)
 {
     const char *prefix = kind == MOE_SPAN_EXPOSED     ? "exposed "
+                         : kind == MOE_SPAN_BUBBLE    ? "bubble before "
                          : kind == MOE_SPAN_HOST_WAIT ? "wait for "
                                                       : "";
     moe_span_name name = {0};

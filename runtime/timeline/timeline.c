@@ -5,7 +5,6 @@
 #include "runtime/timeline/common_clock.h"
 #include "runtime/timeline/page.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,6 +18,7 @@ struct moe_timeline {
     int64_t pages_closed, pages_read;
     page_record *open; /* or NULL */
     int part, layer;
+    moe_task task;
     const char *const *part_names; /* for the next page */
     moe_timed_transfer *given;     /* the transfers of the page read last */
     int given_capacity;
@@ -87,6 +87,7 @@ static moe_status add_entry(moe_timeline *timeline, int begins, moe_label label)
         MOE_TRY(moe_event_create(timeline->device, &entry->event));
     entry->begins = begins;
     entry->label = label;
+    entry->task = timeline->task;
     page->entry_count++;
     return MOE_OK;
 }
@@ -135,6 +136,7 @@ moe_status moe_timeline_open_page(moe_timeline *timeline, bool detailed)
     page->part_names = detailed ? timeline->part_names : NULL;
     timeline->part = 0;
     timeline->layer = -1;
+    timeline->task = (moe_task){.micro_batch = -1};
     return begin_part(timeline);
 }
 
@@ -148,26 +150,32 @@ moe_status moe_timeline_close_page(moe_timeline *timeline)
     return MOE_OK;
 }
 
-moe_status moe_timeline_enter_layer(moe_timeline *timeline, int part, int layer)
+moe_status moe_timeline_enter_task(moe_timeline *timeline, int part, int layer, moe_task task)
 {
     if (part < 0 || part >= MOE_TIMELINE_PARTS)
         return MOE_FAIL("the timeline has no part %d", part);
     if (!is_recording(timeline))
         return MOE_OK;
-    const bool is_new = part != timeline->part || (timeline->open->part_names && layer != timeline->layer);
+    const bool has_new_name = layer != timeline->layer || !moe_tasks_are_same(task, timeline->task);
+    const bool is_new = part != timeline->part || (timeline->open->part_names && has_new_name);
     timeline->part = part;
     timeline->layer = layer;
+    timeline->task = task;
     return is_new ? begin_part(timeline) : MOE_OK;
 }
 
 moe_status moe_timeline_enter(moe_timeline *timeline, int part)
 {
-    return moe_timeline_enter_layer(timeline, part, timeline ? timeline->layer : -1);
+    return timeline ? moe_timeline_enter_task(timeline, part, timeline->layer, timeline->task) : MOE_OK;
 }
 
-moe_status moe_timeline_begin_stall(moe_timeline *timeline, moe_label label)
+moe_status moe_timeline_begin_stall(moe_timeline *timeline, moe_label label, moe_channel channel)
 {
-    return is_recording(timeline) ? begin_span(timeline, STALL, label) : MOE_OK;
+    if (!is_recording(timeline))
+        return MOE_OK;
+    MOE_TRY(begin_span(timeline, STALL, label));
+    timeline->open->entries[timeline->open->entry_count - 1].channel = channel;
+    return MOE_OK;
 }
 
 moe_status moe_timeline_end_stall(moe_timeline *timeline)
@@ -188,7 +196,7 @@ moe_status moe_timeline_add_transfer(moe_timeline *timeline, const moe_transfer_
         return MOE_FAIL("out of host memory");
     page->transfers = transfers;
     moe_timed_transfer *transfer = &transfers[page->transfer_count++];
-    *transfer = (moe_timed_transfer){.label = facts->label};
+    *transfer = (moe_timed_transfer){.label = facts->label, .channel = facts->channel};
     memcpy(transfer->bytes_to, facts->bytes_to, sizeof transfer->bytes_to);
     page->last_tickets[facts->stream] = facts->ticket;
 
@@ -196,6 +204,7 @@ moe_status moe_timeline_add_transfer(moe_timeline *timeline, const moe_transfer_
     MOE_TRY(add_entry(timeline, TRANSFER_END, facts->label));
     page_entry *entry = &page->entries[page->entry_count - 2];
     entry->team = facts->team;
+    entry->channel = facts->channel;
     entry->stream = facts->stream;
     stopwatch->start = entry[0].event;
     stopwatch->end = entry[1].event;
@@ -233,31 +242,6 @@ static moe_status read_events(moe_timeline *timeline, page_record *page)
     return MOE_OK;
 }
 
-/* A team's members start the same transfers in the same order, so their lists of start times line up. */
-static moe_status find_waits(moe_timeline *timeline, page_record *page, moe_team team)
-{
-    double *latest = malloc(page->transfer_count * sizeof *latest);
-    if (!latest)
-        return MOE_FAIL("out of host memory");
-    const page_entry *end = page->entries + page->entry_count;
-    const double offset = timeline->clock.offset_seconds;
-    int count = 0;
-    for (const page_entry *entry = page->entries; entry < end; entry++)
-        if (entry->begins == TRANSFER && entry->team == team)
-            latest[count++] = entry->seconds + offset;
-    const moe_status status = moe_world_max(timeline->world, team, latest, count);
-
-    moe_timed_transfer *transfer = page->transfers;
-    count = 0;
-    for (const page_entry *entry = page->entries; status == MOE_OK && entry < end; entry++) {
-        if (entry->begins == TRANSFER && entry->team == team)
-            transfer->wait_seconds = fmin(latest[count++] - (entry->seconds + offset), transfer->seconds);
-        transfer += entry->begins == TRANSFER;
-    }
-    free(latest);
-    return status;
-}
-
 /* The page's record may be opened again at once, so it swaps its list for the one given out last time. */
 static void give_transfers(moe_timeline *timeline, page_record *record, moe_page *page)
 {
@@ -274,7 +258,8 @@ static void give_transfers(moe_timeline *timeline, page_record *record, moe_page
 static moe_status give_spans(moe_timeline *timeline, const page_record *record, moe_page *page)
 {
     free(timeline->spans);
-    page->spans = timeline->spans = calloc(record->entry_count + record->wait_count, sizeof *page->spans);
+    page->spans = timeline->spans =
+        calloc(SPANS_EACH * record->entry_count + record->wait_count, sizeof *page->spans);
     if (!page->spans)
         return MOE_FAIL("out of host memory");
     page->span_count = moe_page_list_spans(record, timeline->clock.offset_seconds, timeline->spans);
@@ -293,10 +278,10 @@ moe_status moe_timeline_read_page(moe_timeline *timeline, moe_page *page)
     if (!record->is_detailed)
         return MOE_OK;
 
-    moe_page_add_up(record, page);
+    moe_page_find_ends(record);
     MOE_TRY(moe_common_clock_renew(&timeline->clock, timeline->world));
-    for (moe_team team = 0; record->transfer_count > 0 && team < MOE_TEAM_PIPELINE; team++)
-        MOE_TRY(find_waits(timeline, record, team));
+    MOE_TRY(moe_page_find_waits(record, timeline->world, timeline->clock.offset_seconds));
+    moe_page_add_up(record, page);
     if (record->part_names)
         MOE_TRY(give_spans(timeline, record, page));
     give_transfers(timeline, record, page);

@@ -23,8 +23,8 @@ void moe_timeline_keep_spans(moe_timeline *timeline, const char *const *part_nam
 /* What is queued on the compute stream from here on counts as `part`. */
 moe_status moe_timeline_enter(moe_timeline *timeline, int part);
 
-/* The same, and this and later parts belong to `layer`, or for -1 to none. */
-moe_status moe_timeline_enter_layer(moe_timeline *timeline, int part, int layer);
+/* The same, and this and later parts belong to `layer`, or for -1 to none, and to `task`. */
+moe_status moe_timeline_enter_task(moe_timeline *timeline, int part, int layer, moe_task task);
 
 /* Waits for the oldest closed page to end, and gives its times. Collective. */
 moe_status moe_timeline_read_page(moe_timeline *timeline, moe_page *page);
@@ -45,8 +45,9 @@ typedef struct {
 moe_status moe_timeline_add_transfer(moe_timeline *timeline, const moe_transfer_facts *facts,
                                      moe_stopwatch *stopwatch);
 
-/* The compute stream's time between the two is exposed communication. */
-moe_status moe_timeline_begin_stall(moe_timeline *timeline, moe_label label);
+/* The compute stream's time between the two is exposed communication; but it is bubble while a transfer in
+ * `channel` waits for another stage. */
+moe_status moe_timeline_begin_stall(moe_timeline *timeline, moe_label label, moe_channel channel);
 moe_status moe_timeline_end_stall(moe_timeline *timeline);
 
 /* Notes that the host has been waiting for a transfer since `start_seconds`. */

@@ -89,7 +89,7 @@ static moe_status write_page(test_rig *rig, const char *const *part_names)
     moe_page page;
     moe_timeline_keep_spans(rig->timeline, part_names);
     MOE_TRY(moe_timeline_open_page(rig->timeline, true));
-    MOE_TRY(moe_timeline_enter_layer(rig->timeline, 1, 2));
+    MOE_TRY(moe_timeline_enter_task(rig->timeline, 1, 2, (moe_task){.micro_batch = -1}));
     MOE_TRY(start_both(rig, 1024, &ticket));
     MOE_TRY(moe_exchange_finish(rig->exchange, ticket));
     MOE_TRY(moe_timeline_close_page(rig->timeline));

@@ -142,9 +142,75 @@ static moe_status reading_waits_for_a_transfer_that_outlasts_its_page(test_rig *
     return moe_exchange_finish(rig->exchange, ticket);
 }
 
+/* Writes a transfer into the timeline as an exchange would, with nothing sent. */
+static moe_status note_transfer(test_rig *rig, moe_team team, moe_channel channel, int start, int end)
+{
+    const moe_transfer_facts facts = {
+        .label = RIG_LABEL, .team = team, .channel = channel, .stream = MOE_STREAM_EXCHANGE + channel};
+    moe_stopwatch stopwatch;
+    MOE_TRY(moe_timeline_add_transfer(rig->timeline, &facts, &stopwatch));
+    rig_stream_seconds[facts.stream] = at_hour(start);
+    MOE_TRY(moe_stopwatch_start(&stopwatch, rig->device));
+    rig_stream_seconds[facts.stream] = at_hour(end);
+    return moe_stopwatch_stop(&stopwatch, rig->device);
+}
+
+static moe_status note_stall(test_rig *rig, moe_channel channel, int start, int end)
+{
+    compute_until(start);
+    MOE_TRY(moe_timeline_begin_stall(rig->timeline, RIG_LABEL, channel));
+    compute_until(end);
+    return moe_timeline_end_stall(rig->timeline);
+}
+
+/* Each receive is posted at hour 0. Stage s sends at hour 10 (s + 1), which takes 3 hours, and the next needs
+ * that from hour 2 on. Only stage 1 sends back, from 40 to 45, which stage 0 needs from 43 on. The sum of all
+ * ranks then waits for stage 0, from hour 50 to 60, and takes one more. */
+static moe_status write_staged_page(test_rig *rig)
+{
+    const int stage = rig->world->stage, sum_start = stage == 0 ? 60 : 50;
+    MOE_TRY(open_page(rig));
+    if (stage == 0)
+        MOE_TRY(note_transfer(rig, MOE_TEAM_PIPELINE, MOE_FROM_NEXT, 0, 45));
+    if (stage > 0) {
+        MOE_TRY(note_transfer(rig, MOE_TEAM_PIPELINE, MOE_FROM_PREVIOUS, 0, 10 * stage + 3));
+        MOE_TRY(note_stall(rig, MOE_FROM_PREVIOUS, 2, 10 * stage + 3));
+    }
+    if (stage < rig->world->mesh.stages - 1)
+        MOE_TRY(note_transfer(rig, MOE_TEAM_PIPELINE, MOE_TO_NEXT, 10 * stage + 10, 10 * stage + 13));
+    if (stage == 1)
+        MOE_TRY(note_transfer(rig, MOE_TEAM_PIPELINE, MOE_TO_PREVIOUS, 40, 45));
+    if (stage == 0) { /* the first stall is for another channel than the one that is idle meanwhile */
+        MOE_TRY(note_stall(rig, MOE_TO_NEXT, 12, 13));
+        MOE_TRY(note_stall(rig, MOE_FROM_NEXT, 43, 45));
+    }
+    MOE_TRY(note_transfer(rig, MOE_TEAM_ALL, MOE_CHANNEL_TEAMS, sum_start, 61));
+    MOE_TRY(note_stall(rig, MOE_CHANNEL_TEAMS, sum_start, 61));
+    return moe_timeline_close_page(rig->timeline);
+}
+
+static moe_status waiting_for_another_stage_is_bubble(test_rig *rig)
+{
+    const moe_mesh before = rig->world->mesh;
+    const moe_mesh mesh = {.ranks = 4, .stages = 4, .expert_ranks = 1, .order = {0, 3, 1, 2}};
+    moe_page page;
+    MOE_TRY(moe_world_arrange(rig->world, &mesh));
+    MOE_TRY(write_staged_page(rig));
+    MOE_TRY(moe_timeline_read_page(rig->timeline, &page));
+    const int stage = rig->world->stage, bubble = stage == 0 ? 0 : 10 * stage - 2 + 10;
+    rig_expect(hours(page.bubble_seconds) == bubble && hours(page.exposed_seconds) == 4 &&
+                   hours(page.stage_exposed_seconds) == 3 && hours(page.part_seconds[0]) == 61 - 4 - bubble,
+               "stage %d had %ld hours of bubble, and %ld exposed, %ld of them between stages", stage,
+               hours(page.bubble_seconds), hours(page.exposed_seconds), hours(page.stage_exposed_seconds));
+    expect_transfer(&page, 0, stage == 0 ? 5 : 3, 0);
+    return moe_world_arrange(rig->world, &before);
+}
+
 /* For a transport that runs on by itself, whose finish holds up the compute stream; and for one that does
  * not. */
-const rig_case stream_cases[] = {{"late_rank_shows_as_waiting", late_rank_shows_as_waiting}, {NULL, NULL}};
+const rig_case stream_cases[] = {{"late_rank_shows_as_waiting", late_rank_shows_as_waiting},
+                                 {"waiting_for_another_stage_is_bubble", waiting_for_another_stage_is_bubble},
+                                 {NULL, NULL}};
 const rig_case thread_cases[] = {
     {"hidden_transfer_keeps_its_own_time", hidden_transfer_keeps_its_own_time},
     {"reading_waits_for_a_transfer_that_outlasts_its_page",

@@ -123,7 +123,7 @@ def test_waiting_and_hidden_transfers_are_told_apart_on_a_common_clock(
         pytest.skip("cannot give a process a clock of its own here")
     result = run([*mpirun(4), *shell, driver, "scripted", "times"])
     verdicts = [line.split(": ", 1)[1] for line in result.stdout.splitlines()]
-    assert (result.returncode, verdicts) == (0, ["ok"] * 3), result.stdout + result.stderr
+    assert (result.returncode, verdicts) == (0, ["ok"] * 4), result.stdout + result.stderr
 
 
 def test_a_message_may_exceed_two_gibibytes(mpirun: Mpirun, driver: str) -> None:

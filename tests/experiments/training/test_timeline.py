@@ -80,14 +80,19 @@ def test_compute_is_named_by_part_and_layer_in_order(runner: Runner) -> None:
     spans = select(read_spans(runner.folder / "run/timeline.json"), track="compute stream")
     forward = [f"{part} of layer {layer}" for layer in (0, 1) for part in ("attention", "router", "experts")]
     expected = [
+        "attention",  # the step begins, and then the micro-batch
         "attention",
         *forward,
         "attention",
         "router",  # the entropy of all layers
         "head",
         "attention",
-        *forward[::-1],
+        *forward[:2:-1],
+        "experts of layer 0",  # starts its exchange, which the weight gradients of layer 1 then hide
+        "attention of layer 1",
+        *forward[2::-1],
         "attention",
+        "attention of layer 0",  # its weight gradients
         "optimiser",
     ]
     assert [span["name"] for span in spans] == expected
