@@ -98,8 +98,8 @@ $(call objects,experiments/options/presets.c): $(PRESETS)
 $(call objects,experiments/data/python.c): experiments/data/child.py
 
 # The command holds this library inside itself. It is loaded into mpirun, so CFLAGS, such as a sanitizer, stay out.
-$(BUILD)/preload.so: $(PRELOAD) $(BUILD)/settings/c
-	$(call step,link,$@) $(CC) -std=c11 $(WARNINGS) -D_GNU_SOURCE -O2 -shared -fPIC $< -o $@
+$(BUILD)/preload.so: $(PRELOAD) experiments/launch/link.h $(BUILD)/settings/c
+	$(call step,link,$@) $(CC) -std=c11 $(WARNINGS) -I. -D_GNU_SOURCE -O2 -shared -fPIC -pthread $< -o $@
 $(call objects,experiments/launch/loopback.c): $(BUILD)/preload.so
 $(call objects,experiments/launch/loopback.c): FOLDER_FLAGS := -I$(BUILD) -fno-lto
 

@@ -25,7 +25,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LOOK_EVERY_MILLISECONDS = 50, MPIRUN_PATIENCE_SECONDS = 5 };
+enum { LOOK_EVERY_MILLISECONDS = 50 };
 
 typedef struct {
     const moe_launch_plan *plan;
@@ -206,18 +206,19 @@ static void handle_signals(launcher *self)
     }
 }
 
-/* Until mpirun ends. The loss of a rank ends the others, and mpirun then has a while to clear up. */
+/* Until mpirun ends. The loss of a rank ends the others, and once they are gone mpirun has a while to clear
+ * up. */
 static moe_status supervise(launcher *self)
 {
-    for (double lost_seconds = 0;;) {
+    for (double gone_seconds = moe_seconds();;) {
         const pid_t ended = waitpid(self->mpirun, &self->mpirun_ending, WNOHANG);
-        if (lost_seconds == 0 && moe_rank_watch_look(&self->watch)) {
+        if (self->watch.loss.kind == MOE_LOST_NONE && moe_rank_watch_look(&self->watch))
             moe_rank_watch_kill_all(&self->watch);
-            lost_seconds = moe_seconds();
-        }
         if (ended > 0)
             return MOE_OK;
-        if (lost_seconds > 0 && moe_seconds() > lost_seconds + MPIRUN_PATIENCE_SECONDS)
+        if (!moe_rank_watch_is_over(&self->watch))
+            gone_seconds = moe_seconds();
+        else if (moe_seconds() > gone_seconds + MOE_MPIRUN_PATIENCE_SECONDS)
             self->has_killed_mpirun = kill(self->mpirun, SIGKILL) == 0;
         struct pollfd sources[] = {{.fd = self->listener, .events = POLLIN},
                                    {.fd = self->signals, .events = POLLIN}};
@@ -315,6 +316,8 @@ static moe_status run_ranks(launcher *self, int *exit_status)
     MOE_TRY(status);
     const int ending = self->mpirun_ending;
     *exit_status = WIFEXITED(ending) ? WEXITSTATUS(ending) : 128 + WTERMSIG(ending);
+    if (self->has_killed_mpirun && self->watch.loss.kind == MOE_LOST_NONE)
+        *exit_status = 0; /* only the ranks' own word is left */
     return settle_status(self, exit_status) ? MOE_OK : explain(self, *exit_status);
 }
 

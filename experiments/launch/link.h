@@ -11,6 +11,10 @@
 
 enum { MOE_LINK_ADDRESS_BYTES = 16 };
 
+/* mpirun can deadlock as it clears up, above all after ranks that ended while they started. It is given this
+ * long once they or the launcher are gone. */
+enum { MOE_MPIRUN_PATIENCE_SECONDS = 5 };
+
 /* The files that a rank is handed. The first holds its arguments, each ended by a zero byte. The second
  * is a moe_board. */
 enum { MOE_LINK_ARGUMENTS, MOE_LINK_BOARD, MOE_LINK_OUTPUT, MOE_LINK_ERRORS, MOE_LINK_FILES };

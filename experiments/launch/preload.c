@@ -1,8 +1,13 @@
 /* A library that the launcher preloads into mpirun and the ranks; it is not linked into the command.
  * Open MPI binds its listeners to every interface, and its settings only choose which addresses it gives out.
- * Here "every interface" becomes loopback, which takes no privilege and no namespace. */
+ * Here "every interface" becomes loopback, which takes no privilege and no namespace.
+ * It also ends an mpirun that has outlived its launcher, which nothing else could. */
+#include "experiments/launch/link.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,4 +58,29 @@ int moe_bind(int file, const struct sockaddr *address, socklen_t length)
     if (applies && length >= sizeof(struct sockaddr_in6) && address->sa_family == AF_INET6)
         return bind_ipv6(file, *(const struct sockaddr_in6 *)address);
     return bind_as_given(file, address, length);
+}
+
+static pid_t launcher;
+
+static void *end_after_launcher(void *unused)
+{
+    while (getppid() == launcher)
+        sleep(1);
+    sleep(MOE_MPIRUN_PATIENCE_SECONDS);
+    raise(SIGKILL);
+    return unused;
+}
+
+/* The launcher, which loads this to try it, has no address in its environment. */
+__attribute__((constructor)) static void watch_launcher(void)
+{
+    if (!getenv(MOE_LINK_VARIABLE) || getenv("OMPI_COMM_WORLD_RANK"))
+        return;
+    launcher = getppid();
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_create(&thread, NULL, end_after_launcher, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

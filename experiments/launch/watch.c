@@ -132,6 +132,14 @@ bool moe_rank_watch_look(moe_rank_watch *watch)
            find_absent(watch, gap_seconds);
 }
 
+bool moe_rank_watch_is_over(const moe_rank_watch *watch)
+{
+    int ended = 0;
+    for (int i = 0; i < watch->joined; i++)
+        ended += watch->callers[i].link < 0;
+    return watch->loss.kind != MOE_LOST_NONE || (ended > 0 && ended == watch->joined);
+}
+
 void moe_rank_watch_signal(moe_rank_watch *watch, int signal_number)
 {
     drop_ended(watch);

@@ -38,6 +38,9 @@ typedef struct {
 /* Looks at the ranks, and gives whether one has been lost. To be called several times a second. */
 bool moe_rank_watch_look(moe_rank_watch *watch);
 
+/* Whether a look has found a rank lost, or that all which had joined have ended. */
+bool moe_rank_watch_is_over(const moe_rank_watch *watch);
+
 void moe_rank_watch_signal(moe_rank_watch *watch, int signal_number);
 
 void moe_rank_watch_kill_all(moe_rank_watch *watch);

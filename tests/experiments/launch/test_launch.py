@@ -130,6 +130,33 @@ def test_the_ranks_status_survives_an_mpirun_that_drops_it(driver: str, tmp_path
     assert (result.returncode, result.stderr) == (2, b"")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [0, 2])
+def test_an_mpirun_that_hangs_after_its_ranks_is_not_waited_for(
+    driver: str, tmp_path: Path, status: int
+) -> None:
+    path = wrap_mpirun(tmp_path, '$REAL "$@"; exec sleep 600')
+    result = run([driver, "2", "exit", str(status)], PATH=path)
+    assert (result.returncode, result.stderr) == (status, b"")
+
+
+@pytest.mark.slow
+def test_an_mpirun_that_hangs_after_its_launcher_ends_all_the_same(driver: str, tmp_path: Path) -> None:
+    """It holds the only writing end of a pipe."""
+    os.mkfifo(tmp_path / "pipe")
+    os.mkfifo(tmp_path / "input")
+    path = wrap_mpirun(
+        tmp_path,
+        f"trap '' TERM; exec sh -c 'echo; kill -KILL $PPID; read _' <>{tmp_path}/input >{tmp_path}/pipe",
+    )
+    with (
+        subprocess.Popen([driver, "2", "describe"], env=os.environ | {"PATH": path}),
+        (tmp_path / "pipe").open("rb", buffering=0) as pipe,
+    ):
+        assert pipe.read(1) == b"\n"
+        assert select.select([pipe], [], [], 60)[0] and pipe.read(1) == b""
+
+
 def test_a_sanitizer_keeps_its_options_and_may_follow_the_preload(driver: str, tmp_path: Path) -> None:
     path = wrap_mpirun(tmp_path, "echo $ASAN_OPTIONS; exit 1")
     result = run([driver, "2", "describe"], PATH=path, ASAN_OPTIONS="detect_leaks=0")
