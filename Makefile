@@ -121,7 +121,8 @@ $(STAND_IN)/moerig: $(call objects,$(MAIN) tests/stand_in/wrappers.c) $(ARCHIVES
 	$(call step,link,$@) $(LINK) $^ $(WRAPPED:%=-Xlinker --wrap=moe_%) $(LIBRARIES) -o $@
 
 # And on the real devices and transports, with faults on demand.
-FAULTED := moe_find_transport moe_exchange_start moe_model_run MPI_Isend json_object_new_int64
+FAULTED := moe_find_transport moe_exchange_start moe_exchange_start_between_stages \
+    moe_model_run MPI_Isend json_object_new_int64
 $(STAND_IN)/faulty: $(call objects,$(MAIN) tests/stand_in/faults.c) $(ARCHIVES)
 	$(call step,link,$@) $(LINK) $^ $(FAULTED:%=-Xlinker --wrap=%) $(LIBRARIES) -o $@
 

@@ -5,11 +5,11 @@
 
 static moe_status blame_link(moe_world *world, int source, size_t bytes, uint32_t sent, uint32_t received)
 {
-    moe_set_error("the link from rank %d%s to rank %d%s delivered " MOE_WRONG_BYTES
+    moe_set_error("the link from %s%s to %s%s delivered " MOE_WRONG_BYTES
                   ": %zu bytes left with checksum %08x, and arrived with %08x; check both cards' risers and "
                   "bridges, and run 'moerig doctor'",
-                  source, world->state->cards[source], world->rank, world->state->cards[world->rank], bytes,
-                  sent, received);
+                  moe_name_ranks_in(&world->mesh, (uint64_t)1 << source).text, world->state->cards[source],
+                  moe_name_own_rank(world).text, world->state->cards[world->rank], bytes, sent, received);
     moe_break_world(world, moe_error_message());
     return MOE_FAILED;
 }

@@ -2,7 +2,7 @@
  * and transport. FAULT is "KIND RANK WHERE", where WHERE begins a position's name: "kill 1 step 3, combine".
  * A RANK of * is every rank.
  *
- *   kill, crash, stop, hang   before the rank starts a transfer of tokens
+ *   kill, crash, stop, hang   before the rank starts a transfer of tokens, or one between stages
  *   no-memory                 there, it writes a long text into memory, and the host gives it no more
  *   no-json                   json-c has no memory for a whole number
  *   hang-gpu                  there, or after a micro-batch: the device does no more work, and gives no error
@@ -37,6 +37,9 @@
 const moe_transport_ops *__real_moe_find_transport(moe_transport_kind kind, moe_device_kind device);
 moe_status __real_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
                                      moe_ticket *ticket);
+moe_status __real_moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel,
+                                                    moe_label label, void *data, size_t bytes,
+                                                    moe_ticket *ticket);
 moe_status __real_moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training);
 int __real_MPI_Isend(const void *data, int count, MPI_Datatype type, int rank, int tag, MPI_Comm communicator,
                      MPI_Request *request);
@@ -138,12 +141,12 @@ static moe_status maybe_hang_device(moe_position position)
 }
 
 /* A copy between a GPU and ordinary host memory returns only when it is done with that memory. */
-static moe_status flip_bit(moe_device *device, void *data)
+static moe_status flip_bit(moe_device *device, moe_channel channel, void *data)
 {
     char byte = 0;
-    MOE_TRY(moe_device_copy(device, MOE_STREAM_EXCHANGE, &byte, data, 1));
+    MOE_TRY(moe_device_copy(device, moe_channel_stream(channel), &byte, data, 1));
     byte ^= 1;
-    return moe_device_copy(device, MOE_STREAM_EXCHANGE, data, &byte, 1);
+    return moe_device_copy(device, moe_channel_stream(channel), data, &byte, 1);
 }
 
 static moe_status faulty_all_to_all(moe_transport *transport, moe_team team, const moe_all_to_all *transfer)
@@ -155,7 +158,17 @@ static moe_status faulty_all_to_all(moe_transport *transport, moe_team team, con
             last = &transfer->receives[i];
     if (!last || !strikes("flip", position_of(transfer->label)))
         return MOE_OK;
-    return flip_bit(transport->device, (char *)last->data + last->bytes / 2);
+    return flip_bit(transport->device, MOE_CHANNEL_TEAMS, (char *)last->data + last->bytes / 2);
+}
+
+/* Only under --verify-exchange is the rank's position still this transfer's. */
+static moe_status faulty_between_stages(moe_transport *transport, moe_channel channel, void *data,
+                                        size_t bytes)
+{
+    MOE_TRY(real_transport->between_stages(transport, channel, data, bytes));
+    if (moe_channel_sends(channel) || !strikes("flip", *world->position))
+        return MOE_OK;
+    return flip_bit(transport->device, channel, (char *)data + bytes / 2);
 }
 
 static moe_status faulty_open(moe_transport *transport)
@@ -174,6 +187,7 @@ const moe_transport_ops *__wrap_moe_find_transport(moe_transport_kind kind, moe_
     faulty = *real_transport;
     faulty.open = faulty_open;
     faulty.all_to_all = faulty_all_to_all;
+    faulty.between_stages = faulty_between_stages;
     return &faulty;
 }
 
@@ -192,10 +206,9 @@ json_object *__wrap_json_object_new_int64(int64_t value)
     return world && strikes("no-json", *world->position) ? NULL : __real_json_object_new_int64(value);
 }
 
-moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
-                                     moe_ticket *ticket)
+static moe_status maybe_fail_before(moe_label label)
 {
-    const moe_position position = position_of(transfer->label);
+    const moe_position position = position_of(label);
     if (strikes("kill", position))
         raise(SIGKILL);
     if (strikes("crash", position) && setrlimit(RLIMIT_CORE, &(struct rlimit){0}) == 0)
@@ -206,8 +219,22 @@ moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_al
         write_without_memory();
     if (strikes("hang", position))
         never_return(NULL);
-    MOE_TRY(maybe_hang_device(position));
+    return maybe_hang_device(position);
+}
+
+moe_status __wrap_moe_exchange_start(moe_exchange *exchange, const moe_all_to_all *transfer,
+                                     moe_ticket *ticket)
+{
+    MOE_TRY(maybe_fail_before(transfer->label));
     return __real_moe_exchange_start(exchange, transfer, ticket);
+}
+
+moe_status __wrap_moe_exchange_start_between_stages(moe_exchange *exchange, moe_channel channel,
+                                                    moe_label label, void *data, size_t bytes,
+                                                    moe_ticket *ticket)
+{
+    MOE_TRY(maybe_fail_before(label));
+    return __real_moe_exchange_start_between_stages(exchange, channel, label, data, bytes, ticket);
 }
 
 moe_status __wrap_moe_model_run(moe_model *model, moe_operation operation, const moe_micro_batch *training)
