@@ -84,9 +84,9 @@ moe_status moe_reductions_finish(moe_model *model)
     return MOE_OK;
 }
 
-moe_status moe_gathers_start(moe_model *model, int layer)
+static moe_status start_gathers(moe_model *model, int layer, const char *name)
 {
-    const moe_label label = {.name = "weight gather", .kind = MOE_TRANSFER_GRADIENTS, .layer = layer};
+    const moe_label label = {.name = name, .kind = MOE_TRANSFER_GRADIENTS, .layer = layer};
     for (int index = 0; index < model->buckets.count; index++) {
         moe_bucket *bucket = &model->buckets.items[index];
         if (bucket->layer == layer && moe_bucket_travels(bucket))
@@ -95,6 +95,11 @@ moe_status moe_gathers_start(moe_model *model, int layer)
                                                   &bucket->gather_ticket));
     }
     return MOE_OK;
+}
+
+moe_status moe_gathers_start(moe_model *model, int layer)
+{
+    return start_gathers(model, layer, "weight gather");
 }
 
 moe_status moe_gathers_finish(moe_model *model, int layer)
@@ -116,7 +121,7 @@ moe_status moe_gathers_finish(moe_model *model, int layer)
 moe_status moe_model_gather_weights(moe_model *model)
 {
     for (int layer = -1; model->has_new_shards && layer < model->stage.end_layer; layer++) {
-        MOE_TRY(moe_gathers_start(model, layer));
+        MOE_TRY(start_gathers(model, layer, "closing gather"));
         MOE_TRY(moe_gathers_finish(model, layer));
     }
     model->has_new_shards = false;

@@ -62,7 +62,7 @@ def test_verifying_a_sound_rig_changes_no_bit(runner: Runner, options: dict[str,
 def test_weights_that_disagree_do_not_replace_the_checkpoint(
     runner: Runner, layer: str, rank: int, others: str
 ) -> None:
-    done = attempt(runner, f"flip {rank} step 4, weight gather{layer}", ranks=3, checkpoint_every=2)
+    done = attempt(runner, f"flip {rank} step 4, closing gather{layer}", ranks=3, checkpoint_every=2)
     message = complaint(done)
     assert f"on rank {rank} differs from that on {others};" in message
     assert "the checkpoint of step 2 is untouched" in message
