@@ -72,37 +72,54 @@ static const char *timed_steps(moe_contents *contents, const moe_trace_times *ti
                              (long long)times->last_step);
 }
 
-static void add_rank_times(moe_contents *contents, const moe_trace_times *times)
+/* A step's pieces beyond the parts of compute. */
+enum { TRANSFERS = MOE_PARTS, WAITS, BUBBLE, PIECES };
+
+static double piece_seconds(const moe_trace_times *times, int piece, int rank)
 {
-    enum { TRANSFERS = MOE_PARTS, WAITS, PIECES };
-    moe_tick *marks = moe_contents_allocate(contents, (size_t)times->ranks, sizeof *marks);
-    for (int rank = 0; rank < times->ranks; rank++)
-        marks[rank] = (moe_tick){rank, moe_contents_text(contents, "rank %d", rank)};
+    const double waits = fmin(times->wait_seconds[rank], times->exposed_seconds[rank]);
+    return piece < MOE_PARTS    ? times->part_seconds[piece][rank]
+           : piece == TRANSFERS ? times->exposed_seconds[rank] - waits
+           : piece == WAITS     ? waits
+                                : times->bubble_seconds[rank];
+}
+
+/* A bar for each rank, or for each stage, with the mean of its ranks. */
+static void add_times(moe_contents *contents, const moe_trace_times *times, bool is_by_stage)
+{
+    static const char *const names[PIECES] = {
+        [TRANSFERS] = "transfers", [WAITS] = "waiting", [BUBBLE] = "bubble"};
+    const moe_mesh *mesh = &times->layout.mesh;
+    const char *noun = is_by_stage ? "stage" : "rank";
+    const int bars = is_by_stage ? mesh->stages : mesh->ranks;
+    moe_tick *marks = moe_contents_allocate(contents, (size_t)bars, sizeof *marks);
+    for (int bar = 0; bar < bars; bar++)
+        marks[bar] = (moe_tick){bar, moe_contents_text(contents, "%s %d", noun, bar)};
     moe_figure *figure = moe_add_figure(
         contents,
-        (moe_figure){
-            .kind = MOE_FIGURE_BARS,
-            .name = "time",
-            .title = "Where each rank's time goes",
-            .caption = moe_contents_text(
-                contents, "%s%s", timed_steps(contents, times),
-                times->ranks == 1
-                    ? ""
-                    : " Transfers, of tokens and of gradients, are those that compute did not hide."),
-            .x = {.label = "rank", .marks = marks, .mark_count = times->ranks},
-            .y = {.label = "time in a step (ms)", .is_from_zero = true}});
+        (moe_figure){.kind = MOE_FIGURE_BARS,
+                     .name = is_by_stage ? "stage-time" : "time",
+                     .title = moe_contents_text(contents, "Where each %s's time goes", noun),
+                     .caption = moe_contents_text(
+                         contents, "%s%s%s", timed_steps(contents, times),
+                         times->ranks == 1
+                             ? ""
+                             : " Transfers, of tokens and of gradients, are those that compute did not hide.",
+                         is_by_stage
+                             ? " In the bubble, a stage waits for another to start its end of a transfer."
+                             : ""),
+                     .x = {.label = noun, .marks = marks, .mark_count = bars},
+                     .y = {.label = "time in a step (ms)", .is_from_zero = true}});
     for (int piece = 0; piece < (times->ranks > 1 ? PIECES : MOE_PARTS); piece++) {
-        const char *name = piece < MOE_PARTS ? moe_part_names[piece]
-                           : piece == WAITS  ? "waiting"
-                                             : "transfers";
-        moe_point *points = moe_add_plot(contents, figure, name, piece, times->ranks);
-        for (int rank = 0; rank < times->ranks; rank++) {
-            const double waits = fmin(times->wait_seconds[rank], times->exposed_seconds[rank]);
-            const double seconds = piece < MOE_PARTS ? times->part_seconds[piece][rank]
-                                   : piece == WAITS  ? waits
-                                                     : times->exposed_seconds[rank] - waits;
-            points[rank] = (moe_point){rank, 1000 * seconds, NAN, NAN};
-        }
+        if ((piece == BUBBLE && mesh->stages == 1) || (piece == WAITS && mesh->stages == mesh->ranks))
+            continue;
+        moe_point *points = moe_add_plot(
+            contents, figure, piece < MOE_PARTS ? moe_part_names[piece] : names[piece], piece, bars);
+        for (int bar = 0; bar < bars; bar++)
+            points[bar] = (moe_point){bar, 0, NAN, NAN};
+        for (int rank = 0; rank < mesh->ranks; rank++)
+            points[is_by_stage ? moe_mesh_team_index(mesh, rank, MOE_TEAM_PIPELINE) : rank].y +=
+                1000 * piece_seconds(times, piece, rank) * bars / mesh->ranks;
     }
 }
 
@@ -116,25 +133,77 @@ static void add_traffic(moe_contents *contents, const moe_trace_times *times)
                      .title = "Traffic between ranks",
                      .caption = moe_contents_text(
                          contents,
-                         "%s Tokens, both passes. Summing gradients sends %.3g MB more, over all ranks.",
-                         timed_steps(contents, times), times->allreduce_bytes / 1e6),
+                         "%s Tokens%s, both passes. Summing gradients sends %.3g MB more, over all ranks.",
+                         timed_steps(contents, times),
+                         times->layout.mesh.stages > 1 ? " within and between stages" : "",
+                         times->allreduce_bytes / 1e6),
                      .x = {.label = "to rank"},
                      .y = {.label = "from rank"},
                      .grid = {"sent (MB/step)", 1, .rows = ranks, .columns = ranks}});
     for (int pair = 0; pair < ranks * ranks; pair++)
-        figure->grid.cells[pair] = pair / ranks == pair % ranks ? NAN : (float)(times->bytes[pair] / 1e6);
+        figure->grid.cells[pair] = pair / ranks == pair % ranks
+                                       ? NAN
+                                       : (float)((times->bytes[pair] + times->stage_bytes[pair]) / 1e6);
+}
+
+static void add_crossing(moe_contents *contents, moe_stage_traffic traffic, bool is_timed)
+{
+    if (traffic.bytes > 0 && is_timed)
+        moe_add_cell(contents, "%s in %s", moe_bytes_words(traffic.bytes).text,
+                     moe_seconds_words(traffic.seconds).text);
+    else
+        moe_add_cell(contents, "%s", moe_bytes_words(traffic.bytes > 0 ? traffic.bytes : NAN).text);
+}
+
+static void add_stage_table(moe_contents *contents, const moe_trace_times *times, bool is_timed)
+{
+    const moe_mesh *mesh = &times->layout.mesh;
+    const int members = moe_mesh_stage_ranks(mesh);
+    moe_add_table(contents,
+                  (const char *const[]){"stage", "layers", "ranks", "compute", "communication", "bubble",
+                                        "a step sends to the next", "and gets back", NULL});
+    for (int index = 0; index < mesh->stages; index++) {
+        const moe_stage stage = moe_layout_stage(&times->layout, index);
+        const moe_stage_time *time = &times->stages[index];
+        const int first = moe_mesh_team_rank(mesh, 0, MOE_TEAM_PIPELINE, index);
+        const char *ranks = moe_contents_text(contents, "%d", first);
+        for (int member = 1; member < members; member++)
+            ranks = moe_contents_text(contents, "%s, %d", ranks,
+                                      moe_mesh_team_rank(mesh, first, MOE_TEAM_STAGE, member));
+        moe_add_cell(contents, "%d", index);
+        moe_add_cell(contents, "%d%s", stage.first_layer,
+                     moe_stage_layers(stage) > 1 ? moe_contents_text(contents, " to %d", stage.end_layer - 1)
+                                                 : "");
+        moe_add_cell(contents, "%s", ranks);
+        const double seconds[] = {moe_stage_compute_seconds(time), time->exposed_seconds,
+                                  time->bubble_seconds};
+        for (int piece = 0; piece < 3; piece++)
+            moe_add_cell(
+                contents, "%s",
+                moe_percent_words(is_timed ? seconds[piece] / (seconds[0] + seconds[1] + seconds[2]) : NAN)
+                    .text);
+        add_crossing(contents, time->to_next, is_timed);
+        add_crossing(contents, time->from_next, is_timed);
+    }
 }
 
 void moe_add_run_details(moe_contents *contents, const moe_reported_run *run, const char *suffix)
 {
     const moe_trace_curves *trace = &run->trace;
+    const moe_mesh *mesh = &trace->times.layout.mesh;
+    if (mesh->stages > 1) {
+        moe_add_section(contents, "Stages", suffix);
+        add_stage_table(contents, &trace->times, !trace->shared_gpu);
+        if (!trace->shared_gpu)
+            add_times(contents, &trace->times, true);
+    }
     moe_add_section(contents, "Experts and ranks", suffix);
     if (trace->load.columns > 0 && trace->options.model.experts > 1) {
         add_load_history(contents, run);
         add_recent_load(contents, run);
     }
-    if (trace->times.rows > 0 && !trace->shared_gpu)
-        add_rank_times(contents, &trace->times);
+    if (trace->times.rows > 0 && !trace->shared_gpu && (mesh->stages == 1 || mesh->stages < mesh->ranks))
+        add_times(contents, &trace->times, false);
     if (trace->times.rows > 0 && trace->times.ranks > 1)
         add_traffic(contents, &trace->times);
 

@@ -1,7 +1,7 @@
 /* What a run's trace shows, in words. */
 #include "experiments/report/parts.h"
 #include "experiments/support/units.h"
-#include "experiments/training/remedy.h"
+#include "experiments/training/stage_advice.h"
 
 #include <math.h>
 
@@ -130,40 +130,70 @@ static double compute_seconds(const moe_trace_times *times, int rank)
     return seconds;
 }
 
-static void find_remedy(moe_contents *contents, const moe_reported_run *run, double share, double wait_share)
+static void add_remedy(moe_contents *contents, const moe_reported_run *run, const char *kind,
+                       moe_remedy remedy)
 {
-    const moe_trace_times *times = &run->trace.times;
-    int group = 1; /* a rank sends counts to all of its group, and nothing to the others */
-    for (int rank = 1; rank < times->ranks; rank++)
-        group += times->bytes[rank] > 0;
-    const moe_remedy remedy =
-        moe_find_remedy(&(moe_communication){.options = &run->trace.options,
-                                             .ranks = times->ranks,
-                                             .expert_ranks = group,
-                                             .is_on_gpus = run->trace.is_on_gpus,
-                                             .shares_gpu = run->trace.shared_gpu,
-                                             .share = share,
-                                             .wait_share = wait_share,
-                                             .token_bytes = sum_of(times->bytes, times->ranks * times->ranks),
-                                             .gradient_bytes = times->allreduce_bytes,
-                                             .imbalance = moe_run_imbalance(run)});
     const char *text = remedy.lines[0];
     for (int line = 1; line < remedy.count; line++)
         text = moe_contents_text(contents, "%s %s", text, remedy.lines[line]);
     if (remedy.count > 0)
-        moe_note(contents, "communication", run->name, "%s", text);
+        moe_note(contents, kind, run->name, "%s", text);
+}
+
+static void find_remedies(moe_contents *contents, const moe_reported_run *run, double share,
+                          double wait_share)
+{
+    const moe_trace_times *times = &run->trace.times;
+    const moe_staged_run staged = {&run->trace.options, &times->layout, times->micro_batch, times->stages};
+    const moe_communication communication = {.options = &run->trace.options,
+                                             .ranks = times->ranks,
+                                             .expert_ranks = times->layout.mesh.expert_ranks,
+                                             .is_on_gpus = run->trace.is_on_gpus,
+                                             .share = share,
+                                             .wait_share = wait_share,
+                                             .token_bytes = sum_of(times->bytes, times->ranks * times->ranks),
+                                             .gradient_bytes = times->allreduce_bytes,
+                                             .imbalance = moe_run_imbalance(run)};
+    add_remedy(contents, run, "communication", moe_advise_on_communication(&staged, communication));
+    add_remedy(contents, run, "bubble", moe_advise_on_bubble(&staged));
+    add_remedy(contents, run, "uneven_stages", moe_advise_on_split(&staged));
+}
+
+/* Only the ranks of one stage have the same layers. */
+static void find_slow_rank(moe_contents *contents, const moe_reported_run *run)
+{
+    const moe_trace_times *times = &run->trace.times;
+    const moe_mesh *mesh = &times->layout.mesh;
+    const int members = moe_mesh_stage_ranks(mesh);
+    int slowest = 0;
+    double most = 0;
+    for (int rank = 0; rank < times->ranks; rank++) {
+        double others = 0;
+        for (int member = 0; member < members; member++) {
+            const int other = moe_mesh_team_rank(mesh, rank, MOE_TEAM_STAGE, member);
+            others += other == rank ? 0 : compute_seconds(times, other) / (members - 1);
+        }
+        if (others > 0 && compute_seconds(times, rank) / others > most) {
+            most = compute_seconds(times, rank) / others;
+            slowest = rank;
+        }
+    }
+    if (most >= SLOW_RANK)
+        moe_warn(contents, "slow_rank", run->name,
+                 "Rank %d computes for %.2f times as long as the others%s do, so they wait for it.", slowest,
+                 most, mesh->stages > 1 ? " of its stage" : "");
 }
 
 static void find_time_shares(moe_contents *contents, const moe_reported_run *run)
 {
     const moe_trace_times *times = &run->trace.times;
     const double exposed = sum_of(times->exposed_seconds, times->ranks);
+    const double bubble = sum_of(times->bubble_seconds, times->ranks);
     double compute = 0, waits = 0;
-    int slowest = 0, largest = 0;
+    int largest = 0;
     for (int rank = 0; rank < times->ranks; rank++) {
         compute += compute_seconds(times, rank);
         waits += fmin(times->wait_seconds[rank], times->exposed_seconds[rank]);
-        slowest = compute_seconds(times, rank) > compute_seconds(times, slowest) ? rank : slowest;
     }
     for (int part = 1; part < MOE_PARTS; part++)
         if (sum_of(times->part_seconds[part], times->ranks) >
@@ -171,23 +201,25 @@ static void find_time_shares(moe_contents *contents, const moe_reported_run *run
             largest = part;
     if (!(compute > 0))
         return;
-    const double percent = 100 / (compute + exposed);
-    const char *communication =
-        times->ranks == 1
-            ? ""
-            : moe_contents_text(contents,
-                                " Communication takes %.0f%%, including %.0f%% of waiting for a slower rank.",
-                                exposed * percent, waits * percent);
+    const double all = compute + exposed + bubble, percent = 100 / all;
+    const int stages = times->layout.mesh.stages;
+    const char *rest = "";
+    if (times->ranks > 1)
+        rest = moe_contents_text(contents, " Communication takes %.0f%%%s.", exposed * percent,
+                                 times->ranks > stages
+                                     ? moe_contents_text(contents,
+                                                         ", including %.0f%% of waiting for a slower rank",
+                                                         waits * percent)
+                                     : "");
+    if (stages > 1)
+        rest = moe_contents_text(
+            contents, "%s The bubble, in which one of the %d stages waits for another, takes %.0f%%.", rest,
+            stages, bubble * percent);
     moe_note(contents, "time", run->name,
              "The largest part of the compute is the %s, with %.0f%% of a step.%s", moe_part_names[largest],
-             sum_of(times->part_seconds[largest], times->ranks) * percent, communication);
-    find_remedy(contents, run, exposed / (compute + exposed), waits / (compute + exposed));
-    const double others =
-        times->ranks > 1 ? (compute - compute_seconds(times, slowest)) / (times->ranks - 1) : 0;
-    if (others > 0 && compute_seconds(times, slowest) >= SLOW_RANK * others)
-        moe_warn(contents, "slow_rank", run->name,
-                 "Rank %d computes for %.2f times as long as the others do, so they wait for it.", slowest,
-                 compute_seconds(times, slowest) / others);
+             sum_of(times->part_seconds[largest], times->ranks) * percent, rest);
+    find_remedies(contents, run, exposed / all, waits / all);
+    find_slow_rank(contents, run);
 }
 
 static void find_speed(moe_contents *contents, const moe_reported_run *run)
@@ -209,7 +241,7 @@ static void find_speed(moe_contents *contents, const moe_reported_run *run)
     if (trace->times.other_settings_until > 0)
         moe_note(contents, "resumed", run->name,
                  "The run was resumed on another machine, or with options that change a step's work, such as "
-                 "--ranks, --micro-batch or --wire. Its speed and traffic are those after step %lld.",
+                 "--ranks, --stages or --wire. Its speed and traffic are those after step %lld.",
                  (long long)trace->times.other_settings_until);
     if (trace->times.rows > 0)
         find_time_shares(contents, run);

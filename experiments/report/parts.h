@@ -8,7 +8,7 @@
 void moe_add_run_findings(moe_contents *contents, const moe_reported_run *run);
 void moe_add_health_findings(moe_contents *contents, const moe_reported_run *run);
 
-/* The figures that a run has to itself: its experts' load, its ranks' time, and their traffic. */
+/* The figures that a run has to itself: its stages, its experts' load, its ranks' time, and their traffic. */
 void moe_add_run_details(moe_contents *contents, const moe_reported_run *run, const char *suffix);
 
 /* Runs' curves, overlaid. */

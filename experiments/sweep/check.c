@@ -29,12 +29,20 @@ static moe_status find_room(moe_device *device, int ranks, int gpus, size_t *byt
     return MOE_OK;
 }
 
+/* What a run will choose for itself is taken to be whatever fits. */
 static moe_status check_memory(const moe_options *options, const moe_training_plan *plan, int gpus)
 {
     moe_device device = {.kind = (moe_device_kind)options->device};
     size_t bytes = 0;
     MOE_TRY(find_room(&device, options->ranks, gpus, &bytes));
-    return moe_model_check_fit(&plan->model, &device, bytes);
+    if (options->layout == MOE_LAYOUT_AUTO)
+        return MOE_OK;
+    moe_model_options model = plan->model;
+    if (options->stages > 1 && options->micro_batch == 0)
+        model.sequences = 1;
+    if (!options->stage_layers)
+        moe_model_split_layers(&model, (moe_split_terms){.device = device.kind, .bytes = bytes});
+    return moe_model_check_fit(&model, &device, bytes);
 }
 
 /* Only a trial tells which path NCCL takes. It costs seconds, so each is tried once. */

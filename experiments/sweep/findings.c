@@ -202,6 +202,8 @@ void moe_add_sweep_findings(moe_contents *contents, moe_sweep_points points, con
         find_best(contents, points, name);
         find_overfits(contents, points, name);
     }
+    if (moe_sweep_balances_unalike(points.sweep))
+        moe_note(contents, "balance_scope", name, MOE_UNLIKE_BALANCE);
     find_balance(contents, points, name);
     find_speeds(contents, points, name);
     find_progress(contents, points, name);

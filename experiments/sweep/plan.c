@@ -89,12 +89,22 @@ static void release(planned_point *self)
     json_object_put(self->results);
 }
 
+/* It has no bearing on a model's size, and may suit only the varied options. */
+static void forget_layout(moe_options *options)
+{
+    free(options->stage_layers);
+    free(options->rank_order);
+    options->stage_layers = options->rank_order = NULL;
+    options->stages = 1;
+    options->expert_ranks = 0;
+}
+
 static moe_status match_baseline(const planner *work, int point, planned_point *self)
 {
     planned_point baseline;
     moe_status status = read_options(work, point, true, &baseline);
     baseline.session.options.ranks = work->session->options.ranks;
-    baseline.session.options.expert_ranks = 0; /* it has no bearing on the size */
+    forget_layout(&baseline.session.options);
     if (status == MOE_OK)
         status = plan_training(work, &baseline);
     double error = 0;

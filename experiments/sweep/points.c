@@ -17,6 +17,9 @@ const moe_measure_kind moe_measures[MOE_MEASURES] = {
                                            "Communication", "communication (% of a step)",
                                            "That which compute did not hide. ", .is_from_zero = true,
                                            .is_timed = true},
+    [MOE_MEASURE_BUBBLE_PERCENT] = {"bubble_share", 100, "bubble (%)", 1, "bubble", "Pipeline bubble",
+                                    "bubble (% of a step)", "The time that a stage waits for another. ",
+                                    .is_from_zero = true, .is_timed = true},
     [MOE_MEASURE_IMBALANCE] = {"max_vio", 1, "imbalance", 2, "imbalance", "Load imbalance",
                                "MaxVio (multiple of mean load)",
                                "Of the last 100 steps' load taken together. ", .is_from_zero = true},
@@ -119,8 +122,9 @@ bool moe_point_overfits(const moe_sweep_point *point)
 
 bool moe_measure_matters(moe_sweep_points points, moe_measure measure)
 {
-    const bool is_often_zero =
-        measure == MOE_MEASURE_DROPPED_PERCENT || measure == MOE_MEASURE_COMMUNICATION_PERCENT;
+    const bool is_often_zero = measure == MOE_MEASURE_DROPPED_PERCENT ||
+                               measure == MOE_MEASURE_COMMUNICATION_PERCENT ||
+                               measure == MOE_MEASURE_BUBBLE_PERCENT;
     for (const moe_sweep_point *point = points.items; point < points.items + points.count; point++) {
         const double value = point->measures[measure].y;
         if (measure == MOE_MEASURE_BEST_LOSS ? moe_point_overfits(point)

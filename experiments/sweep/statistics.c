@@ -73,3 +73,30 @@ const char *moe_sweep_unlikeness(const moe_sweep *sweep)
                  "are also not averaged with newer seeds"
                : NULL;
 }
+
+/* NaN if the run's loss does not depend on them. */
+static double balanced_sequences(const moe_sweep_run *run)
+{
+    const json_object *results = run->results;
+    const char *scope = moe_json_as_string(json_object_object_get(results, "balance_scope"));
+    if (!scope || strcmp(scope, "micro-batch") != 0 ||
+        !(moe_sweep_number(run->options, "balance-loss") > 0) ||
+        !(moe_sweep_number(run->options, "experts") > 1))
+        return NAN;
+    const double stage_ranks = moe_sweep_number(results, "ranks") / moe_sweep_number(results, "stages");
+    return fmin(moe_sweep_number(results, "micro_batch") * stage_ranks, moe_sweep_number(results, "batch"));
+}
+
+bool moe_sweep_balances_unalike(const moe_sweep *sweep)
+{
+    const moe_sweep_run *first = NULL;
+    for (const moe_sweep_run *run = sweep->runs; run < sweep->runs + sweep->run_count; run++) {
+        if (isnan(balanced_sequences(run)))
+            continue;
+        first = first ? first : run;
+        if (moe_sweep_number(run->results, "batch") == moe_sweep_number(first->results, "batch") &&
+            balanced_sequences(run) != balanced_sequences(first))
+            return true;
+    }
+    return false;
+}

@@ -26,3 +26,10 @@ moe_spread moe_seeds_spread(moe_seeds seeds, const char *name);
 
 /* Why the finished runs' losses cannot be ranked, as a clause; or NULL. */
 const char *moe_sweep_unlikeness(const moe_sweep *sweep);
+
+/* Whether runs of one batch took their balance loss over different numbers of sequences; and that in words.
+ */
+bool moe_sweep_balances_unalike(const moe_sweep *sweep);
+#define MOE_UNLIKE_BALANCE                                                                                 \
+    "The balance loss is taken over micro-batches of different sizes, which changes the losses a little; " \
+    "--balance-scope step does not."

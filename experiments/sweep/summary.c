@@ -21,6 +21,8 @@ typedef enum {
     IMBALANCE,
     DROPS,
     SPEED,
+    COMMUNICATION,
+    BUBBLE,
     COLUMNS
 } column;
 
@@ -28,7 +30,7 @@ enum { CELL_BYTES = 80 };
 
 static const char *const headings[COLUMNS] = {"expert width", "parameters", "active", "mismatch",
                                               "runs",         "val loss",   "best",   "imbalance",
-                                              "dropped",      "tokens/s"};
+                                              "dropped",      "tokens/s",   "comm",   "bubble"};
 
 static void write_spread(char *cell, moe_words mean, moe_words deviation)
 {
@@ -40,6 +42,11 @@ static void write_spread(char *cell, moe_words mean, moe_words deviation)
 static void write_decimals(char *cell, moe_spread over, int decimals)
 {
     write_spread(cell, moe_decimal_words(over.mean, decimals), moe_decimal_words(over.deviation, decimals));
+}
+
+static void write_percent(char *cell, moe_spread over)
+{
+    write_spread(cell, moe_percent_words(over.mean), moe_percent_words(over.deviation));
 }
 
 static void fill_row(moe_seeds at, char cells[COLUMNS][CELL_BYTES])
@@ -58,8 +65,9 @@ static void fill_row(moe_seeds at, char cells[COLUMNS][CELL_BYTES])
     write_decimals(cells[LOSS], moe_seeds_spread(at, "val_loss"), 4);
     write_decimals(cells[BEST_LOSS], moe_seeds_spread(at, "best_val_loss"), 4);
     write_decimals(cells[IMBALANCE], moe_seeds_spread(at, "max_vio"), 2);
-    const moe_spread drops = moe_seeds_spread(at, "dropped_share");
-    write_spread(cells[DROPS], moe_percent_words(drops.mean), moe_percent_words(drops.deviation));
+    write_percent(cells[DROPS], moe_seeds_spread(at, "dropped_share"));
+    write_percent(cells[COMMUNICATION], moe_seeds_spread(at, "comm_share"));
+    write_percent(cells[BUBBLE], moe_seeds_spread(at, "bubble_share"));
     write_spread(cells[SPEED], moe_count_words(speed.mean), moe_count_words(speed.deviation));
 }
 
@@ -85,10 +93,12 @@ static void print_table(FILE *stream, const moe_sweep *sweep)
 {
     char cells[COLUMNS][CELL_BYTES];
     int widths[COLUMNS + 1] = {[COLUMNS] = count_characters("point")};
-    bool has_drops = false;
+    bool has_drops = false, has_stages = false, interleaves = false;
     for (moe_seeds at = {0}; moe_sweep_next_point(sweep, &at);) {
         fill_row(at, cells);
         has_drops = has_drops || moe_seeds_spread(at, "dropped_share").mean > 0;
+        has_stages = has_stages || moe_seeds_spread(at, "stages").mean > 1;
+        interleaves = interleaves || moe_seeds_spread(at, "in_flight").mean > 1;
         widths[COLUMNS] = MAX(widths[COLUMNS], count_characters(at.runs->point));
         for (int i = 0; i < COLUMNS; i++)
             widths[i] = MAX(widths[i], MAX(count_characters(cells[i]), count_characters(headings[i])));
@@ -97,6 +107,10 @@ static void print_table(FILE *stream, const moe_sweep *sweep)
         widths[WIDTH] = widths[MISMATCH] = 0;
     if (!has_drops)
         widths[DROPS] = 0;
+    if (!has_stages)
+        widths[BUBBLE] = 0;
+    if (!has_stages && !interleaves)
+        widths[COMMUNICATION] = 0;
     for (int i = 0; i < COLUMNS; i++)
         snprintf(cells[i], CELL_BYTES, "%s", headings[i]);
     print_row(stream, "point", cells, widths);
@@ -121,6 +135,8 @@ static void print_notes(FILE *stream, const moe_sweep *sweep)
                 sweep->match);
     if (moe_sweep_unlikeness(sweep))
         fprintf(stream, "These runs' losses cannot be ranked: %s.\n", moe_sweep_unlikeness(sweep));
+    if (moe_sweep_balances_unalike(sweep))
+        fputs(MOE_UNLIKE_BALANCE "\n", stream);
     if (sweep->jobs > 1)
         fprintf(stream, "Up to %d runs went side by side (--jobs), which disturbs their timings.\n",
                 sweep->jobs);

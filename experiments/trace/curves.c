@@ -150,6 +150,7 @@ void moe_trace_curves_free(moe_trace_curves *trace)
         free(trace->curves[kind].stretches);
     moe_trace_load_free(&trace->load);
     free(trace->times.bytes);
+    free(trace->times.stage_bytes);
     *trace = (moe_trace_curves){0};
 }
 

@@ -4,7 +4,7 @@
 #include "experiments/support/median.h"
 #include "experiments/support/memory.h"
 #include "experiments/trace/description.h"
-#include "experiments/trace/steady.h"
+#include "experiments/trace/run_layout.h"
 
 #include <limits.h>
 #include <math.h>
@@ -27,9 +27,10 @@ typedef struct {
     double step[MOE_DIGEST_STEPS], busy[MOE_DIGEST_STEPS], parts[MOE_PARTS][MOE_DIGEST_STEPS];
 } step_times;
 
-static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, int64_t row, int index,
+static moe_status read_times(moe_trace_history *trace, const moe_trace_digest *digest, int64_t row, int index,
                              step_times *times)
 {
+    const moe_trace_shape shape = digest->shape;
     const size_t wait_count = (size_t)shape.layers * MOE_PHASES * trace->ranks;
     double parts[MOE_PARTS * MOE_MAX_RANKS];
     MOE_TRY(moe_read_row(trace, MOE_SERIES_PART_SECONDS, row, parts));
@@ -45,16 +46,17 @@ static moe_status read_times(moe_trace_history *trace, moe_trace_shape shape, in
     for (size_t i = 0; i < wait_count; i++)
         waited[i % trace->ranks] += waits[i];
     free(waits);
-    for (int rank = 0; rank < shape.ranks; rank++) /* under overlap, compute goes on during some waits */
-        times->busy[index] +=
-            (trace->overlap > 1 ? fmin(waited[rank], exposed[rank]) : waited[rank]) / shape.ranks;
+    const bool hides_waits = trace->overlap > 1 || digest->layout.in_flight > 1;
+    for (int rank = 0; rank < shape.ranks; rank++)
+        times->busy[index] += (hides_waits ? fmin(waited[rank], exposed[rank]) : waited[rank]) / shape.ranks;
     return status;
 }
 
 static bool is_sound(const moe_trace_digest *digest, size_t load_count, size_t sample_count)
 {
     bool sound = isfinite(digest->busy_seconds) && digest->busy_seconds > 0 &&
-                 digest->part_seconds[MOE_PART_OPTIMISER] > 0;
+                 digest->part_seconds[MOE_PART_OPTIMISER] > 0 &&
+                 digest->shape.expert_ranks <= digest->shape.experts;
     for (size_t i = 0; i < digest->steps * load_count; i++)
         sound = sound && digest->loads[i] >= 0;
     for (size_t i = 0; i < digest->steps * sample_count; i++)
@@ -75,14 +77,11 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
     digest->shape.ranks = steady.ranks;
     digest->shape.expert_ranks = steady.expert_ranks;
     const moe_trace_shape shape = digest->shape;
-    if (shape.ranks < 1 || shape.ranks > trace->ranks || shape.expert_ranks < 1 ||
-        shape.expert_ranks > shape.experts || shape.ranks % shape.expert_ranks != 0)
-        return MOE_REFUSE("%s is damaged: it has groups of %d among %d ranks", path, shape.expert_ranks,
-                          shape.ranks);
     if (steady.first == steady.end)
         return MOE_REFUSE("%s has no step with timings since a resume changed its settings; train for "
                           "longer, or lower --trace-every",
                           path);
+    MOE_TRY(moe_read_layout(trace, path, &steady, shape.layers, &digest->layout, &digest->micro_batch));
     moe_skip_warm_up(&steady);
     digest->steps = (int)MIN(MOE_DIGEST_STEPS, steady.end - steady.first);
 
@@ -99,7 +98,9 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_tra
         MOE_TRY(moe_read_row(trace, MOE_SERIES_COMPUTE_STEP, row, &step));
         MOE_TRY(moe_find_step(trace, MOE_SERIES_TRAIN_STEP, step, &train_row));
         MOE_TRY(moe_read_row(trace, MOE_SERIES_STEP_SECONDS, train_row, &times.step[index]));
-        MOE_TRY(read_times(trace, shape, row, index, &times));
+        MOE_TRY(read_times(trace, digest, row, index, &times));
+        MOE_TRY(
+            moe_stage_times_add_row(digest->stages, &digest->layout.mesh, trace, row, 1.0 / digest->steps));
         MOE_TRY(moe_read_row(trace, MOE_SERIES_TOKENS, row, digest->loads + index * load_count));
         MOE_TRY(read_sample(trace, step, digest->samples + index * sample_count));
         digest->first_step = index == 0 ? step : digest->first_step;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "experiments/options/options.h"
+#include "experiments/schedule/layout.h"
+#include "experiments/trace/stage_times.h"
 #include "experts/trace/trace.h"
 
 enum { MOE_DIGEST_STEPS = 24 };
@@ -11,7 +13,9 @@ typedef struct {
     bool is_on_gpus, shared_gpu;
     char device_name[MOE_HDF5_NAME_BYTES]; /* rank 0's */
     bool has_mixed_devices;
-    moe_trace_shape shape; /* its latest ranks */
+    moe_trace_shape shape; /* its latest ranks, of all stages */
+    moe_layout layout;
+    int micro_batch; /* as run; 0 if the trace does not say */
 
     /* Up to MOE_DIGEST_STEPS traced steps, spread over the time on those ranks, after a warm-up. */
     int steps;
@@ -20,7 +24,9 @@ typedef struct {
     /* Medians over those steps. */
     double step_seconds;
     double part_seconds[MOE_PARTS]; /* summed over ranks */
-    double busy_seconds;            /* a rank's compute, and its waits for slower ranks */
+    double busy_seconds; /* a rank's compute, and its waits for slower ranks of its group; no bubble */
+
+    moe_stage_time stages[MOE_MAX_RANKS]; /* means over them */
 
     int64_t *loads;   /* [steps, layers, experts]: assignments */
     int32_t *samples; /* [steps, layers, sample_tokens, top_k]: those of the evaluation nearest each step */

@@ -1,7 +1,7 @@
 #include "experiments/trace/times.h"
 
 #include "experiments/support/memory.h"
-#include "experiments/trace/steady.h"
+#include "experiments/trace/run_layout.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -38,6 +38,20 @@ static moe_status add_times(moe_trace_history *file, int64_t row, int exchanges,
     return moe_read_row(file, MOE_SERIES_COMM_STEP, row, &times->last_step);
 }
 
+static moe_status add_stages(moe_trace_history *file, int64_t row, void *room, moe_trace_times *times)
+{
+    const double *seconds = room;
+    const int64_t *bytes = room;
+    MOE_TRY(moe_read_row(file, MOE_SERIES_BUBBLE_SECONDS, row, room));
+    for (int rank = 0; rank < times->ranks; rank++)
+        times->bubble_seconds[rank] += seconds[rank] / times->rows;
+    MOE_TRY(moe_read_row(file, MOE_SERIES_STAGE_BYTES, row, room));
+    for (int pair = 0; pair < times->ranks * times->ranks; pair++)
+        times->stage_bytes[pair] +=
+            (double)bytes[pair / times->ranks * file->ranks + pair % times->ranks] / times->rows;
+    return moe_stage_times_add_row(times->stages, &times->layout.mesh, file, row, 1.0 / times->rows);
+}
+
 moe_status moe_trace_read_times(moe_trace_history *file, const char *path, int layers, moe_trace_times *times)
 {
     moe_steady_rows steady;
@@ -46,16 +60,22 @@ moe_status moe_trace_read_times(moe_trace_history *file, const char *path, int l
     if (times->ranks < 1 || times->ranks > file->ranks)
         return MOE_REFUSE("%s is damaged: a step had %d of its %d ranks", path, times->ranks, file->ranks);
     times->other_settings_until = steady.other_settings_until;
+    if (steady.first < steady.end)
+        MOE_TRY(moe_read_layout(file, path, &steady, layers, &times->layout, &times->micro_batch));
     moe_skip_warm_up(&steady);
 
     const int exchanges = layers * MOE_PHASES;
     const int64_t values = (int64_t)exchanges * file->ranks * file->ranks + (int64_t)MOE_PARTS * file->ranks;
     times->rows = (int)MIN(steady.end - steady.first, MIN(MOST_TIMED_ROWS, 1 + TIMED_VALUES / values));
     times->bytes = moe_allocate((size_t)times->ranks * times->ranks, sizeof *times->bytes);
+    times->stage_bytes = moe_allocate((size_t)times->ranks * times->ranks, sizeof *times->stage_bytes);
     void *room = moe_allocate((size_t)values, sizeof(double));
     moe_status status = MOE_OK;
     for (int index = 0; index < times->rows && status == MOE_OK; index++) {
-        status = add_times(file, moe_spread_row(steady, index, times->rows), exchanges, room, times);
+        const int64_t row = moe_spread_row(steady, index, times->rows);
+        status = add_times(file, row, exchanges, room, times);
+        if (status == MOE_OK && times->layout.mesh.stages > 1)
+            status = add_stages(file, row, room, times);
         times->first_step = index == 0 ? times->last_step : times->first_step;
     }
     free(room);

@@ -39,11 +39,13 @@ static void print_step(moe_progress *progress, const moe_tally *tally)
     moe_words left = moe_seconds_words(seconds_left);
     if (seconds_left < 60)
         snprintf(left.text, sizeof left.text, "%.0fs", seconds_left);
-    char line[256];
-    snprintf(line, sizeof line, "step %lld/%lld  loss %.3f  %s tok/s  imbalance %.2f  comm %s  %s left",
+    char line[320], bubble[64] = "";
+    if (moe_tally_bubble_share(tally) > 0)
+        snprintf(bubble, sizeof bubble, "  bubble %s", moe_percent_words(moe_tally_bubble_share(tally)).text);
+    snprintf(line, sizeof line, "step %lld/%lld  loss %.3f  %s tok/s  imbalance %.2f  comm %s%s  %s left",
              (long long)tally->state.step, (long long)tally->last_step, tally->state.loss,
              moe_count_words(moe_tally_tokens_per_second(tally)).text, moe_tally_imbalance(tally),
-             moe_percent_words(moe_tally_communication_share(tally)).text, left.text);
+             moe_percent_words(moe_tally_communication_share(tally)).text, bubble, left.text);
     if (progress->is_terminal)
         fit_line(line, usable_columns());
     fprintf(stderr, progress->is_terminal ? CLEAR_LINE "%s" : "%s\n", line);

@@ -1,6 +1,7 @@
 #include "experiments/training/recorder.h"
 
 #include "experiments/support/memory.h"
+#include "experiments/trace/run_layout.h"
 
 #include <math.h>
 #include <sys/param.h>
@@ -25,6 +26,7 @@ static moe_status create_trace(moe_recorder *recorder, const moe_job *job)
     const moe_options *run = &job->session->options;
     const moe_trace_options options = {
         .shape = recorder->shape,
+        .stages = moe_trace_stages_of(&job->plan.model.layout, job->plan.model.sequences),
         .config = job->config_text,
         .inputs = job->inputs,
         .wire = run->wire,
@@ -114,7 +116,7 @@ moe_status moe_recorder_add_step(moe_recorder *recorder, const moe_step_result *
     if (!can_write(recorder))
         return MOE_OK;
     if (is_traced)
-        moe_tally_add_costs(tally, recorder->costs);
+        moe_tally_add_costs(tally, &recorder->rank->world->mesh, recorder->costs);
     const moe_trace_step row = {.step = result->step,
                                 .loss = result->loss,
                                 .balance_loss = result->routing.balance_loss,

@@ -2,7 +2,8 @@
 
 #include "experiments/support/units.h"
 #include "experiments/training/inputs.h"
-#include "experiments/training/remedy.h"
+#include "experiments/training/layout/words.h"
+#include "experiments/training/stage_advice.h"
 #include "router/placement.h"
 
 #include <math.h>
@@ -12,10 +13,24 @@
 
 enum { MOST_TABLE_EXPERTS = 8, STRIP_EXPERTS = 64, STRIP_GROUP = 8, BAR_COLUMNS = 40 };
 
+static void print_layout(FILE *stream, const moe_model_options *model)
+{
+    const moe_layout *layout = &model->layout;
+    const int count = moe_count_micro_batches(layout, model->batch, model->sequences);
+    if (layout->mesh.stages == 1 && layout->in_flight == 1)
+        return;
+    fputs("  schedule         ", stream);
+    if (layout->mesh.stages > 1)
+        fprintf(stream, "%d stages with a slack of %d; ", layout->mesh.stages, layout->slack);
+    fprintf(stream, "%d micro-batch%s of %d sequence%s, %d in flight\n", count, count == 1 ? "" : "es",
+            model->sequences, moe_plural(model->sequences), layout->in_flight);
+}
+
 static void print_results(FILE *stream, const moe_summary *summary)
 {
     const moe_tally *tally = summary->tally;
     const moe_run_state *state = &tally->state;
+    const moe_mesh *mesh = &summary->model->layout.mesh;
     fprintf(stream, "%s at step %lld of %lld, after %s tokens\n",
             state->step < tally->last_step ? "Stopped" : "Finished", (long long)state->step,
             (long long)tally->last_step,
@@ -34,35 +49,37 @@ static void print_results(FILE *stream, const moe_summary *summary)
             moe_count_words((double)summary->size.active).text);
     fprintf(stream, "  memory           %s on the fullest rank\n",
             moe_bytes_words((double)tally->peak_bytes).text);
-    fprintf(stream, "  ranks            %d on %s (%s)", summary->ranks, summary->device,
-            summary->device_name);
-    if (summary->ranks > 1)
+    fprintf(stream, "  ranks            %d on %s (%s)", mesh->ranks, summary->device, summary->device_name);
+    if (mesh->ranks > 1)
         fprintf(stream, ", over %s", summary->transport);
-    if (summary->ranks > 1 && summary->path.text[0] && strcmp(summary->path.text, summary->transport) != 0)
+    if (mesh->ranks > 1 && summary->path.text[0] && strcmp(summary->path.text, summary->transport) != 0)
         fprintf(stream, ", path %s", summary->path.text);
-    if (summary->expert_ranks < summary->ranks)
-        fprintf(stream, ", in groups of %d", summary->expert_ranks);
+    if (mesh->expert_ranks < moe_mesh_stage_ranks(mesh))
+        fprintf(stream, ", in groups of %d", mesh->expert_ranks);
     fputc('\n', stream);
+    print_layout(stream, summary->model);
     if (summary->options->wire != MOE_WIRE_NATIVE || summary->options->overlap > 1)
         fprintf(stream, "  wire             %s, overlap %d%s\n", moe_wire_name(summary->options->wire),
                 summary->options->overlap,
-                summary->expert_ranks > 1 ? "" : " (no effect: no token travels in a group of one)");
+                mesh->expert_ranks > 1 || (mesh->stages > 1 && summary->options->wire != MOE_WIRE_NATIVE)
+                    ? ""
+                    : " (no effect: no token travels in a group of one)");
     if (summary->shares_gpu)
         fputs("  Ranks shared a GPU and took turns on it: the times say nothing about speed or links.\n",
               stream);
 }
 
-static void print_load_table(FILE *stream, const moe_tally *tally, int expert_ranks)
+static void print_load_table(FILE *stream, const moe_tally *tally, const moe_mesh *mesh)
 {
-    const moe_placement placement = {.experts = tally->experts, .expert_ranks = expert_ranks};
+    const moe_placement placement = {.experts = tally->experts, .expert_ranks = mesh->expert_ranks};
     fputs("\n  expert    ", stream);
     for (int expert = 0; expert < tally->experts; expert++)
         fprintf(stream, "%7d", expert);
     fputs("  imbalance\n", stream);
-    if (expert_ranks > 1) {
-        fputs("  on rank   ", stream);
+    if (mesh->expert_ranks > 1) {
+        fprintf(stream, "  %-11s", mesh->stages > 1 ? "expert rank" : "on rank");
         for (int expert = 0; expert < tally->experts; expert++)
-            fprintf(stream, "%7d", moe_placement_owner(placement, expert));
+            fprintf(stream, "%*d", expert == 0 ? 6 : 7, moe_placement_owner(placement, expert));
         fputc('\n', stream);
     }
     for (int layer = 0; layer < tally->layers; layer++) {
@@ -105,7 +122,7 @@ static void print_load(FILE *stream, const moe_summary *summary)
     const int64_t steps = tally->recent.steps;
     fprintf(stream, "\nExpert load over the last %lld step%s", (long long)steps, moe_plural(steps));
     if (tally->experts <= MOST_TABLE_EXPERTS)
-        print_load_table(stream, tally, summary->expert_ranks);
+        print_load_table(stream, tally, &summary->model->layout.mesh);
     else
         print_load_strips(stream, tally);
     if (moe_tally_dropped_share(tally) > 0)
@@ -119,15 +136,37 @@ static void print_part(FILE *stream, const moe_summary *summary, const char *nam
     const double share = seconds / tally->traced.seconds;
     const long columns = lround(share * BAR_COLUMNS);
     fprintf(stream, "  %-14s%10s%8s%s", name,
-            moe_seconds_words(seconds / (double)tally->traced.steps / summary->ranks).text,
+            moe_seconds_words(seconds / (double)tally->traced.steps / summary->model->layout.mesh.ranks).text,
             moe_percent_words(share).text, columns > 0 ? "  " : "");
     for (long column = 0; column < columns; column++)
         fputc('#', stream);
     fputc('\n', stream);
 }
 
+static void print_stages(FILE *stream, const moe_summary *summary)
+{
+    const moe_layout *layout = &summary->model->layout;
+    const moe_tally *tally = summary->tally;
+    const double steps = (double)tally->traced.steps, seconds = tally->traced.seconds / layout->mesh.ranks;
+    fputs("\n  stage  layers  compute  communication  bubble           to the next          back from it\n",
+          stream);
+    for (int index = 0; index < layout->mesh.stages; index++) {
+        const moe_stage_time *stage = &tally->traced.stages[index];
+        fprintf(stream, "  %5d%8d%9s%15s%8s", index, moe_stage_layers(moe_layout_stage(layout, index)),
+                moe_percent_words(moe_stage_compute_seconds(stage) / seconds).text,
+                moe_percent_words(stage->exposed_seconds / seconds).text,
+                moe_percent_words(stage->bubble_seconds / seconds).text);
+        const moe_stage_traffic ways[] = {stage->to_next, stage->from_next};
+        for (int way = 0; way < 2 && index + 1 < layout->mesh.stages; way++)
+            fprintf(stream, "%11s in %7s", moe_bytes_words(ways[way].bytes / steps).text,
+                    moe_seconds_words(ways[way].seconds / steps).text);
+        fputc('\n', stream);
+    }
+}
+
 static void print_time(FILE *stream, const moe_summary *summary)
 {
+    const moe_mesh *mesh = &summary->model->layout.mesh;
     const moe_tally *tally = summary->tally;
     const double steps = (double)tally->traced.steps;
     fprintf(stream, "\nTime: %s training, %s evaluating, %s saving\n",
@@ -139,18 +178,25 @@ static void print_time(FILE *stream, const moe_summary *summary)
         return;
     }
     fprintf(stream, "  %-14s%10s\n", "a mean step",
-            moe_seconds_words(tally->traced.seconds / steps / summary->ranks).text);
+            moe_seconds_words(tally->traced.seconds / steps / mesh->ranks).text);
     for (int part = 0; part < MOE_PARTS; part++)
         print_part(stream, summary, moe_part_names[part], tally->traced.part_seconds[part]);
-    if (summary->ranks == 1)
+    if (mesh->ranks == 1)
         return;
     print_part(stream, summary, "communication", tally->traced.exposed_seconds);
-    fprintf(stream, "  A step sends %s of tokens and %s of gradients, over all ranks.\n",
+    if (mesh->stages > 1)
+        print_part(stream, summary, "bubble", tally->traced.bubble_seconds);
+    fputs("  A step sends ", stream);
+    if (mesh->stages > 1)
+        fprintf(stream, "%s between stages, ", moe_bytes_words(tally->traced.stage_bytes / steps).text);
+    fprintf(stream, "%s of tokens and %s of gradients, over all ranks.\n",
             moe_bytes_words(tally->traced.exchange_bytes / steps).text,
             moe_bytes_words(tally->traced.allreduce_bytes / steps).text);
     if (tally->traced.exchange_seconds > 0)
         fprintf(stream, "  Of the tokens' exchanges, %s is waiting for a slower rank.\n",
                 moe_percent_words(tally->traced.wait_seconds / tally->traced.exchange_seconds).text);
+    if (mesh->stages > 1)
+        print_stages(stream, summary);
 }
 
 static void print_file(FILE *stream, const char *path)
@@ -160,25 +206,34 @@ static void print_file(FILE *stream, const char *path)
         fprintf(stream, "  %9s  %s\n", moe_bytes_words((double)facts.st_size).text, path);
 }
 
-static void print_remedy(FILE *stream, const moe_summary *summary)
+static void print_remedy(FILE *stream, moe_remedy remedy)
 {
+    for (int line = 0; line < remedy.count; line++)
+        fprintf(stream, "%s%s\n", line == 0 ? "\n" : "  ", remedy.lines[line]);
+}
+
+static void print_advice(FILE *stream, const moe_summary *summary)
+{
+    const moe_mesh *mesh = &summary->model->layout.mesh;
     const moe_tally *tally = summary->tally;
-    if (tally->traced.steps == 0)
+    if (tally->traced.steps == 0 || summary->shares_gpu)
         return;
     const double steps = (double)tally->traced.steps;
-    const moe_remedy remedy = moe_find_remedy(&(moe_communication){
+    const moe_staged_run run = {summary->options, &summary->model->layout, summary->model->sequences,
+                                tally->traced.stages};
+    const moe_communication communication = {
         .options = summary->options,
-        .ranks = summary->ranks,
-        .expert_ranks = summary->expert_ranks,
+        .ranks = mesh->ranks,
+        .expert_ranks = mesh->expert_ranks,
         .is_on_gpus = strcmp(summary->device, moe_device_kind_name(MOE_DEVICE_CUDA)) == 0,
-        .shares_gpu = summary->shares_gpu,
         .share = moe_tally_communication_share(tally),
         .wait_share = tally->traced.wait_seconds / tally->traced.seconds,
         .token_bytes = tally->traced.exchange_bytes / steps,
         .gradient_bytes = tally->traced.allreduce_bytes / steps,
-        .imbalance = moe_tally_imbalance(tally)});
-    for (int line = 0; line < remedy.count; line++)
-        fprintf(stream, "%s%s\n", line == 0 ? "\n" : "  ", remedy.lines[line]);
+        .imbalance = moe_tally_imbalance(tally)};
+    print_remedy(stream, moe_advise_on_communication(&run, communication));
+    print_remedy(stream, moe_advise_on_bubble(&run));
+    print_remedy(stream, moe_advise_on_split(&run));
 }
 
 void moe_summary_print(FILE *stream, const moe_summary *summary)
@@ -199,7 +254,7 @@ void moe_summary_print(FILE *stream, const moe_summary *summary)
     if (tally->kept_checkpoints > 0)
         fprintf(stream, "  and %d kept checkpoint%s beside them, as checkpoint-STEP.h5\n",
                 tally->kept_checkpoints, moe_plural(tally->kept_checkpoints));
-    print_remedy(stream, summary);
+    print_advice(stream, summary);
 }
 
 static json_object *load_as_json(const moe_tally *tally)
@@ -214,8 +269,22 @@ static json_object *load_as_json(const moe_tally *tally)
     return layers;
 }
 
+static json_object *stages_as_json(const moe_tally *tally, int stages)
+{
+    const double each = tally->traced.steps > 0 ? 1 / (double)tally->traced.steps : NAN;
+    json_object *list = moe_json_array();
+    for (const moe_stage_time *stage = tally->traced.stages; stage < tally->traced.stages + stages; stage++)
+        moe_json_append(
+            list,
+            MOE_JSON_OBJECT({"compute_seconds", moe_json_number(each * moe_stage_compute_seconds(stage))},
+                            {"exposed_seconds", moe_json_number(each * stage->exposed_seconds)},
+                            {"bubble_seconds", moe_json_number(each * stage->bubble_seconds)}));
+    return list;
+}
+
 json_object *moe_summary_as_json(const moe_summary *summary)
 {
+    const moe_mesh *mesh = &summary->model->layout.mesh;
     const moe_tally *tally = summary->tally;
     const bool has_best = tally->best.step > 0;
     json_object *object = MOE_JSON_OBJECT(
@@ -231,12 +300,15 @@ json_object *moe_summary_as_json(const moe_summary *summary)
         {"max_vio", moe_json_number(moe_tally_imbalance(tally))},
         {"dropped_share", moe_json_number(moe_tally_dropped_share(tally))},
         {"comm_share", moe_json_number(moe_tally_communication_share(tally))},
+        {"bubble_share", moe_json_number(moe_tally_bubble_share(tally))},
+        {"stage_bytes", moe_json_number(tally->traced.stage_bytes / (double)tally->traced.steps)},
+        {"by_stage", stages_as_json(tally, mesh->stages)},
         {"peak_bytes", moe_json_integer((int64_t)tally->peak_bytes)},
         {"device", moe_json_string(summary->device)}, {"device_name", moe_json_string(summary->device_name)},
         {"transport", moe_json_string(summary->transport)}, {"path", moe_json_string(summary->path.text)},
-        {"ranks", moe_json_integer(summary->ranks)},
-        {"expert_ranks", moe_json_integer(summary->expert_ranks)},
+        {"ranks", moe_json_integer(mesh->ranks)},
         {"wire", moe_json_string(moe_wire_name(summary->options->wire))},
+        {"balance_scope", moe_json_string(summary->model->balances_by_step ? "step" : "micro-batch")},
         {"overlap", moe_json_integer(summary->options->overlap)},
         {"shared_gpu", moe_json_boolean(summary->shares_gpu)},
         {"parameters", moe_json_integer(summary->size.total)},
@@ -246,7 +318,7 @@ json_object *moe_summary_as_json(const moe_summary *summary)
         {"checkpoint_seconds", moe_json_number(tally->checkpoint_seconds)}, {"load", load_as_json(tally)},
         {"out", moe_json_string(summary->folder->path)});
     moe_inputs_to_json(&summary->inputs, object);
-    return object;
+    return moe_add_layout_json(object, summary->model);
 }
 
 moe_summary moe_summary_of(const moe_job *job)
@@ -261,8 +333,7 @@ moe_summary moe_summary_of(const moe_job *job)
                          .device_name = rank->device->name,
                          .transport = moe_exchange_transport_name(rank->exchange),
                          .path = moe_name_routes(moe_exchange_routes(rank->exchange)),
-                         .ranks = session->world->ranks,
-                         .expert_ranks = job->plan.model.layout.mesh.expert_ranks,
+                         .model = &job->plan.model,
                          .shares_gpu = moe_exchange_shares_gpu(rank->exchange),
                          .size = moe_count_parameters(&job->plan.model.config)};
 }

@@ -7,10 +7,10 @@ typedef struct {
     const moe_tally *tally; /* rank 0's */
     const moe_run_folder *folder;
     const moe_options *options;
+    const moe_model_options *model;
     moe_run_inputs inputs;
     const char *device, *device_name, *transport;
     moe_routes_name path;
-    int ranks, expert_ranks;
     bool shares_gpu;
     moe_model_size size;
 } moe_summary;

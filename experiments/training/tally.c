@@ -55,13 +55,17 @@ static void add_phase(moe_tally *tally, const moe_phase_cost *phase, int ranks)
         tally->traced.exchange_bytes += (double)phase->bytes_to[rank];
 }
 
-void moe_tally_add_costs(moe_tally *tally, const moe_rank_cost *costs)
+void moe_tally_add_costs(moe_tally *tally, const moe_mesh *mesh, const moe_rank_cost *costs)
 {
     tally->traced.steps++;
     for (int rank = 0; rank < costs->ranks; rank++) {
         const moe_rank_cost *cost = moe_rank_cost_of(costs, rank);
         tally->traced.seconds += cost->seconds;
         tally->traced.exposed_seconds += cost->exposed_seconds;
+        tally->traced.bubble_seconds += cost->bubble_seconds;
+        tally->traced.stage_bytes +=
+            (double)(cost->sent_bytes[MOE_TO_NEXT] + cost->sent_bytes[MOE_TO_PREVIOUS]);
+        moe_stage_times_add(tally->traced.stages, mesh, rank, cost, 1);
         tally->traced.allreduce_bytes += (double)cost->allreduce_bytes;
         for (int part = 0; part < MOE_PARTS; part++)
             tally->traced.part_seconds[part] += cost->part_seconds[part];
@@ -87,6 +91,11 @@ double moe_tally_seconds_left(const moe_tally *tally)
 double moe_tally_communication_share(const moe_tally *tally)
 {
     return ratio(tally->traced.exposed_seconds, tally->traced.seconds);
+}
+
+double moe_tally_bubble_share(const moe_tally *tally)
+{
+    return ratio(tally->traced.bubble_seconds, tally->traced.seconds);
 }
 
 double moe_tally_load_share(const moe_tally *tally, int layer, int expert)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "experiments/checkpoint/file.h"
-#include "experts/trace/costs.h"
+#include "experiments/trace/stage_times.h"
 
 #include <limits.h>
 
@@ -37,8 +37,9 @@ typedef struct {
     /* Summed over the traced steps and all ranks. On rank 0 only. */
     struct {
         int64_t steps;
-        double seconds, part_seconds[MOE_PARTS], exposed_seconds;
-        double exchange_seconds, wait_seconds, exchange_bytes, allreduce_bytes;
+        double seconds, part_seconds[MOE_PARTS], exposed_seconds, bubble_seconds;
+        double exchange_seconds, wait_seconds, exchange_bytes, allreduce_bytes, stage_bytes;
+        moe_stage_time stages[MOE_MAX_RANKS]; /* summed over the steps alone */
     } traced;
 } moe_tally;
 
@@ -51,14 +52,15 @@ void moe_tally_take_up_load(moe_tally *tally);
 
 /* Adds step `state.step`. Its drops count as load too, as a limit must not hide an imbalance. */
 void moe_tally_add_load(moe_tally *tally, const int64_t *computed, const int64_t *dropped);
-void moe_tally_add_costs(moe_tally *tally, const moe_rank_cost *costs);
+void moe_tally_add_costs(moe_tally *tally, const moe_mesh *mesh, const moe_rank_cost *costs);
 
 /* Over the training steps alone. */
 double moe_tally_tokens_per_second(const moe_tally *tally);
 double moe_tally_seconds_left(const moe_tally *tally);
 
-/* The part of a step in which compute stood still for communication. */
+/* The part of a step in which compute stood still for communication; and for other stages. */
 double moe_tally_communication_share(const moe_tally *tally);
+double moe_tally_bubble_share(const moe_tally *tally);
 
 /* Of the recent steps: an expert's part of its layer's load; a layer's (max - mean) / mean; and the mean of
  * that over the layers. */

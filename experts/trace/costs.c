@@ -39,7 +39,11 @@ const moe_rank_cost *moe_rank_cost_of(const moe_rank_cost *costs, int rank)
 static void add_transfer(moe_rank_cost *cost, const moe_timed_transfer *transfer)
 {
     const moe_label label = transfer->label;
-    if (label.kind == MOE_TRANSFER_GRADIENTS) {
+    if (transfer->channel != MOE_CHANNEL_TEAMS) {
+        cost->channel_seconds[transfer->channel] += transfer->seconds;
+        for (int rank = 0; rank < cost->ranks; rank++)
+            cost->sent_bytes[transfer->channel] += transfer->bytes_to[rank];
+    } else if (label.kind == MOE_TRANSFER_GRADIENTS) {
         cost->allreduce_seconds += transfer->seconds;
         for (int rank = 0; rank < cost->ranks; rank++)
             cost->allreduce_bytes += transfer->bytes_to[rank];
@@ -59,6 +63,8 @@ void moe_rank_cost_fill(moe_rank_cost *cost, int layers, int ranks, const moe_pa
     cost->ranks = ranks;
     cost->seconds = page->end - page->start;
     cost->exposed_seconds = page->exposed_seconds;
+    cost->stage_exposed_seconds = page->stage_exposed_seconds;
+    cost->bubble_seconds = page->bubble_seconds;
     memcpy(cost->part_seconds, page->part_seconds, sizeof cost->part_seconds);
     for (int index = 0; index < page->transfer_count; index++)
         add_transfer(cost, &page->transfers[index]);

@@ -13,9 +13,12 @@ typedef struct {
     int layers, ranks;
     double seconds; /* of the whole step */
     double part_seconds[MOE_PARTS];
-    double exposed_seconds;
+    double exposed_seconds, stage_exposed_seconds, bubble_seconds; /* as in moe_page */
     double allreduce_seconds;
     int64_t allreduce_bytes;
+    /* In the channels between stages. A link's time is its receiver's, as a send may end in a buffer. */
+    int64_t sent_bytes[MOE_CHANNELS];
+    double channel_seconds[MOE_CHANNELS];
 } moe_rank_cost;
 
 size_t moe_rank_cost_bytes(int layers, int ranks);

@@ -9,14 +9,18 @@ static moe_status open_series(moe_trace_history *history, const char *path, moe_
 {
     for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
         const moe_hdf5_layout layout = moe_series_layout(series, shape);
-        MOE_TRY(moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]));
+        bool exists = true;
+        if ((int)series >= MOE_FIRST_OPTIONAL_SERIES)
+            MOE_TRY(moe_hdf5_has_dataset(history->file, layout.name, &exists));
+        if (exists)
+            MOE_TRY(moe_hdf5_open_dataset(history->file, layout.name, layout.type, &history->series[series]));
     }
     int64_t ranks = history->series[MOE_SERIES_EXPOSED_SECONDS].shape[1];
     history->ranks = shape.ranks = ranks >= 1 && ranks <= MOE_MAX_RANKS ? (int)ranks : 1;
     for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
         moe_hdf5_layout layout = moe_series_layout(series, shape);
         layout.shape[0] = history->series[series].shape[0];
-        if (!moe_hdf5_has_shape(&history->series[series], &layout))
+        if (history->series[series].file && !moe_hdf5_has_shape(&history->series[series], &layout))
             return MOE_REFUSE("%s in %s has the shape of another run", layout.name, path);
     }
     return MOE_OK;
@@ -65,7 +69,7 @@ moe_status moe_trace_history_open(moe_trace_history *history, const char *path, 
         history->rows[cadence] = INT64_MAX;
     for (moe_series series = 0; series < MOE_SERIES_COUNT; series++) {
         int64_t *rows = &history->rows[moe_series_cadence(series)];
-        if (history->series[series].shape[0] < *rows)
+        if (history->series[series].file && history->series[series].shape[0] < *rows)
             *rows = history->series[series].shape[0];
         if (moe_series_holds_steps(series))
             MOE_TRY(count_rows(&history->series[series],
@@ -101,9 +105,21 @@ static moe_status copy_rows(moe_hdf5_dataset *from, moe_hdf5_dataset *to, int64_
     return status;
 }
 
+/* Values that were never written read as 0. */
+static moe_status add_zeros(moe_hdf5_dataset *to, int64_t rows)
+{
+    moe_hdf5_block corner = {.start = {rows - 1}};
+    for (int dimension = 0; dimension < to->dimensions; dimension++)
+        corner.count[dimension] = 1;
+    return rows > 0 ? moe_hdf5_write(to, corner, &(int64_t){0}) : MOE_OK;
+}
+
 moe_status moe_trace_history_copy(moe_trace_history *history, moe_hdf5_dataset series[MOE_SERIES_COUNT])
 {
-    for (moe_series index = 0; index < MOE_SERIES_COUNT && history->file; index++)
-        MOE_TRY(copy_rows(&history->series[index], &series[index], history->rows[moe_series_cadence(index)]));
+    for (moe_series index = 0; index < MOE_SERIES_COUNT && history->file; index++) {
+        moe_hdf5_dataset *from = &history->series[index];
+        const int64_t rows = history->rows[moe_series_cadence(index)];
+        MOE_TRY(from->file ? copy_rows(from, &series[index], rows) : add_zeros(&series[index], rows));
+    }
     return MOE_OK;
 }

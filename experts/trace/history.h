@@ -9,9 +9,9 @@
 /* All zeros for a run with no history. */
 typedef struct {
     moe_hdf5_file *file;
-    moe_hdf5_dataset series[MOE_SERIES_COUNT];
-    int64_t rows[MOE_CADENCES]; /* to keep */
-    int ranks;                  /* the size of its rank dimensions */
+    moe_hdf5_dataset series[MOE_SERIES_COUNT]; /* an optional one that the file lacks stays closed */
+    int64_t rows[MOE_CADENCES];                /* to keep */
+    int ranks;                                 /* the size of its rank dimensions */
     moe_trace_identity identity;
     int32_t shared_gpu;
     moe_wire_format wire;

@@ -34,7 +34,8 @@ static moe_status print_machine(moe_hdf5_file *file, FILE *stream)
     for (int rank = 0; rank < ranks; rank++)
         fprintf(stream, "%s%.*s", rank > 0 ? ", " : "", MOE_HDF5_NAME_BYTES, names[rank]);
     MOE_TRY(print_attribute(file, "transport", stream));
-    return print_attribute(file, "path", stream);
+    MOE_TRY(print_attribute(file, "path", stream));
+    return print_attribute(file, "layout", stream);
 }
 
 static moe_status read_root(moe_hdf5_file *file, moe_trace_stretch *stretch)

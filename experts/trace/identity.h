@@ -23,7 +23,7 @@ extern const char *const moe_input_keys[MOE_INPUTS];
 typedef struct {
     int64_t first_step;
     char *config;  /* the text of config.ini */
-    char *machine; /* each rank's device, the transport and the path, in words */
+    char *machine; /* each rank's device, the transport, the path and the layout, in words */
 } moe_trace_stretch;
 
 /* It owns its texts. All zero is empty. */

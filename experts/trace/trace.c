@@ -23,6 +23,7 @@ struct moe_trace {
     moe_hdf5_file *file;
     moe_trace_shape shape; /* with the most ranks that the run has ever had */
     int ranks;
+    moe_mesh mesh; /* all zero if the options had none */
     moe_hdf5_dataset series[MOE_SERIES_COUNT];
     pending_rows pending[MOE_SERIES_COUNT];
     bool is_full; /* some series has no room for another pending row */
@@ -96,6 +97,7 @@ static moe_status create_file(moe_trace *trace, const char *path, const moe_trac
     MOE_TRY(allocate_pending(trace));
     MOE_TRY(moe_hdf5_create(path, &moe_trace_format, &trace->file));
     MOE_TRY(write_attributes(trace->file, options, options->shares_gpu || history->shared_gpu));
+    MOE_TRY(moe_trace_stages_write(trace->file, &options->stages));
     MOE_TRY(write_wire_first_step(trace->file, options, history));
     MOE_TRY(moe_trace_identity_write(trace->file, &options->inputs, &history->identity,
                                      options->resumed_step + 1));
@@ -111,6 +113,7 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
         return MOE_FAIL("out of host memory for the trace");
     (*trace)->shape = options->shape;
     (*trace)->ranks = options->shape.ranks;
+    (*trace)->mesh = options->stages.mesh;
 
     moe_trace_history history = {0};
     moe_status status = create_file(*trace, path, options, &history);
@@ -227,6 +230,26 @@ static void add_rank_totals(moe_trace *trace, const moe_rank_cost *costs)
     }
 }
 
+static void add_stages(moe_trace *trace, const moe_rank_cost *costs)
+{
+    double *bubble_seconds = add_row(trace, MOE_SERIES_BUBBLE_SECONDS);
+    double *exposed_seconds = add_row(trace, MOE_SERIES_STAGE_EXPOSED_SECONDS);
+    int64_t *bytes = add_row(trace, MOE_SERIES_STAGE_BYTES);
+    double *seconds = add_row(trace, MOE_SERIES_STAGE_SECONDS);
+    for (int rank = 0; rank < trace->mesh.ranks; rank++) {
+        const moe_rank_cost *cost = moe_rank_cost_of(costs, rank);
+        bubble_seconds[rank] = cost->bubble_seconds;
+        exposed_seconds[rank] = cost->stage_exposed_seconds;
+        for (moe_channel channel = MOE_FROM_PREVIOUS; channel < MOE_CHANNELS; channel++) {
+            const int other = moe_mesh_neighbour(&trace->mesh, rank, channel);
+            if (other >= 0 && moe_channel_sends(channel))
+                bytes[rank * trace->shape.ranks + other] = cost->sent_bytes[channel];
+            else if (other >= 0)
+                seconds[other * trace->shape.ranks + rank] = cost->channel_seconds[channel];
+        }
+    }
+}
+
 static void add_routers(moe_trace *trace, const moe_trace_step *step)
 {
     copy_row(trace, MOE_SERIES_ROUTER_STEP, &step->step);
@@ -259,6 +282,7 @@ moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step)
         copy_row(trace, MOE_SERIES_EXPERT_RANKS, &trace->shape.expert_ranks);
         add_exchanges(trace, step->costs);
         add_rank_totals(trace, step->costs);
+        add_stages(trace, step->costs);
     }
     return flush_if_due(trace);
 }

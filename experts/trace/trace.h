@@ -4,11 +4,13 @@
 
 #include "experts/trace/identity.h"
 #include "experts/trace/layout.h"
+#include "experts/trace/stages.h"
 #include "kernels/wire_args.h"
 #include "runtime/hardware/nvml.h"
 
 typedef struct {
     moe_trace_shape shape;
+    moe_trace_stages stages;
     const char *config; /* the text of config.ini */
     moe_run_inputs inputs;
     const char *device, *transport;

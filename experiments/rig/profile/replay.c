@@ -3,7 +3,7 @@
 #include "experiments/support/folders.h"
 #include "experiments/support/memory.h"
 #include "experiments/trace/description.h"
-#include "experiments/trace/steady.h"
+#include "experiments/trace/run_layout.h"
 #include "experiments/training/plan.h"
 
 #include <limits.h>
@@ -28,7 +28,7 @@ static bool sends_tokens(const moe_replay *replay)
 }
 
 /* Spread evenly over the steps with the latest settings. */
-static moe_status read_steps(moe_trace_history *trace, const char *path, moe_replay *replay)
+static moe_status read_steps(moe_trace_history *trace, const char *path, moe_replay *replay, int *micro_batch)
 {
     moe_steady_rows steady = {0};
     if (trace->rows[MOE_EACH_TRACED_STEP] > 0)
@@ -37,6 +37,13 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_rep
     if (rows == 0)
         return MOE_REFUSE("%s holds no traced step to replay; train for longer, or lower --trace-every",
                           path);
+    moe_layout layout;
+    MOE_TRY(moe_read_layout(trace, path, &steady, replay->layers, &layout, micro_batch));
+    if (layout.mesh.stages > 1)
+        return MOE_REFUSE(
+            "the run in %s has %d stages, whose transfers run side by side, but a replay runs them in turn; "
+            "give a run with --stages 1, or price this one with moerig predict",
+            path, layout.mesh.stages);
     replay->ranks = steady.ranks;
     replay->steps = (int)MIN(rows, MOST_STEPS);
     replay->bytes = moe_allocate(replay->steps * step_entries(replay), sizeof *replay->bytes);
@@ -46,10 +53,10 @@ static moe_status read_steps(moe_trace_history *trace, const char *path, moe_rep
     return MOE_OK;
 }
 
-static moe_status read_trace(moe_trace_history *trace, const char *path, moe_replay *replay)
+static moe_status read_trace(moe_trace_history *trace, const char *path, moe_replay *replay, int *micro_batch)
 {
     replay->stride = trace->ranks;
-    MOE_TRY(read_steps(trace, path, replay));
+    MOE_TRY(read_steps(trace, path, replay, micro_batch));
     for (size_t index = 0; index < replay->steps * step_entries(replay); index++)
         if (replay->bytes[index] > MOST_BYTES)
             return MOE_REFUSE("%s is damaged: /comm/bytes holds an impossible size", path);
@@ -61,10 +68,12 @@ static moe_status read_trace(moe_trace_history *trace, const char *path, moe_rep
     return MOE_OK;
 }
 
-static int count_exchanges(const moe_options *run, int ranks)
+static int count_exchanges(const moe_options *run, int ranks, int recorded_micro_batch)
 {
     const int sequences = (run->batch + ranks - 1) / ranks;
-    const int micro_batch = moe_choose_micro_batch(run->micro_batch, run->batch, ranks, run->model.context);
+    const int micro_batch =
+        moe_choose_micro_batch(recorded_micro_batch ? recorded_micro_batch : run->micro_batch, run->batch,
+                               ranks, run->model.context);
     return (sequences + micro_batch - 1) / micro_batch * run->overlap;
 }
 
@@ -79,10 +88,11 @@ moe_status moe_replay_read(const char *run, moe_replay *replay)
     moe_trace_history trace;
     moe_status status = moe_trace_open_described(path, &options, &description, &trace);
     replay->layers = description.shape.layers;
+    int micro_batch = 0;
     if (status == MOE_OK)
-        status = read_trace(&trace, path, replay);
+        status = read_trace(&trace, path, replay, &micro_batch);
     if (status == MOE_OK)
-        replay->exchanges = count_exchanges(&options, replay->ranks);
+        replay->exchanges = count_exchanges(&options, replay->ranks, micro_batch);
     moe_trace_history_close(&trace);
     moe_options_destroy(&options);
     return status;

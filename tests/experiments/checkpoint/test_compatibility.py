@@ -43,6 +43,7 @@ def test_a_run_resumes_as_it_went_on_then(stored: Moerig, run: str, has_config: 
     for name, values in then.items():
         kept = {60: 50, 3: 2}.get(len(values), 0)  # steps and evaluations, up to the checkpoint
         np.testing.assert_array_equal(now[name][:kept], values[:kept], err_msg=name)
+    assert len(now["comm/stage_bytes"]) == len(now["comm/step"])
     for file in ("trace.h5", "checkpoint.h5"):
         assert_keeps_datasets(f"{run}/{file}", stored, f"{run}/{file}")
 

@@ -52,6 +52,7 @@ def test_it_says_where_time_and_bytes_go_on_the_latest_ranks(report: Reporter) -
     compute[:, 2, :2], compute[:50] = [0.01, 0.035], 9
     data: dict[str, Any] = {
         "comm/ranks": [3] * 50 + [2] * 150,
+        "comm/expert_ranks": [3] * 50 + [2] * 150,
         "compute/seconds": compute,
         "comm/exposed_seconds": [0.05, 0.025, 0],
         "comm/wait_seconds": [0.025 / 20, 0, 0],

@@ -42,6 +42,22 @@ def test_each_run_is_the_train_of_its_options_in_every_file(moerig: Moerig) -> N
         assert file["results/val_loss"].dims[0][0].name == "/run"
 
 
+def test_stages_are_varied_checked_and_compared(moerig: Moerig) -> None:
+    text = moerig.output(f"{SWEEP} --layers 3 --ranks 3 --micro-batch 1 --vary stages=1,2,3").decode()
+    table = rows(moerig)
+    assert [(row["status"], row["actual_stages"]) for row in table] == [
+        ("finished", "1"),
+        ("skipped", ""),
+        ("finished", "3"),
+    ]
+    assert "does not divide the 3 ranks" in table[1]["reason"]
+    real_bytes = 4 if moerig.device == "cpu" else 2
+    assert [float(table[at]["stage_bytes"]) for at in (0, 2)] == [0, 2 * 2 * 4 * 8 * WIDTH * real_bytes]
+    assert float(table[0]["bubble_share"]) == 0
+    assert text.splitlines()[0].split()[-2:] == ["comm", "bubble"]
+    assert "--balance-scope step" in text
+
+
 def test_the_table_gives_mean_and_deviation_over_seeds(moerig: Moerig) -> None:
     command = f"{SWEEP} --vary lr=1e-2,0.1 --vary seed=3,1,8"
     printed = moerig.output(command).decode()

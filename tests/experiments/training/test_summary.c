@@ -72,6 +72,8 @@ static void the_summary_flags_a_shared_gpu_and_gives_it_no_remedy(void **state)
         .traced = {.steps = 1, .seconds = 1, .exposed_seconds = 0.9, .exchange_bytes = 1000}};
     const moe_options options = {.overlap = 1};
     const moe_run_folder folder = {0};
+    const moe_model_options model = {
+        .layout = moe_layout_of(moe_mesh_in_order(2, 1, 2), 1), .batch = 2, .sequences = 1};
     for (int shares_gpu = 0; shares_gpu <= 1; shares_gpu++) {
         const moe_summary summary = {.tally = &tally,
                                      .folder = &folder,
@@ -79,8 +81,7 @@ static void the_summary_flags_a_shared_gpu_and_gives_it_no_remedy(void **state)
                                      .device = "cuda",
                                      .device_name = "card",
                                      .transport = "nccl",
-                                     .ranks = 2,
-                                     .expert_ranks = 2,
+                                     .model = &model,
                                      .shares_gpu = shares_gpu};
         char *text = NULL;
         size_t length = 0;

@@ -34,6 +34,10 @@ DIMENSIONS = {
     "comm/seconds": ["step", "layer", "phase", "rank"],
     "comm/wait_seconds": ["step", "layer", "phase", "rank"],
     "comm/exposed_seconds": ["step", "rank"],
+    "comm/bubble_seconds": ["step", "rank"],
+    "comm/stage_exposed_seconds": ["step", "rank"],
+    "comm/stage_bytes": ["step", "source", "destination"],
+    "comm/stage_seconds": ["step", "source", "destination"],
     "comm/allreduce_bytes": ["step", "rank"],
     "comm/allreduce_seconds": ["step", "rank"],
     "compute/seconds": ["step", "part", "rank"],
@@ -63,7 +67,7 @@ def test_every_dataset_has_its_dimensions_units_and_sense(runner: Runner) -> Non
     assert list(trace["train/step"]) == [1, 2, 3, 4]
     assert [list(trace[f"{group}/step"]) for group in ("load", "comm", "compute")] == [[2, 4]] * 3
     assert (trace["load/tokens"].sum(axis=2) == 5 * 16 * 2).all()
-    assert not trace["load/dropped"].any()
+    assert not trace["load/dropped"].any() and not trace["comm/bubble_seconds"].any()
     assert (trace["load/owner"] == [0, 0, 1, 2]).all()
     assert (trace["comm/seconds"] > 0).all()
     assert (trace["comm/wait_seconds"] <= trace["comm/seconds"]).all()
