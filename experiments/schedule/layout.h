@@ -38,6 +38,14 @@ static inline bool moe_stage_has_channel(moe_stage stage, moe_channel channel)
     return channel == MOE_FROM_PREVIOUS || channel == MOE_TO_PREVIOUS ? !stage.is_first : !stage.is_last;
 }
 
+/* All that the order of a step follows from. */
+typedef struct {
+    moe_layout layout;
+    int micro_batches;
+    bool is_training; /* otherwise there is only forward, and the head */
+    bool recompute;   /* weight gradients can then not be put off */
+} moe_schedule_shape;
+
 /* A step's batch is cut into micro-batches of `sequences` for each rank of a stage. The last may be short. */
 int moe_count_micro_batches(const moe_layout *layout, int batch, int sequences);
 

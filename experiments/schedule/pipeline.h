@@ -2,7 +2,7 @@
  * neighbours. Private to schedule/. */
 #pragma once
 
-#include "experiments/schedule/schedule.h"
+#include "experiments/schedule/layout.h"
 
 typedef enum {
     MOE_FORWARD,

@@ -56,13 +56,6 @@ typedef struct {
 } moe_operation;
 
 typedef struct {
-    moe_layout layout;
-    int micro_batches;
-    bool is_training; /* otherwise there is only forward, and the head */
-    bool recompute;   /* weight gradients can then not be put off */
-} moe_schedule_shape;
-
-typedef struct {
     moe_operation *operations;
     int count;
 } moe_schedule;
