@@ -12,8 +12,8 @@ from pathlib import Path
 
 RUNTIME = "device ranks hardware timeline exchange hdf5"
 EXPERIMENTS = (
-    "support schedule options launch tokenizer data model checkpoint trace training inference plot "
-    "rig/logs rig/profile rig/doctor rig/predict sweep report commands"
+    "support schedule options launch tokenizer data model checkpoint trace pricing training "
+    "inference plot rig/logs rig/profile rig/doctor rig/predict sweep report commands"
 )
 LAYERS = [
     "runtime",

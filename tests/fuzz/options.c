@@ -2,7 +2,7 @@
  * --vary, the names of links and cards, predict's lists and a prompt of ids. */
 #include "experiments/launch/session.h"
 #include "experiments/options/presets.h"
-#include "experiments/rig/predict/card.h"
+#include "experiments/pricing/card.h"
 #include "experiments/rig/predict/inquiry.h"
 #include "experiments/rig/predict/links.h"
 #include "experiments/rig/predict/lists.h"

@@ -11,23 +11,19 @@
 /* Settings within this of the fastest are tied, as the model cannot tell them apart. */
 static const double near_tie = 1.02;
 
-/* Simulating a step takes time by the square of the ranks, so many ranks get fewer of the trace's steps. */
-enum { SIMULATED_PAIRS = 216 };
-
 /* Of one rank count and batch. */
 typedef struct {
     const moe_answer *answer;
     const moe_variations *given;
     moe_number_list wires, overlaps;
-    moe_layer_routing *routing; /* for the group size in hand */
-    moe_wiring *wirings;        /* [links] */
-    moe_ranking *rankings;      /* [links] */
+    moe_wiring *wirings;   /* [links] */
+    moe_ranking *rankings; /* [links] */
     int usual_micro_batch, largest_group;
 } search;
 
 static bool is_narrow(const moe_workload *work, moe_wire_format wire)
 {
-    return moe_wire_is_narrow(wire, (size_t)work->real_bytes);
+    return moe_wire_is_narrow(wire, moe_real_bytes(work->device));
 }
 
 /* The balance loss is taken over a micro-batch, so one that is larger than it need be changes it. */
@@ -53,10 +49,9 @@ static moe_status add_choice(const search *by, moe_setting setting)
     moe_footprint footprint;
     MOE_TRY(moe_footprint_of(&run, &footprint));
     for (int link = 0; link < answer->links.count; link++) {
-        moe_step_input input = moe_likely_input(by->answer, setting, by->routing, &by->wirings[link]);
-        input.most_steps = MAX(1, SIMULATED_PAIRS / (setting.ranks * setting.ranks));
-        moe_step_estimate estimate;
-        MOE_TRY(moe_model_step(&input, &estimate));
+        const moe_pricing terms = moe_likely_pricing(answer->work, &by->wirings[link]);
+        moe_price estimate;
+        MOE_TRY(moe_price_setting(&terms, setting, &estimate));
         moe_ranking *ranking = &by->rankings[link];
         ranking->choices = moe_resize(ranking->choices, ranking->count + 1, sizeof *ranking->choices);
         ranking->choices[ranking->count++] = (moe_candidate){.setting = setting,
@@ -172,7 +167,6 @@ static moe_status rank_settings(search by, moe_setting usual)
     }
     for (int expert_ranks = 1; expert_ranks <= by.largest_group; expert_ranks++)
         if (ranks % expert_ranks == 0 && moe_list_allows(&by.given->groups, expert_ranks)) {
-            moe_workload_route_all(answer->work, expert_ranks, by.routing);
             MOE_TRY(add_wires(
                 &by, (moe_setting){.ranks = ranks, .expert_ranks = expert_ranks, .batch = usual.batch}));
         }
@@ -199,8 +193,6 @@ moe_status moe_advise(const moe_answer *answer, const moe_variations *given, moe
                  .given = given,
                  .wires = given->wires.count > 0 ? given->wires : distinct_wires(work),
                  .overlaps = given->overlaps.count > 0 ? given->overlaps : (moe_number_list){{1, 2, 4, 8}, 4},
-                 .routing =
-                     moe_allocate((size_t)work->trace->steps * work->config.layers, sizeof *by.routing),
                  .wirings = moe_allocate(answer->links.count, sizeof *by.wirings)};
     moe_status status = MOE_OK;
     for (int index = 0; status == MOE_OK && index < answer->setting_count; index++) {
@@ -211,7 +203,6 @@ moe_status moe_advise(const moe_answer *answer, const moe_variations *given, moe
         advice->count += answer->links.count;
         status = rank_settings(by, *setting);
     }
-    free(by.routing);
     free(by.wirings);
     return status;
 }

@@ -1,5 +1,6 @@
 #include "experiments/rig/predict/inquiry.h"
 
+#include "experiments/pricing/sources.h"
 #include "experiments/rig/logs/topology_file.h"
 #include "experiments/rig/predict/links.h"
 #include "experiments/support/folders.h"
@@ -120,7 +121,7 @@ static moe_status read_workload(const moe_options *options, const char *path, mo
     if (options->card)
         MOE_TRY(moe_card_named(options->card, &card));
     MOE_TRY(moe_trace_digest_read(path, &asked->trace));
-    MOE_TRY(moe_workload_make(&asked->work, &asked->trace, card));
+    MOE_TRY(moe_workload_of_trace(&asked->work, &asked->trace, card));
     if (options->predicted_gpu_bytes > 0)
         asked->work.memory_bytes = (double)options->predicted_gpu_bytes;
     return MOE_OK;

@@ -1,7 +1,7 @@
 /* The sources of links that are files, and what every source does to its links. */
 #pragma once
 
-#include "experiments/rig/predict/link.h"
+#include "experiments/pricing/link.h"
 
 /* Each adds a file's links, or the one that is `wanted`, as copies of `start` filled in. A profile's are its
  * paths, by name; those in the output of other tools go by number. */
@@ -9,17 +9,8 @@ moe_status moe_links_add_profile(moe_links *links, const char *file, const char 
                                  const moe_link *start);
 moe_status moe_links_add_paste(moe_links *links, const char *file, const char *wanted, const moe_link *start);
 
-void moe_set_outlooks(double values[MOE_OUTLOOKS], double fast, double likely, double slow);
-
-/* Gives both curves one rate, and the assumed latency. */
-void moe_link_set_rate(moe_link *link, double rate);
-
 /* A sweep that starts high says nothing of latency: below its first size, take its rate and the usual. */
 void moe_link_extend_down(moe_link *link);
-
-/* Weighs each pair that has no bridge by its rate, such that an even all-to-all among all the measured ranks
- * runs at the bus bandwidth that this gives: that of the rank with the worst peers. */
-double moe_link_weigh_pairs(moe_link *link, const double gb_per_s[MOE_MAX_RANKS][MOE_MAX_RANKS]);
 
 /* Adds the rates of its bridges, if it has any, to what the link says was measured. */
 void moe_link_describe_bridges(moe_link *link);

@@ -54,7 +54,7 @@ static moe_status read_profiled_path(const moe_profile *profile, const moe_path_
     link->is_mpi = path->outcome.asked == MOE_PATH_MPI || !profile->is_on_gpus;
     link->is_network = profile->hosts > 1;
     follow_routes(path, link);
-    moe_link_weigh_pairs(link, path->pair_gb_per_s);
+    moe_link_add_pairs(link, path->pair_gb_per_s);
     moe_set_outlooks(link->pace, 1.05, 1, 0.9);
     memcpy(link->bridge_pace, link->pace, sizeof link->pace);
     moe_sentence_add(

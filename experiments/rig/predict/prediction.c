@@ -6,10 +6,6 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* Compute is taken to grow with the tokens. This is the doubt in that: always, and for each doubling or
- * halving of a micro-batch, or of an expert's rows, against the trace's. */
-static const double least_doubt = 0.05, doubt_a_doubling = 0.04;
-
 bool moe_next_used_link(const moe_answer *answer, moe_used_link *used)
 {
     for (used->most_ranks = 0; used->most_ranks == 0;) {
@@ -65,117 +61,58 @@ static moe_status fit_card(const moe_workload *work, moe_prediction *row)
     return MOE_OK;
 }
 
-static moe_costs times(moe_costs costs, double factor)
+moe_status moe_price_setting(const moe_pricing *by, moe_setting setting, moe_price *price)
 {
-    return (moe_costs){costs.attention * factor, costs.router * factor, costs.row * factor,
-                       costs.journey * factor,   costs.layer * factor,  costs.head * factor,
-                       costs.parameter * factor};
+    moe_model_options model = moe_setting_shape(by->work, setting).model;
+    model.layout =
+        moe_layout_of(moe_mesh_in_order(setting.ranks, 1, setting.expert_ranks), model.config.layers);
+    model.batch = setting.batch;
+    return moe_price_step(by, &model, price);
 }
 
-static double compute_doubt(const moe_workload *work, moe_setting setting)
-{
-    const double size = (double)setting.micro_batch / work->trace_micro_batch;
-    const double chunks = setting.expert_ranks > 1 ? setting.overlap : 1;
-    const double traced_chunks = work->trace->shape.expert_ranks > 1 ? work->trace->options.overlap : 1;
-    const double rows =
-        size * setting.expert_ranks / work->trace->shape.expert_ranks * traced_chunks / chunks;
-    return 1 + least_doubt + doubt_a_doubling * fmax(fabs(log2(size)), fabs(log2(rows)));
-}
-
-/* Ranks also wait for each other because equal work takes unequal time. A trace of several shows how much. */
-static moe_status measure_jitter(const moe_workload *work, moe_layer_routing *routing, double *jitter)
-{
-    const moe_trace_digest *trace = work->trace;
-    const moe_step_input own = {
-        .work = work,
-        .setting = {trace->shape.ranks, trace->shape.expert_ranks, trace->options.batch,
-                    work->trace_micro_batch, trace->options.wire, trace->options.overlap,
-                    (moe_gradient_wire)trace->options.gradient_wire, trace->options.recompute},
-        .routing = routing,
-        .costs = work->measured};
-    moe_step_estimate estimate;
-    moe_workload_route_all(work, own.setting.expert_ranks, routing);
-    MOE_TRY(moe_model_step(&own, &estimate));
-    *jitter = trace->shape.ranks > 1 ? fmax(1, trace->busy_seconds / estimate.seconds) : 1;
-    return MOE_OK;
-}
-
-moe_step_input moe_likely_input(const moe_answer *answer, moe_setting setting,
-                                const moe_layer_routing *routing, const moe_wiring *wiring)
+static moe_status predict_row(const moe_answer *answer, moe_prediction *row)
 {
     const moe_workload *work = answer->work;
-    return (moe_step_input){.work = work,
-                            .setting = setting,
-                            .routing = routing,
-                            .costs = times(work->costs[MOE_LIKELY], setting.ranks > 1 ? answer->jitter : 1),
-                            .wiring = wiring,
-                            .outlook = MOE_LIKELY,
-                            .blocks = wiring->link->is_mpi && !wiring->link->is_network &&
-                                      !work->trace->is_on_gpus};
-}
-
-static moe_status predict_row(const moe_answer *answer, const moe_layer_routing *routing, moe_prediction *row)
-{
-    const moe_workload *work = answer->work;
-    const moe_link *link = row->link;
-    const double jitter = row->setting.ranks > 1 ? answer->jitter : 1,
-                 doubt = compute_doubt(work, row->setting);
-    const double stretch[MOE_OUTLOOKS] = {jitter / doubt, jitter, jitter * doubt};
     moe_wiring wiring;
-    moe_wiring_make(&wiring, link, answer->topology, row->setting.ranks);
-    moe_step_input input = moe_likely_input(answer, row->setting, routing, &wiring);
-    moe_step_estimate estimate, likely = {0};
-    for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
-        for (input.outlook = 0; input.outlook < MOE_OUTLOOKS; input.outlook++) {
-            input.costs = times(work->costs[compute], stretch[compute]);
-            MOE_TRY(moe_model_step(&input, &estimate));
-            row->seconds[compute][input.outlook] = estimate.seconds;
-            if (compute == MOE_LIKELY && input.outlook == MOE_LIKELY)
-                likely = estimate;
+    moe_wiring_make(&wiring, row->link, answer->topology, row->setting.ranks);
+    moe_pricing by = moe_likely_pricing(work, &wiring);
+    moe_price price, likely = {0};
+    for (by.compute = 0; by.compute < MOE_OUTLOOKS; by.compute++)
+        for (by.link = 0; by.link < MOE_OUTLOOKS; by.link++) {
+            MOE_TRY(moe_price_setting(&by, row->setting, &price));
+            row->seconds[by.compute][by.link] = price.seconds;
+            if (by.compute == MOE_LIKELY && by.link == MOE_LIKELY)
+                likely = price;
         }
-    input.wiring = NULL;
-    input.costs = times(work->costs[MOE_LIKELY], jitter);
-    MOE_TRY(moe_model_step(&input, &estimate));
+    by = moe_likely_pricing(work, NULL);
+    MOE_TRY(moe_price_setting(&by, row->setting, &price));
 
     row->step_seconds =
         (moe_range){likely.seconds, row->seconds[MOE_FAST][MOE_FAST], row->seconds[MOE_SLOW][MOE_SLOW]};
-    row->comm_share =
-        row->setting.ranks > 1 ? fmax(0, 1 - likely.compute_seconds / jitter / likely.seconds) : 0;
-    row->link_share = 1 - estimate.seconds / likely.seconds;
+    row->comm_share = row->setting.ranks > 1 ? likely.exposed_seconds / likely.seconds : 0;
+    row->link_share = 1 - price.seconds / likely.seconds;
     row->hours_per_billion_tokens = likely.seconds / 3600 * 1e9 / row->setting.batch / work->config.context;
-    row->exchange_bytes = likely.exchange_bytes;
-    row->sum_bytes = likely.sum_bytes;
-    return MOE_OK;
-}
-
-static moe_status predict_rows(moe_answer *answer, moe_layer_routing *routing)
-{
-    MOE_TRY(measure_jitter(answer->work, routing, &answer->jitter));
-    for (int index = 0; index < answer->setting_count; index++) {
-        moe_prediction start = {.setting = answer->settings[index]};
-        MOE_TRY(fit_card(answer->work, &start));
-        moe_workload_route_all(answer->work, start.setting.expert_ranks, routing);
-        for (int link = 0; link < answer->links.count; link++) {
-            moe_prediction *row = &answer->rows[answer->count++];
-            *row = start;
-            row->link = &answer->links.items[link];
-            MOE_TRY(predict_row(answer, routing, row));
-        }
-    }
-    for (moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
-        row->is_best = row == moe_fastest(answer, row->setting.batch, row->link, row->setting.ranks);
+    row->exchange_bytes = likely.bytes[MOE_BYTES_TOKENS];
+    row->sum_bytes = likely.bytes[MOE_BYTES_GRADIENTS] + likely.bytes[MOE_BYTES_WEIGHTS];
     return MOE_OK;
 }
 
 moe_status moe_predict(moe_answer *answer)
 {
-    const moe_workload *work = answer->work;
     answer->rows = moe_allocate((size_t)answer->setting_count * answer->links.count, sizeof *answer->rows);
-    moe_layer_routing *routing =
-        moe_allocate((size_t)work->trace->steps * work->config.layers, sizeof *routing);
-    const moe_status status = predict_rows(answer, routing);
-    free(routing);
-    return status;
+    for (int index = 0; index < answer->setting_count; index++) {
+        moe_prediction start = {.setting = answer->settings[index]};
+        MOE_TRY(fit_card(answer->work, &start));
+        for (int link = 0; link < answer->links.count; link++) {
+            moe_prediction *row = &answer->rows[answer->count++];
+            *row = start;
+            row->link = &answer->links.items[link];
+            MOE_TRY(predict_row(answer, row));
+        }
+    }
+    for (moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
+        row->is_best = row == moe_fastest(answer, row->setting.batch, row->link, row->setting.ranks);
+    return MOE_OK;
 }
 
 moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base)

@@ -1,8 +1,17 @@
 /* Step times for each of some settings on each of some links, with their ranges. */
 #pragma once
 
-#include "experiments/rig/predict/step_model.h"
+#include "experiments/pricing/price.h"
 #include "experiments/training/footprint.h"
+
+typedef struct {
+    int ranks, expert_ranks;
+    int batch, micro_batch;
+    moe_wire_format wire;
+    int overlap;
+    moe_gradient_wire gradient_wire;
+    bool recompute;
+} moe_setting;
 
 typedef struct {
     double likely, low, high;
@@ -31,7 +40,6 @@ typedef struct {
     moe_setting *settings;
     int setting_count;
 
-    double jitter;        /* the trace's compute and waits, over what its routing alone explains */
     moe_prediction *rows; /* [settings, links]; the caller frees it, even after a failure */
     int count;
 } moe_answer;
@@ -53,9 +61,7 @@ moe_run_shape moe_setting_shape(const moe_workload *work, moe_setting setting);
 /* The largest, up to the setting's, that a rank's memory holds; 0 if it holds none. */
 int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting);
 
-/* The simulator's input for a setting, with every assumption at its likely value. */
-moe_step_input moe_likely_input(const moe_answer *answer, moe_setting setting,
-                                const moe_layer_routing *routing, const moe_wiring *wiring);
+moe_status moe_price_setting(const moe_pricing *by, moe_setting setting, moe_price *price);
 
 /* How many times as long `row` takes as `base`. Both get the same outlook at a time, as on one machine. */
 moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base);

@@ -62,9 +62,9 @@ void moe_write_measured(FILE *stream, const moe_advice *advice)
             moe_seconds_words(trace->step_seconds).text);
     fprintf(stream, "  routing: the experts of %d held-out tokens in each layer\n",
             trace->shape.sample_tokens);
-    if (answer->jitter > 1.005)
+    if (answer->work->jitter > 1.005)
         fprintf(stream, "  waits between ranks that load does not explain: %s of compute\n",
-                moe_percent_words(answer->jitter - 1).text);
+                moe_percent_words(answer->work->jitter - 1).text);
     for (moe_used_link used = {0}; moe_next_used_link(answer, &used);)
         if (*used.link->measured)
             fprintf(stream, "  %s: %s\n", used.link->name, used.link->measured);
@@ -72,8 +72,9 @@ void moe_write_measured(FILE *stream, const moe_advice *advice)
 
 static double token_seconds(const moe_workload *work, const moe_costs *costs)
 {
-    const moe_model_config *config = &work->config;
-    return config->layers * (costs->attention + costs->router + work->token_rows * costs->row) + costs->head;
+    const double tokens = (double)work->timed.sequences * work->config.context;
+    return work->config.layers * moe_layer_token_seconds(costs, &work->config, tokens) +
+           moe_head_token_seconds(costs, tokens);
 }
 
 static void write_assumed_compute(FILE *stream, const moe_workload *work)
@@ -87,7 +88,8 @@ static void write_assumed_compute(FILE *stream, const moe_workload *work)
                 "  %s: scaled by its rating, not measured; a token takes %.2g times as long (%.2g to %.2g), "
                 "and the optimiser %.2g\n",
                 work->card->title, factors[MOE_LIKELY], factors[MOE_FAST], factors[MOE_SLOW],
-                work->costs[MOE_LIKELY].parameter / work->measured.parameter);
+                work->costs[MOE_LIKELY].of[MOE_COST_OPTIMISER].row /
+                    work->measured.of[MOE_COST_OPTIMISER].row);
     }
     fprintf(stream, "  compute grows with the tokens, and routing stays as traced\n");
     fprintf(stream, "  packing and combining run at the rate of memory that the optimiser showed\n");

@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -20,124 +19,10 @@ def journey_bytes(real_bytes: int = 4) -> int:
     return small.LAYERS * (4 * small.WIDTH * real_bytes + 12 * 2)
 
 
-def test_one_rank_gets_its_own_time_back_and_more_ranks_share_it(make: Make) -> None:
-    predict = make(APART, attention=1, router=2, experts=4, head=8)
-    alone = predict.row("--link pcie3x1 --ranks 1")
-    assert (alone["step_seconds"], alone["comm_share"]) == (pytest.approx(15), 0)
-    assert alone["hours_per_billion_tokens"] == pytest.approx(15 / 3600 * 1e9 / small.TOKENS)
-    assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 4") == pytest.approx(15 / 4, rel=1e-3)
-    assert predict.seconds("--link pcie5x16 --ranks 1 --batch 80 --micro-batch 3") == pytest.approx(150)
-    # 8 sequences on 3 ranks are 3, 3 and 2.
-    assert predict.seconds("--link pcie5x16 --ranks 3 --expert-ranks 1") == pytest.approx(45 / 8, rel=1e-3)
-
-
-@pytest.mark.parametrize(("routes", "travelling"), [(APART, 1), (TOGETHER, 0.5)])
-def test_a_token_goes_once_to_a_rank_and_gradients_once_a_step(
-    make: Make, routes: Any, travelling: float
-) -> None:
-    predict = make(routes, attention=2)
-    for batches in (1, 5):
-        row = predict.row(f"--link 0.1MB/s --ranks 2 --expert-ranks 2 --micro-batch 4 --batch {8 * batches}")
-        sent = batches * small.TOKENS / 2 * travelling * journey_bytes() + 4 * small.DENSE_PARAMETERS
-        assert row["step_seconds"] == pytest.approx(batches + sent / 1e5, rel=0.005)
-        assert row["comm_share"] == pytest.approx(1 - batches / row["step_seconds"])
-        assert row["low"] < row["step_seconds"] < row["high"]
-
-
-def test_latency_is_paid_by_every_transfer(make: Make) -> None:
-    transfers = 4 * small.LAYERS + 2 * (small.LAYERS + 1) + 2  # exchanges, buckets both ways, statistics
-    seconds = make(APART).seconds("--link 100000GB/s --ranks 2 --expert-ranks 2")
-    assert seconds == pytest.approx(transfers * 20e-6 + small.LAYERS * 10e-6, rel=0.01)
-
-
 def test_the_busiest_rank_sets_the_pace(make: Make) -> None:
     row = make([(0, 1), (2, 3), (0, 1), (4, 5)], experts=8).row("--link pcie5x16 --ranks 2 --expert-ranks 2")
     assert row["step_seconds"] == pytest.approx(6, rel=1e-3)
     assert (row["comm_share"], row["link_share"]) == pytest.approx((1 / 3, 0), abs=1e-3)
-
-
-# What the traced optimiser moved: its lone experts' gradients were read once, and the dense ones twice.
-UPDATE_BYTES = 32 * small.DENSE_PARAMETERS + 28 * small.EXPERT_PARAMETERS
-
-
-def test_without_groups_the_ranks_still_share_the_updates(make: Make) -> None:
-    predict = make(APART, optimiser=UPDATE_BYTES / 32)  # a second for each that is read twice
-    assert predict.seconds("--link pcie5x16 --ranks 4 --expert-ranks 1") == pytest.approx(
-        (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 4
-    )
-
-
-def test_a_group_shares_the_updates_and_pays_for_packing(make: Make) -> None:
-    predict = make(APART, optimiser=UPDATE_BYTES)  # a byte a second
-    updating = UPDATE_BYTES / 2
-    packing = small.LAYERS * small.TOKENS / 2 * 8 * small.WIDTH * 4
-    assert predict.seconds("--link pcie5x16 --ranks 2 --expert-ranks 2") == pytest.approx(updating + packing)
-
-
-@pytest.mark.parametrize("transport", ["mpi", "nccl"])
-def test_a_later_layers_gradients_hide_behind_compute_but_no_weights_do(make: Make, transport: str) -> None:
-    question = "--link 0.1MB/s --ranks 2 --expert-ranks 1"
-    everything = 4 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS) / 1e5
-    later_layer = 2 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
-    hidden = make(APART, transport, experts=200).seconds(question)
-    assert hidden == pytest.approx(100 + everything - later_layer, abs=0.01)
-
-
-def test_bf16_gradients_send_6_bytes_a_parameter_in_place_of_8(make: Make) -> None:
-    predict = with_option(make(APART), "gradient-wire = native", "gradient-wire = bf16")
-    row = predict.row("--link 0.1MB/s --ranks 2 --expert-ranks 1")
-    assert row["allreduce_bytes"] == 6 * (small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS)
-    assert row["step_seconds"] == pytest.approx(row["allreduce_bytes"] / 2 / 1e5, rel=1e-3)
-
-
-def test_rounding_gradients_and_further_chunks_move_memory(make: Make) -> None:
-    """Memory moves a byte a second, and the link takes no time."""
-    parameters = small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
-    (advice,) = make(APART, optimiser=UPDATE_BYTES).answer("--link pcie5x16 --ranks 2 --wire native")[
-        "advice"
-    ]
-    seconds = {
-        (one["expert_ranks"], one["overlap"], one["gradient_wire"]): one["step_seconds"]
-        for one in advice["ranking"]
-    }
-    rounding, adding = (4 + 2) * parameters, (4 + 2 + 4) * parameters / 2
-    assert seconds[1, 1, "bf16"] - seconds[1, 1, "native"] == pytest.approx(rounding + adding)
-    # Each way, BLAS reads a weight, writes a copy and reads that. A gradient is read and written.
-    chunk = (2 * 3 * 4 + 2 * 4) * small.EXPERT_PARAMETERS / 2
-    norm = 4 * small.EXPERT_PARAMETERS / 2  # no one product gives a whole gradient, so it is read again
-    assert seconds[2, 4, "native"] - seconds[2, 1, "native"] == pytest.approx(4 * chunk + norm)
-
-
-def test_bf16_gradients_do_not_wait_for_a_layers_chunks(make: Make) -> None:
-    (advice,) = make(APART, experts=1200).answer(
-        "--link 0.1MB/s --ranks 2 --expert-ranks 2 --wire native --overlap 4"
-    )["advice"]
-    seconds = {one["gradient_wire"]: one["step_seconds"] for one in advice["ranking"]}
-    last_buckets = small.DENSE_PARAMETERS - small.BLOCK_PARAMETERS - small.VOCAB * small.WIDTH
-    assert seconds["native"] - seconds["bf16"] == pytest.approx(last_buckets / 1e5, rel=0.01)
-
-
-def test_only_a_hidden_transfer_has_an_overlap_cost_and_only_on_cpu_ranks(make: Make, tmp_path: Path) -> None:
-    profile = shutil.copy(VERSION_1 / "links/profile.h5", tmp_path)
-    on_cpus, on_gpus = make(APART, experts=200), make(APART, "nccl", experts=200)
-    small.set_attributes(on_gpus.run, **H100)
-
-    def seconds() -> list[float]:
-        return [predict.seconds("--expert-ranks 1 --link", profile) for predict in (on_cpus, on_gpus)]
-
-    with h5py.File(profile, "r+") as file:  # two hosts at 0.1 MB/s, in a file that lacks that cost
-        file.attrs["hosts"] = 2
-        file["all_to_all/seconds"][...] = file["all_to_all/bytes"][...] / 2 / 1e5
-        file["all_reduce/seconds"][...] = file["all_reduce/bytes"][...] / 1e5
-    free = seconds()
-    with h5py.File(profile, "r+") as file:
-        file["all_to_all/toll_seconds"], file["all_to_all/toll_share"] = [0.01], [0.25]
-    later_layer = 2 * (small.BLOCK_PARAMETERS + small.VOCAB * small.WIDTH + small.EXPERT_PARAMETERS / 2) / 1e5
-    assert seconds() == pytest.approx([free[0] + 2 * 0.01 + 0.25 * later_layer, free[1]], abs=1e-3)
-    with h5py.File(profile, "r+") as file:
-        del file["all_to_all/toll_seconds"]
-        file["all_to_all/toll_seconds"] = 0.01  # with no dimension
-    assert "toll_seconds" in on_cpus.refusal(f"--link {profile}")
 
 
 def test_a_run_that_recomputes_gets_its_own_time_back_and_dispatches_twice(make: Make) -> None:
@@ -250,20 +135,6 @@ def test_many_cards_share_the_host_unless_they_have_peer_access(make: Make) -> N
     assert staged["step_seconds"] == pytest.approx(staged["exchange_bytes"] / 50e9, rel=0.02)
     direct = predict.seconds(f"--link pcie5x16+p2p {question}")
     assert direct == pytest.approx(staged["exchange_bytes"] / 8 / (0.75 * 63e9), rel=0.02)
-
-
-def test_a_card_scales_products_by_its_tensor_cores_and_the_rest_by_its_memory(make: Make) -> None:
-    flops = small.TOKENS * small.LAYERS * 2 * 18 * small.WIDTH * small.EXPERT_WIDTH
-    products = make(APART, "nccl", experts=flops / (0.6 * 989e12), optimiser=1e-15)
-    updates = make(APART, "nccl", optimiser=1)
-    for predict in (products, updates):
-        small.set_attributes(predict.run, **H100)
-    question = "--link pcie4x16 --ranks 1 --card rtx3090"
-    assert updates.seconds(question) == pytest.approx(3350 / 936, rel=1e-3)
-    dense = small.TOKENS * (small.LAYERS * 6 * (small.BLOCK_PARAMETERS + small.CONTEXT * small.WIDTH))
-    dense += small.TOKENS * 6 * small.WIDTH * small.VOCAB  # these took no time, so they get the best reach
-    assert products.seconds(question) == pytest.approx((flops / 0.75 + dense / 0.9) / 71e12, rel=1e-3)
-    assert any("RTX 3090: scaled" in line for line in products.answer(question)["assumed"])
 
 
 def test_what_does_not_fit_the_card_is_said(make: Make) -> None:

@@ -1,12 +1,17 @@
-/* A link as `moerig predict` sees it: how long a set of transfers takes on it. docs/rig.md gives the
+/* The links among some ranks, as they were measured or are assumed to be. docs/rig.md gives the
  * source of every assumed figure. Rates are in bytes a second, each way. */
 #pragma once
 
+#include "runtime/device/device.h"
 #include "runtime/hardware/topology.h"
 #include "runtime/ranks/world.h"
 
 /* What is not known exactly comes in three values. */
 typedef enum { MOE_FAST, MOE_LIKELY, MOE_SLOW, MOE_OUTLOOKS } moe_outlook;
+
+void moe_set_outlooks(double values[MOE_OUTLOOKS], double fast, double likely, double slow);
+
+#define MOE_USUAL_LATENCY_SECONDS 20e-6
 
 enum { MOE_CURVE_POINTS = 64, MOE_SENTENCE_BYTES = 640 };
 
@@ -19,6 +24,11 @@ typedef struct {
     int points;
     double bytes[MOE_CURVE_POINTS], seconds[MOE_CURVE_POINTS];
 } moe_curve;
+
+double moe_curve_seconds(const moe_curve *curve, double bytes);
+
+/* The rate at the curve's largest size. */
+double moe_curve_rate(const moe_curve *curve);
 
 typedef struct moe_link {
     char name[320];
@@ -35,8 +45,11 @@ typedef struct moe_link {
     /* Where single pairs were measured: the time of a byte between two ranks, over that on the curves. */
     bool has_pairs;
     float slowness[MOE_MAX_RANKS][MOE_MAX_RANKS];
-    /* The pairs that were measured on NVLink, where others were not; else 0. Their bytes pass beside the
-     * rest. */
+    /* How many times as fast a pair is alone and one way, as while all ranks send; 0 if unknown. Two ranks on
+     * a medium that both directions share have 2. */
+    double gain_alone;
+    /* The pairs that were measured on NVLink, or within a host, where others were not; else 0. Their bytes
+     * pass beside the rest. */
     float bridge_rate[MOE_MAX_RANKS][MOE_MAX_RANKS];
     double bridge_pace[MOE_OUTLOOKS];
     double bridged_share;         /* the least part of any rank's bytes on the curves that took a bridge */
@@ -54,6 +67,31 @@ typedef struct {
     int count;
 } moe_links;
 
+/* Gives both curves one rate, and the assumed latency. */
+void moe_link_set_rate(moe_link *link, double rate);
+
+/* Weighs each pair that has no bridge by its rate, such that an even all-to-all among all the measured ranks
+ * runs at the bus bandwidth that this gives: that of the rank with the worst peers. */
+double moe_link_weigh_pairs(moe_link *link, const double gb_per_s[MOE_MAX_RANKS][MOE_MAX_RANKS]);
+
+/* The same for a link that has its curves, from which it also learns what the pairs share. */
+void moe_link_add_pairs(moe_link *link, const double gb_per_s[MOE_MAX_RANKS][MOE_MAX_RANKS]);
+
+/* What a few seconds of measuring give. */
+typedef struct {
+    int ranks;
+    bool is_on_gpus, is_mpi, is_network;                /* the last: the ranks are on several hosts */
+    double pair_gb_per_s[MOE_MAX_RANKS][MOE_MAX_RANKS]; /* [source][destination], a pair at a time, one way */
+    double even_gb_per_s;      /* what each rank sends in a large, even all-to-all; 0 if it was not timed */
+    double latency_seconds;    /* of a tiny exchange */
+    double head_start_seconds; /* as in a path's profile; 0 if it was not timed */
+} moe_link_timings;
+
+void moe_link_of_timings(moe_link *link, const moe_link_timings *timings);
+
+/* Where nothing is known: about PCIe 4.0 x8 through the host, or memory that CPU ranks share. */
+void moe_link_nominal(moe_link *link, moe_device_kind device);
+
 /* Of a link and its alternatives, that measured on these ranks; else on the fewest above; else on the most.
  */
 const moe_link *moe_link_on(const moe_link *link, int ranks);
@@ -69,15 +107,4 @@ typedef struct {
 /* `topology` may be NULL, and is passed over for a measured link. It has at least `ranks` GPUs. */
 void moe_wiring_make(moe_wiring *wiring, const moe_link *link, const moe_topology *topology, int ranks);
 
-typedef double moe_traffic_matrix[MOE_MAX_RANKS][MOE_MAX_RANKS]; /* bytes, [source][destination] */
-
-/* The time of an all-to-all, in all groups at once: that of the busiest port, uplink or bridge. */
-double moe_exchange_seconds(const moe_wiring *wiring, moe_outlook outlook, moe_traffic_matrix bytes);
-
-/* The time to sum `bytes` in rings of the ranks that lie `stride` apart, all at once. */
-double moe_sum_seconds(const moe_wiring *wiring, moe_outlook outlook, int stride, double bytes);
-
 double moe_latency_seconds(const moe_link *link, moe_outlook outlook);
-
-/* The rate at the curve's largest size. */
-double moe_curve_rate(const moe_curve *curve);

@@ -1,4 +1,4 @@
-#include "experiments/rig/predict/card.h"
+#include "experiments/pricing/card.h"
 
 #include <stdio.h>
 #include <string.h>
