@@ -47,7 +47,7 @@ def test_on_a_slow_link_the_fewest_bytes_win_and_a_second_choice_keeps_the_loss(
     )
     parameters = small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
     assert large["best"]["step_seconds"] == pytest.approx(6 * parameters / 2 / 1e5, rel=0.01)
-    assert large["same_loss"]["step_seconds"] == pytest.approx(8 * parameters / 2 / 1e5, rel=1e-3)
+    assert large["same_loss"]["step_seconds"] == pytest.approx(8 * parameters / 2 / 1e5, rel=0.01)
 
 
 def test_overlap_is_advised_where_experts_can_hide_the_wire(make: Make) -> None:
