@@ -112,6 +112,12 @@ void moe_svg_marker_path(FILE *stream, int style, double x, double y)
     fprintf(stream, " d=\"M%.1f %.1f%s\" fill=\"%s\"", x, y, PICK(markers, style), moe_svg_colour(style));
 }
 
+/* Colours and hatchings would start over together, so the patch after the last is grey. */
+static const char *patch_colour(int style)
+{
+    return moe_svg_colour(style == sizeof colours / sizeof *colours ? MOE_STYLE_GREY : style);
+}
+
 void moe_svg_hatchings(FILE *stream, const moe_figure *figure)
 {
     fputs("<defs>", stream);
@@ -120,7 +126,7 @@ void moe_svg_hatchings(FILE *stream, const moe_figure *figure)
                 "<pattern id=\"%s-hatch%d\" width=\"6\" height=\"6\" patternUnits=\"userSpaceOnUse\">"
                 "<rect width=\"6\" height=\"6\" fill=\"%s\"/>"
                 "<path d=\"M0 0%s\" stroke=\"#fff\" stroke-opacity=\".6\"/></pattern>",
-                figure->name, plot->style, moe_svg_colour(plot->style), PICK(hatchings, plot->style));
+                figure->name, plot->style, patch_colour(plot->style), PICK(hatchings, plot->style));
     fputs("</defs>\n", stream);
 }
 

@@ -167,6 +167,18 @@ void moe_add_run_caveats(moe_contents *contents, const moe_reported_run *runs, i
             peeker->name);
 }
 
+/* A number is written into `room`. */
+static const char *value_of(const moe_reported_run *run, const moe_option *option,
+                            char room[MOE_OPTION_TEXT_BYTES])
+{
+    if (option->type == MOE_OPTION_TEXT) {
+        const char *text = *(char *const *)((const char *)&run->trace.options + option->offset);
+        return text ? text : "auto";
+    }
+    moe_option_format(&run->trace.options, option, room);
+    return room;
+}
+
 /* A run's values of the options in which the runs differ. */
 static const char *differences(moe_contents *contents, const moe_reported_run *runs, int count,
                                const moe_reported_run *run)
@@ -174,15 +186,13 @@ static const char *differences(moe_contents *contents, const moe_reported_run *r
     const char *text = "";
     for (const moe_option *option = moe_option_table; option < moe_option_table + moe_option_count;
          option++) {
-        if (option->life == MOE_OPTION_UNSAVED || option->type > MOE_OPTION_CHOICE)
+        if (option->life == MOE_OPTION_UNSAVED || option->type > MOE_OPTION_TEXT)
             continue;
-        char own[MOE_OPTION_TEXT_BYTES], other[MOE_OPTION_TEXT_BYTES];
-        moe_option_format(&run->trace.options, option, own);
+        char own_room[MOE_OPTION_TEXT_BYTES], other_room[MOE_OPTION_TEXT_BYTES];
+        const char *own = value_of(run, option, own_room);
         bool differs = false;
-        for (int index = 0; index < count && !differs; index++) {
-            moe_option_format(&runs[index].trace.options, option, other);
-            differs = strcmp(own, other) != 0;
-        }
+        for (int index = 0; index < count && !differs; index++)
+            differs = strcmp(own, value_of(&runs[index], option, other_room)) != 0;
         if (differs)
             text = moe_contents_text(contents, "%s%s%s=%s", text, text[0] ? " " : "", option->name, own);
     }

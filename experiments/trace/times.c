@@ -46,9 +46,10 @@ static moe_status add_stages(moe_trace_history *file, int64_t row, void *room, m
     for (int rank = 0; rank < times->ranks; rank++)
         times->bubble_seconds[rank] += seconds[rank] / times->rows;
     MOE_TRY(moe_read_row(file, MOE_SERIES_STAGE_BYTES, row, room));
-    for (int pair = 0; pair < times->ranks * times->ranks; pair++)
-        times->stage_bytes[pair] +=
-            (double)bytes[pair / times->ranks * file->ranks + pair % times->ranks] / times->rows;
+    for (int source = 0; source < times->ranks; source++)
+        for (int destination = 0; destination < times->ranks; destination++)
+            times->stage_bytes[source * times->ranks + destination] +=
+                (double)bytes[source * file->ranks + destination] / times->rows;
     return moe_stage_times_add_row(times->stages, &times->layout.mesh, file, row, 1.0 / times->rows);
 }
 

@@ -186,12 +186,11 @@ static void print_time(FILE *stream, const moe_summary *summary)
     print_part(stream, summary, "communication", tally->traced.exposed_seconds);
     if (mesh->stages > 1)
         print_part(stream, summary, "bubble", tally->traced.bubble_seconds);
-    fputs("  A step sends ", stream);
-    if (mesh->stages > 1)
-        fprintf(stream, "%s between stages, ", moe_bytes_words(tally->traced.stage_bytes / steps).text);
-    fprintf(stream, "%s of tokens and %s of gradients, over all ranks.\n",
-            moe_bytes_words(tally->traced.exchange_bytes / steps).text,
-            moe_bytes_words(tally->traced.allreduce_bytes / steps).text);
+    if (tally->traced.exchange_bytes + tally->traced.allreduce_bytes > 0)
+        fprintf(stream, "  %s sends %s of tokens and %s of gradients, over all ranks.\n",
+                mesh->stages > 1 ? "Beyond the table below, a step" : "A step",
+                moe_bytes_words(tally->traced.exchange_bytes / steps).text,
+                moe_bytes_words(tally->traced.allreduce_bytes / steps).text);
     if (tally->traced.exchange_seconds > 0)
         fprintf(stream, "  Of the tokens' exchanges, %s is waiting for a slower rank.\n",
                 moe_percent_words(tally->traced.wait_seconds / tally->traced.exchange_seconds).text);

@@ -1,5 +1,6 @@
 """What the report says of made-up runs with stages."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.support.reporting import Reporter, make_run
+from tests.support.reporting import Reporter, fixed, make_run
 
 ORDER = [0, 2, 1]  # its own inverse
 
@@ -62,6 +63,17 @@ def test_a_bubble_and_slow_links_each_get_their_own_flags(report: Reporter) -> N
     assert "takes 50% of a step, and its largest part is between stages" in found["communication"]
     assert "--slack 2" in found["communication"] and "--expert-ranks" not in found["communication"]
     assert "bubble" not in found
+
+
+def test_runs_are_told_apart_by_their_split(report: Reporter) -> None:
+    runs = [make_stages(report.folder / name, [2, 2, 2], 0, 0) for name in ("auto", "given")]
+    with h5py.File(runs[1] / "trace.h5", "r+") as trace:
+        trace.attrs["config"] = fixed(trace.attrs["config"].decode() + "stage-layers = 2,2,2\n")
+    report.answer(*runs, "--out", "both.html")
+    page = (report.folder / "both.html").read_text()
+    assert "stage-layers=auto" in page and "stage-layers=2,2,2" in page
+    fills = re.findall(r'<pattern id="stage-time-hatch\d"[^>]*><rect [^>]*fill="(#\w+)"', page)
+    assert len(set(fills)) == 7  # five parts, the transfers and the bubble
 
 
 @pytest.mark.parametrize(
