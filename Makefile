@@ -42,9 +42,10 @@ PRELOAD := experiments/launch/preload.c
 EXPERIMENT_SOURCES := $(filter-out $(MAIN) $(PRELOAD),$(call find,experiments,*.c))
 TEST_SOURCES := $(call find,tests,test_*.c)
 DRIVER_SOURCES := $(call find,tests,*_driver.c)
-SUPPORT_SOURCES := $(filter-out $(TEST_SOURCES) $(DRIVER_SOURCES),$(call find,tests,*.c))
+SPEED_SOURCES := $(addprefix tests/speed/links/,rate_limit.c peers.c lone_rank.c)
+SUPPORT_SOURCES := $(filter-out $(TEST_SOURCES) $(DRIVER_SOURCES) $(SPEED_SOURCES),$(call find,tests,*.c))
 SOURCES := $(LIBRARY_SOURCES) $(EXPERIMENT_SOURCES) $(MAIN) $(wildcard $(PRELOAD)) $(TEST_SOURCES) \
-    $(DRIVER_SOURCES) $(SUPPORT_SOURCES)
+    $(DRIVER_SOURCES) $(SPEED_SOURCES) $(SUPPORT_SOURCES)
 PRESETS := $(wildcard experiments/options/presets/*.ini)
 
 ARCHIVES := $(BUILD)/libexperiments.a $(BUILD)/libcore.a
@@ -138,6 +139,7 @@ clean:
 -include $(patsubst %.o,%.d,$(call objects,$(SOURCES)))
 include .make/python.mk
 include .make/tests.mk
+include .make/speed.mk
 include .make/lint.mk
 include .make/fuzz.mk
 include .make/public.mk

@@ -1,6 +1,6 @@
-# The first run, the tests and the timings. `make -o test-programs TARGET` tests the programs as they are.
+# The first run and the tests. `make -o test-programs TARGET` tests the programs as they are.
 
-.PHONY: run test test-c test-long sanitized-programs test-sanitized test-peers test-gpu test-gpu-long speed
+.PHONY: run test test-c test-long sanitized-programs test-sanitized test-peers test-gpu test-gpu-long
 
 OWN_TEXT := $(BUILD)/first-run.txt
 $(OWN_TEXT): $(wildcard *.md docs/*.md) $(call find,$(FOLDERS),*.[ch])
@@ -51,17 +51,3 @@ test-gpu: test-programs
 test-gpu-long: test-programs
 	@$(ON_GPU); $(call both,$(call pytest,TORCH,$(GPU_TEST_JOBS)) -m 'gpu_long and not slow', \
 	    $(call pytest,TORCH,0) -m 'slow and (gpu or gpu_long)')
-
-# SPEED names some of the scripts in tests/speed/. They run one at a time.
-SPEED ?= compare_speed compare_generation $(basename $(notdir $(wildcard tests/speed/time_*.py)))
-speed: test-programs $(OWN_TEXT)
-	@status=0; for script in $(SPEED); do \
-	    printf '\n# %s\n\n' $$script; \
-	    case $$script in compare_*) $(HAS_GPU) || { echo "Skipped: it needs a GPU."; continue; }; esac; \
-	    case $$script in \
-	    compare_speed) $(call python,TORCH) -m tests.speed.$$script "$(or $(PEER),tests/speed/torch_moe.py)" \
-	        $(BUILD)/moerig "$(or $(TEXT),$(OWN_TEXT))" --rows $(BUILD)/speed.jsonl $(SPEED_FLAGS) ;; \
-	    compare_generation) $(call python,TORCH) -m tests.speed.$$script $(BUILD)/moerig --scratch $(BUILD) ;; \
-	    *) $(call python,TEST) -m tests.speed.$$script $(abspath $(BUILD)) ;; \
-	    esac || status=1; \
-	done; exit $$status
