@@ -18,8 +18,12 @@ def make_stages(run: Path, layers: list[int], head_ms: float, exposed_ms: float,
     parts = np.zeros((5, 3))
     parts[2], parts[3, 2] = np.multiply(layers, 10), head_ms
     times = {"exposed": np.full(3, exposed_ms), "bubble": 50 - parts.sum(axis=0) - exposed_ms}
-    data = {"comm/expert_ranks": 1, "comm/bytes": 0, "compute/seconds": parts[:, ORDER] / 1000}
-    layout = {"stages": 3, "expert_ranks": 1, "in_flight": 1, "slack": 0, "micro_batch": 2}
+    data: dict[str, Any] = {
+        "comm/expert_ranks": 1,
+        "comm/bytes": 0,
+        "compute/seconds": parts[:, ORDER] / 1000,
+    }
+    layout: dict[str, Any] = {"stages": 3, "expert_ranks": 1, "in_flight": 1, "slack": 0, "micro_batch": 2}
     lists = {"stage_layers": np.array(layers), "rank_order": np.array(ORDER)}
     data["comm/exposed_seconds"] = times["exposed"] / 1000
     make_run(run, data, ranks=3, layers=6, **layout | lists | attributes)
