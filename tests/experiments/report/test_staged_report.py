@@ -24,7 +24,7 @@ def make_stages(run: Path, layers: list[int], head_ms: float, exposed_ms: float,
         "compute/seconds": parts[:, ORDER] / 1000,
     }
     layout: dict[str, Any] = {"stages": 3, "expert_ranks": 1, "in_flight": 1, "slack": 0, "micro_batch": 2}
-    lists = {"stage_layers": np.array(layers), "rank_order": np.array(ORDER)}
+    lists: dict[str, Any] = {"stage_layers": np.array(layers), "rank_order": np.array(ORDER)}
     data["comm/exposed_seconds"] = times["exposed"] / 1000
     make_run(run, data, ranks=3, layers=6, **layout | lists | attributes)
     links = np.array([[0, 0, 1], [0, 0, 1], [1, 1, 0]])
