@@ -197,9 +197,9 @@ moe_status moe_queue_start(moe_queue *queue, moe_label label, const transfer_ord
 
 /* Between stages the host waits even for a transfer that runs on by itself. What it could queue meanwhile
  * would wait too, and one pass is enough to fill the driver's queue (see MAX_QUEUED). */
-moe_status moe_queue_finish(moe_queue *queue, moe_channel which, moe_ticket ticket)
+moe_status moe_queue_finish(moe_queue *queue, moe_channel kind, moe_ticket ticket)
 {
-    channel_queue *channel = &queue->channels[which];
+    channel_queue *channel = &queue->channels[kind];
     MOE_TRY(moe_queue_check_health(queue));
     if (ticket > channel->started)
         return MOE_FAIL("a transfer was finished that was never started");
@@ -209,9 +209,9 @@ moe_status moe_queue_finish(moe_queue *queue, moe_channel which, moe_ticket tick
     if (ticket <= channel->ended)
         return MOE_OK;
     const queued_transfer *transfer = queued(channel, ticket);
-    MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label, which));
-    if (channel->progress || which != MOE_CHANNEL_TEAMS)
-        MOE_TRY(catch_up(queue, moe_channel_stream(which), ticket));
+    MOE_TRY(moe_timeline_begin_stall(queue->timeline, transfer->label, kind));
+    if (channel->progress || kind != MOE_CHANNEL_TEAMS)
+        MOE_TRY(catch_up(queue, moe_channel_stream(kind), ticket));
     else
         MOE_TRY(moe_event_hold(queue->transport.device, transfer->done, MOE_STREAM_COMPUTE));
     return moe_timeline_end_stall(queue->timeline);

@@ -66,7 +66,7 @@ void moe_queue_close(moe_queue *queue);
 
 moe_status moe_queue_start(moe_queue *queue, moe_label label, const transfer_order *order,
                            moe_ticket *ticket);
-moe_status moe_queue_finish(moe_queue *queue, moe_channel channel, moe_ticket ticket);
+moe_status moe_queue_finish(moe_queue *queue, moe_channel kind, moe_ticket ticket);
 
 /* Moves the rank's position to a transfer of the step being queued. */
 const moe_position *moe_queue_reach(moe_queue *queue, moe_label label);
