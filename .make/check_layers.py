@@ -12,7 +12,7 @@ from pathlib import Path
 
 RUNTIME = "device ranks hardware timeline exchange hdf5"
 EXPERIMENTS = (
-    "support schedule options launch tokenizer data model checkpoint trace pricing training "
+    "support schedule options launch tokenizer data model checkpoint trace pricing probe training "
     "inference plot rig/logs rig/profile rig/doctor rig/predict sweep report commands"
 )
 LAYERS = [

@@ -53,8 +53,8 @@ static int default_ranks(const moe_options *options)
     if (gpus > 0)
         return MIN(gpus, MOE_MAX_RANKS);
     if (options->device == MOE_DEVICE_CUDA || (options->dry_run && options->device != MOE_DEVICE_CPU))
-        return 1; /* which will be refused, with the reason, unless it is only planned */
-    return moe_default_cpu_ranks(1);
+        return options->stages; /* which will be refused, with the reason, unless it is only planned */
+    return MAX(1, moe_default_cpu_ranks(1) / options->stages) * options->stages;
 }
 
 static moe_status prepare(const moe_command *command, moe_options *options)

@@ -2,8 +2,8 @@
 
 #include "experiments/data/tokenizing.h"
 #include "experiments/inference/routing_file.h"
+#include "experiments/pricing/sources.h"
 #include "experiments/training/evaluation.h"
-#include "experiments/training/plan.h"
 
 #include <math.h>
 #include <sys/param.h>
@@ -70,7 +70,7 @@ moe_status moe_eval_run(moe_session *session, moe_eval *eval)
     const int64_t windows = moe_token_span_windows(*span, context);
     const int stage_ranks = howmany(options->ranks, options->stages);
     MOE_TRY(moe_trained_load(session, trained, MOE_USE_EVALUATION,
-                             moe_choose_micro_batch(options->micro_batch, windows, stage_ranks, context)));
+                             moe_usual_micro_batch(options->micro_batch, windows, stage_ranks, context)));
     return measure(eval);
 }
 

@@ -57,8 +57,3 @@ typedef struct {
     size_t activation_bytes;
     size_t bytes_of[MOE_MEMORY_KINDS]; /* the sum of those two, by kind */
 } moe_model_memory;
-
-/* What all ranks send in a step to sum the gradients, and to gather the new weights. */
-typedef struct {
-    size_t gradient_bytes, weight_bytes;
-} moe_model_traffic;

@@ -7,9 +7,9 @@ static size_t all_bytes(moe_model_memory memory)
     return memory.parameter_bytes + memory.activation_bytes;
 }
 
-/* Raises `memory` to that of a stage's fullest rank. Shards are whole matrices, so that may be any. */
-static moe_status plan_stage(const moe_model_options *options, moe_device_kind device, int stage,
-                             moe_model_memory *memory)
+/* Shards are whole matrices, so the fullest may be any. */
+moe_status moe_model_plan_stage(const moe_model_options *options, moe_device_kind device, int stage,
+                                moe_model_memory *memory)
 {
     const moe_mesh *mesh = &options->layout.mesh;
     const int ranks = moe_mesh_stage_ranks(mesh);
@@ -28,22 +28,8 @@ moe_status moe_model_plan(const moe_model_options *options, moe_device_kind devi
 {
     *memory = (moe_model_memory){0};
     for (int stage = 0; stage < options->layout.mesh.stages; stage++)
-        MOE_TRY(plan_stage(options, device, stage, memory));
+        MOE_TRY(moe_model_plan_stage(options, device, stage, memory));
     return MOE_OK;
-}
-
-moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device,
-                                  moe_model_traffic *traffic)
-{
-    *traffic = (moe_model_traffic){0};
-    moe_status status = MOE_OK;
-    for (int rank = 0; rank < options->layout.mesh.ranks && status == MOE_OK; rank++) {
-        moe_model model = {0};
-        status = moe_model_describe(&model, options, device, rank);
-        moe_reductions_count_bytes(&model, traffic);
-        moe_model_release(&model);
-    }
-    return status;
 }
 
 /* A micro-batch that is refused for its size does not fit either. */
@@ -65,7 +51,7 @@ static size_t grown_bytes(moe_model_options options, moe_device_kind device, int
 {
     moe_model_memory memory = {0};
     options.layout.first_layers[stage + 1]++;
-    return plan_stage(&options, device, stage, &memory) == MOE_OK ? all_bytes(memory) : SIZE_MAX;
+    return moe_model_plan_stage(&options, device, stage, &memory) == MOE_OK ? all_bytes(memory) : SIZE_MAX;
 }
 
 /* Each further layer goes to the stage that is then the fastest of those that have room. Of equals that is
@@ -126,9 +112,10 @@ moe_status moe_model_check_fit(const moe_model_options *options, const moe_devic
     if (fitting_recomputed > 0)
         return MOE_REFUSE("%s; --recompute --micro-batch %d fits", moe_error_message(), fitting_recomputed);
     if (options->use != MOE_USE_TRAINING)
-        return MOE_REFUSE("%s; spread the experts over more GPUs, or lower %s", moe_error_message(),
-                          options->use == MOE_USE_GENERATION ? "--tokens" : "--context");
-    return MOE_REFUSE("%s; no micro-batch fits, so spread the experts over more GPUs, or lower --layers, "
+        return MOE_REFUSE("%s; spread the experts over more GPUs, or the layers with --stages, or lower %s",
+                          moe_error_message(), options->use == MOE_USE_GENERATION ? "--tokens" : "--context");
+    return MOE_REFUSE("%s; no micro-batch fits, so spread the experts over more GPUs, or the layers with "
+                      "--stages, or lower --layers, "
                       "--width, --experts, --expert-width or --context",
                       moe_error_message());
 }

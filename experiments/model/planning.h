@@ -6,8 +6,10 @@
 
 /* The memory of the fullest rank. */
 moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, moe_model_memory *memory);
-moe_status moe_model_plan_traffic(const moe_model_options *options, moe_device_kind device,
-                                  moe_model_traffic *traffic);
+
+/* Raises `memory` to that of one stage's fullest rank. */
+moe_status moe_model_plan_stage(const moe_model_options *options, moe_device_kind device, int stage,
+                                moe_model_memory *memory);
 
 /* The most sequences a micro-batch, up to options->sequences, with which that memory is within `bytes`; or 0.
  */

@@ -127,14 +127,3 @@ moe_status moe_model_gather_weights(moe_model *model)
     model->has_new_shards = false;
     return MOE_OK;
 }
-
-void moe_reductions_count_bytes(const moe_model *model, moe_model_traffic *traffic)
-{
-    for (int index = 0; index < model->buckets.count; index++) {
-        const moe_bucket *bucket = &model->buckets.items[index];
-        const size_t count =
-            moe_bucket_travels(bucket) ? moe_extent_count(bucket->shard.extent) * (bucket->replicas - 1) : 0;
-        traffic->gradient_bytes += count * (has_bf16_wire(model) ? sizeof(uint16_t) : sizeof(float));
-        traffic->weight_bytes += count * moe_float_bytes(bucket->format);
-    }
-}

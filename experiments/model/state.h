@@ -161,7 +161,6 @@ moe_status moe_reductions_start(moe_model *model, int layer);
 moe_status moe_reductions_finish(moe_model *model);
 moe_status moe_gathers_start(moe_model *model, int layer);
 moe_status moe_gathers_finish(moe_model *model, int layer);
-void moe_reductions_count_bytes(const moe_model *model, moe_model_traffic *traffic);
 
 /* qk_norm.c: in place, on a pass's rows of qkv or of its gradient. Without such norms they do nothing. */
 void moe_qk_norms_lay_out(const moe_model *model, int layer, moe_block_state *block, moe_arena *arena);

@@ -69,6 +69,7 @@ typedef struct {
     int in_flight;                   /* auto */
     int slack;                       /* negative for auto */
     char *stage_layers, *rank_order; /* such as "5,5,2"; NULL for auto */
+    char *chosen, *chosen_for;       /* see chosen.h; saved, but not flags */
     int wire;                        /* a moe_wire_format */
     int overlap;
 

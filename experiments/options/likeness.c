@@ -1,5 +1,6 @@
 #include "experiments/options/likeness.h"
 
+#include "experiments/options/chosen.h"
 #include "kernels/random.h"
 #include "runtime/device/checksum.h"
 
@@ -19,7 +20,8 @@ uint64_t moe_options_fingerprint(const moe_options *options, moe_option_effect l
     for (int row = 0; row < moe_option_count; row++) {
         const moe_option *option = &moe_option_table[row];
         rows[row] = option->life != MOE_OPTION_UNSAVED && option->effect <= least &&
-                    strcmp(option->name, "seed") != 0;
+                    strcmp(option->name, "seed") != 0 && !moe_option_is_open(options, option) &&
+                    (least == MOE_CHANGES_STEPS || !moe_option_was_chosen(options, option));
     }
     char *text = moe_options_write_rows(options, rows);
     const uint64_t fingerprint = moe_text_fingerprint(text);

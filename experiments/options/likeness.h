@@ -4,7 +4,8 @@
 #include "experiments/options/options.h"
 #include "experts/trace/identity.h"
 
-/* A fingerprint of the saved options that can change all that `least` names, but for the seed. */
+/* A fingerprint of the saved options that can change all that `least` names, but for the seed. What a run
+ * chose for itself counts only for its steps. */
 uint64_t moe_options_fingerprint(const moe_options *options, moe_option_effect least);
 
 uint64_t moe_text_fingerprint(const char *text);

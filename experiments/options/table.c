@@ -176,7 +176,8 @@ const moe_option moe_option_table[] = {
      .help = "the expert-parallel size: a stage's ranks in a group that holds each expert once; 1 is data "
              "parallelism, auto the largest group"},
     {"in-flight", INT(in_flight, 1, MOE_MOST_IN_FLIGHT), USE("auto", TRAIN | BENCH, FREE),
-     .help = "micro-batches that a stage interleaves, to hide one's exchange behind another's compute"},
+     .help = "micro-batches that a stage interleaves, to hide one's exchange behind another's compute; auto "
+             "is 2 where groups exchange tokens and it fits"},
     {"slack", INT(slack, 0, MOE_MOST_SLACK), USE("auto", TRAIN | BENCH, FREE),
      .help = "memory spent on a smaller pipeline bubble: 0 is one-forward-one-backward, and more runs "
              "forwards ahead and puts off weight gradients"},
@@ -184,6 +185,10 @@ const moe_option moe_option_table[] = {
      .help = "the layers of each stage; auto splits them by cost, within memory"},
     {"rank-order", TEXT(rank_order, TEXT, "N,N..."), USE("auto", RUNS_MODEL, FREE),
      .help = "the ranks by stage and then by group, with 0 first; auto is by their numbers"},
+    {"chosen", TEXT(chosen, PATH, "NAME=VALUE..."), USE(NULL, 0, FREE), CHANGES(RECORDS),
+     .help = "set by train"},
+    {"chosen-for", TEXT(chosen_for, PATH, "KEY"), USE(NULL, 0, FREE), CHANGES(RECORDS),
+     .help = "set by train"},
     {"wire", CHOICE(wire, MOE_WIRE_WORDS), USE("native", RUNS_MODEL, FREE),
      .help = "the format of tokens between ranks; native is bf16 on GPUs and fp32 on the CPU"},
     {"overlap", INT(overlap, 1, MOE_MAX_CHUNKS), USE("1", RUNS_MODEL, FREE),
@@ -209,7 +214,7 @@ const moe_option moe_option_table[] = {
      .group = "training"},
     {"micro-batch", INT(micro_batch, 1, 1 << 24), USE("auto", TRAIN | EVAL | BENCH, FREE),
      .help = "sequences that a rank computes at once; auto splits its part of the batch evenly, into at most "
-             "16,384 tokens each"},
+             "16,384 tokens each, or with stages as is fastest"},
     {"steps", INT64(steps, 1, 1e10), USE("1000", TRAIN, FREE), CHANGES(LOSSES),
      .help = "the run's length in optimiser steps; with --init, 3 epochs"},
     {"train-tokens", INT64(train_tokens, 1, 1e16), USE(NULL, TRAIN, FREE), CHANGES(LOSSES),

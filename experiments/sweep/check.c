@@ -1,6 +1,7 @@
 #include "experiments/sweep/check.h"
 
 #include "experiments/rig/profile/trial.h"
+#include "experiments/training/layout/choice.h"
 #include "runtime/device/host.h"
 #include "runtime/hardware/nvml.h"
 
@@ -35,13 +36,8 @@ static moe_status check_memory(const moe_options *options, const moe_training_pl
     moe_device device = {.kind = (moe_device_kind)options->device};
     size_t bytes = 0;
     MOE_TRY(find_room(&device, options->ranks, gpus, &bytes));
-    if (options->layout == MOE_LAYOUT_AUTO)
-        return MOE_OK;
     moe_model_options model = plan->model;
-    if (options->stages > 1 && options->micro_batch == 0)
-        model.sequences = 1;
-    if (!options->stage_layers)
-        moe_model_split_layers(&model, (moe_split_terms){.device = device.kind, .bytes = bytes});
+    MOE_TRY(moe_choose_layout(options, device.kind, bytes, &model));
     return moe_model_check_fit(&model, &device, bytes);
 }
 

@@ -2,11 +2,13 @@
 
 #include "experiments/support/units.h"
 #include "experiments/training/footprint.h"
+#include "experiments/training/layout/words.h"
 #include "experiments/training/plan.h"
 #include "experiments/training/remedy.h"
-#include "router/placement.h"
 
-enum { MOST_MICRO_BATCH = 1 << 24 };
+#include <sys/param.h>
+
+enum { MOST_MICRO_BATCH = 1 << 24, LEAST_PARAMETER_BYTES = 16 };
 
 static const struct {
     const char *key, *words;
@@ -20,36 +22,76 @@ static const struct {
 };
 
 typedef struct {
-    moe_run_shape run;
+    moe_model_options model;
+    moe_device_kind device;
     size_t card_bytes;
     int64_t steps;
     double epochs; /* in place of the steps, where the data was not read */
     moe_model_size size;
     moe_footprint footprint;
-    moe_step_traffic traffic;
+    size_t stage_peak_bytes[MOE_MAX_RANKS];
+    double sent_bytes[MOE_BYTES_KINDS];
     int largest, largest_recomputed; /* micro-batches */
+    bool has_larger_group;
+    moe_flag_words fitting; /* where no micro-batch fits, a layout that does; or nothing */
 } forecast;
-
-static moe_status work_out(forecast *plan)
-{
-    const moe_model_config *config = &plan->run.model.config;
-    MOE_TRY(moe_kernels_check_shape(plan->run.device, (moe_kernel_shape){.width = config->width,
-                                                                         .expert_width = config->expert_width,
-                                                                         .head_size = config->head_size}));
-    plan->size = moe_count_parameters(config);
-
-    moe_run_shape recomputing = plan->run;
-    recomputing.model.recompute = true;
-    plan->largest = moe_footprint_largest_micro_batch(&plan->run, MOST_MICRO_BATCH, plan->card_bytes);
-    plan->largest_recomputed =
-        moe_footprint_largest_micro_batch(&recomputing, MOST_MICRO_BATCH, plan->card_bytes);
-    MOE_TRY(moe_footprint_of(&plan->run, &plan->footprint));
-    return moe_step_traffic_of(&plan->run, &plan->traffic);
-}
 
 static bool fits(const forecast *plan)
 {
     return plan->footprint.needed_bytes <= plan->card_bytes;
+}
+
+/* A micro-batch that is given takes its memory from whatever else is auto. */
+static void find_largest(const moe_options *options, size_t room_bytes, forecast *plan)
+{
+    moe_model_options model = plan->model;
+    model.sequences = MOST_MICRO_BATCH;
+    model.layout.in_flight = MAX(1, options->in_flight);
+    model.layout.slack = MAX(0, options->slack);
+    plan->largest = moe_model_most_sequences(&model, plan->device, room_bytes);
+    model.recompute = true;
+    plan->largest_recomputed = moe_model_most_sequences(&model, plan->device, room_bytes);
+}
+
+static moe_status find_other_layout(const moe_options *options, size_t room_bytes, forecast *plan)
+{
+    moe_options open = moe_without_layout(options);
+    open.layout = MOE_LAYOUT_AUTO;
+    open.micro_batch = 0;
+    moe_model_options model;
+    moe_footprint footprint;
+    MOE_TRY(moe_plan_model(&open, &model));
+    plan->has_larger_group =
+        options->stages == 1 && model.layout.mesh.expert_ranks > plan->model.layout.mesh.expert_ranks;
+    if ((size_t)plan->size.total / options->ranks * LEAST_PARAMETER_BYTES > room_bytes) /* no need to search */
+        return MOE_OK;
+    MOE_TRY(moe_choose_layout(&open, plan->device, room_bytes, &model));
+    MOE_TRY(moe_footprint_of(&model, plan->device, &footprint));
+    if (footprint.needed_bytes <= plan->card_bytes)
+        plan->fitting = moe_layout_flags(&model);
+    return MOE_OK;
+}
+
+static moe_status work_out(const moe_options *options, forecast *plan)
+{
+    const moe_model_config *config = &plan->model.config;
+    const size_t room_bytes = moe_card_room(plan->device, options->ranks, plan->card_bytes);
+    MOE_TRY(moe_kernels_check_shape(plan->device, (moe_kernel_shape){.width = config->width,
+                                                                     .expert_width = config->expert_width,
+                                                                     .head_size = config->head_size}));
+    plan->size = moe_count_parameters(config);
+    MOE_TRY(moe_choose_layout(options, plan->device, room_bytes, &plan->model));
+    MOE_TRY(moe_footprint_of(&plan->model, plan->device, &plan->footprint));
+    for (int stage = 0; stage < plan->model.layout.mesh.stages; stage++) {
+        moe_model_memory memory = {0};
+        MOE_TRY(moe_model_plan_stage(&plan->model, plan->device, stage, &memory));
+        plan->stage_peak_bytes[stage] =
+            memory.parameter_bytes + memory.activation_bytes + plan->footprint.fixed_bytes;
+    }
+    find_largest(options, room_bytes, plan);
+    if (plan->largest_recomputed == 0)
+        MOE_TRY(find_other_layout(options, room_bytes, plan));
+    return moe_count_step_bytes(&plan->model, plan->device, plan->sent_bytes);
 }
 
 static json_object *json_size(size_t bytes)
@@ -66,28 +108,38 @@ static json_object *memory_as_json(const moe_footprint *footprint)
     return object;
 }
 
+static json_object *sent_as_json(const forecast *plan)
+{
+    static const char *const keys[MOE_BYTES_KINDS] = {[MOE_BYTES_TOKENS] = "tokens",
+                                                      [MOE_BYTES_STAGES] = "stages",
+                                                      [MOE_BYTES_GRADIENTS] = "gradients",
+                                                      [MOE_BYTES_WEIGHTS] = "weights"};
+    json_object *object = moe_json_object();
+    for (moe_bytes_kind kind = 0; kind < MOE_BYTES_KINDS; kind++)
+        moe_json_set(object, keys[kind], moe_json_integer(llround(plan->sent_bytes[kind])));
+    return object;
+}
+
 static json_object *as_json(const forecast *plan)
 {
-    const moe_run_shape *run = &plan->run;
-    const moe_step_traffic *traffic = &plan->traffic;
-    return MOE_JSON_OBJECT(
-        {"parameters", moe_json_integer(plan->size.total)},
-        {"active_parameters", moe_json_integer(plan->size.active)},
-        {"vocab", moe_json_integer(run->model.config.vocab)},
-        {"steps", plan->epochs > 0 ? NULL : moe_json_integer(plan->steps)},
-        {"device", moe_json_string(moe_device_kind_name(run->device))},
-        {"ranks", moe_json_integer(run->ranks)}, {"expert_ranks", moe_json_integer(run->expert_ranks)},
-        {"micro_batch", moe_json_integer(run->model.sequences)},
-        {"recompute", moe_json_boolean(run->model.recompute)},
-        {"memory_bytes", memory_as_json(&plan->footprint)},
-        {"peak_bytes", json_size(plan->footprint.peak_bytes)},
+    const moe_mesh *mesh = &plan->model.layout.mesh;
+    json_object *stage_peaks = moe_json_array();
+    for (int stage = 0; stage < mesh->stages; stage++)
+        moe_json_append(stage_peaks, json_size(plan->stage_peak_bytes[stage]));
+    json_object *object = MOE_JSON_OBJECT({"parameters", moe_json_integer(plan->size.total)},
+                                          {"active_parameters", moe_json_integer(plan->size.active)},
+                                          {"vocab", moe_json_integer(plan->model.config.vocab)},
+                                          {"steps", plan->epochs > 0 ? NULL : moe_json_integer(plan->steps)},
+                                          {"device", moe_json_string(moe_device_kind_name(plan->device))},
+                                          {"ranks", moe_json_integer(mesh->ranks)});
+    return MOE_JSON_ADD(
+        moe_add_layout_json(object, &plan->model), {"memory_bytes", memory_as_json(&plan->footprint)},
+        {"peak_bytes", json_size(plan->footprint.peak_bytes)}, {"stage_peak_bytes", stage_peaks},
         {"assumed_bytes", json_size(plan->footprint.assumed_bytes)},
         {"gpu_bytes", json_size(plan->card_bytes)}, {"fits", moe_json_boolean(fits(plan))},
         {"largest_micro_batch", moe_json_integer(plan->largest)},
         {"largest_recomputed_micro_batch", moe_json_integer(plan->largest_recomputed)},
-        {"step_bytes", MOE_JSON_OBJECT({"tokens", json_size((size_t)round(traffic->token_bytes))},
-                                       {"gradients", json_size(traffic->model.gradient_bytes)},
-                                       {"weights", json_size(traffic->model.weight_bytes)})});
+        {"step_bytes", sent_as_json(plan)});
 }
 
 static void print_bytes(const char *name, double bytes, const char *remark)
@@ -98,7 +150,7 @@ static void print_bytes(const char *name, double bytes, const char *remark)
 static void print_memory(const forecast *plan)
 {
     const moe_footprint *footprint = &plan->footprint;
-    const bool is_on_gpus = plan->run.device == MOE_DEVICE_CUDA;
+    const bool is_on_gpus = plan->device == MOE_DEVICE_CUDA;
     printf("\nMemory of the fullest %s\n", is_on_gpus ? "GPU" : "CPU rank");
     for (moe_memory_kind kind = 0; kind < MOE_MEMORY_KINDS; kind++)
         print_bytes(kinds[kind].words, (double)footprint->model.bytes_of[kind], "");
@@ -106,25 +158,41 @@ static void print_memory(const forecast *plan)
         print_bytes("kernels' scratch", (double)footprint->fixed_bytes, "");
     print_bytes("peak", (double)footprint->peak_bytes, "all of the above, as a run reports it");
     if (is_on_gpus)
-        print_bytes(plan->run.ranks > 1 ? "CUDA and NCCL" : "CUDA", (double)footprint->assumed_bytes,
-                    "on top of that; an assumption");
+        print_bytes(plan->model.layout.mesh.ranks > 1 ? "CUDA and NCCL" : "CUDA",
+                    (double)footprint->assumed_bytes, "on top of that; an assumption");
+}
+
+static void print_stages(const forecast *plan)
+{
+    const moe_layout *layout = &plan->model.layout;
+    if (layout->mesh.stages == 1)
+        return;
+    printf("\nPeak of each stage, with a slack of %d\n", layout->slack);
+    for (int index = 0; index < layout->mesh.stages; index++) {
+        const moe_stage stage = moe_layout_stage(layout, index);
+        char name[32], parts[64];
+        snprintf(name, sizeof name, "stage %d", index);
+        snprintf(parts, sizeof parts, "%d layer%s%s", moe_stage_layers(stage),
+                 moe_plural(moe_stage_layers(stage)),
+                 stage.is_first  ? " and the embedding"
+                 : stage.is_last ? " and the classifier"
+                                 : "");
+        print_bytes(name, (double)plan->stage_peak_bytes[index], parts);
+    }
 }
 
 static void print_traffic(const forecast *plan)
 {
-    if (plan->run.ranks == 1)
+    const moe_mesh *mesh = &plan->model.layout.mesh;
+    if (mesh->ranks == 1)
         return;
     printf("\nSent in a step, by all ranks\n");
-    print_bytes("tokens", plan->traffic.token_bytes, plan->run.expert_ranks > 1 ? "at even routing" : "");
-    print_bytes("gradients", (double)plan->traffic.model.gradient_bytes, "");
-    print_bytes("new weights", (double)plan->traffic.model.weight_bytes, "");
-}
-
-static bool has_larger_group(const moe_run_shape *run)
-{
-    int largest = 0;
-    return moe_choose_expert_ranks(run->ranks, run->model.config.experts, 0, &largest) == MOE_OK &&
-           largest > run->expert_ranks;
+    print_bytes("tokens", plan->sent_bytes[MOE_BYTES_TOKENS],
+                mesh->expert_ranks > 1 ? "at even routing" : "");
+    if (mesh->stages > 1)
+        print_bytes("between stages", plan->sent_bytes[MOE_BYTES_STAGES], "");
+    print_bytes("gradients", plan->sent_bytes[MOE_BYTES_GRADIENTS], "");
+    print_bytes("new weights", plan->sent_bytes[MOE_BYTES_WEIGHTS], "");
 }
 
 static void print_verdict(const forecast *plan)
@@ -140,23 +208,31 @@ static void print_verdict(const forecast *plan)
         printf("It fits only with --recompute, up to --micro-batch %d.\n", plan->largest_recomputed);
     else
         printf("No micro-batch fits, even with --recompute; %s.\n",
-               moe_misfit_remedy(plan->run.ranks, has_larger_group(&plan->run)));
+               moe_misfit_remedy(plan->model.layout.mesh.ranks, plan->has_larger_group));
+    if (plan->fitting.text[0])
+        printf("On these ranks, it fits with %s.\n", plan->fitting.text);
 }
 
 static moe_status print(const forecast *plan)
 {
-    const moe_run_shape *run = &plan->run;
+    const moe_model_options *model = &plan->model;
+    const moe_mesh *mesh = &model->layout.mesh;
     printf("%s parameters, of which a token uses %s\n", moe_count_words((double)plan->size.total).text,
            moe_count_words((double)plan->size.active).text);
-    printf("%d %s rank%s, in groups of %d; %s tokens a step; micro-batch %d%s\n", run->ranks,
-           moe_device_kind_name(run->device), moe_plural(run->ranks), run->expert_ranks,
-           moe_count_words((double)run->batch * run->model.config.context).text, run->model.sequences,
-           run->model.recompute ? ", recomputed" : "");
+    printf("%d %s rank%s, in ", mesh->ranks, moe_device_kind_name(plan->device), moe_plural(mesh->ranks));
+    if (mesh->stages > 1)
+        printf("%d stages and ", mesh->stages);
+    printf("groups of %d; %s tokens a step; micro-batch %d", mesh->expert_ranks,
+           moe_count_words((double)model->batch * model->config.context).text, model->sequences);
+    if (model->layout.in_flight > 1)
+        printf(", %d in flight", model->layout.in_flight);
+    puts(model->recompute ? ", recomputed" : "");
     if (plan->epochs > 0)
         printf("%g epoch%s\n", plan->epochs, plan->epochs == 1 ? "" : "s");
     else
         printf("%lld step%s\n", (long long)plan->steps, moe_plural(plan->steps));
     print_memory(plan);
+    print_stages(plan);
     print_traffic(plan);
     print_verdict(plan);
     return moe_flush_output();
@@ -169,18 +245,18 @@ moe_status moe_dry_run(moe_session *session)
     const moe_status status = moe_plan_dry_run(session, &training);
     moe_dataset_close(&training.dataset);
     MOE_TRY(status);
-    forecast plan = {.run = {.model = training.model,
-                             .device = options->device == MOE_DEVICE_CPU ? MOE_DEVICE_CPU : MOE_DEVICE_CUDA,
-                             .ranks = options->ranks,
-                             .expert_ranks = training.model.layout.mesh.expert_ranks,
-                             .batch = options->batch},
+    forecast plan = {.model = training.model,
+                     .device = options->device == MOE_DEVICE_CPU ? MOE_DEVICE_CPU : MOE_DEVICE_CUDA,
                      .card_bytes = (size_t)options->gpu_bytes,
                      .steps = options->steps,
                      .epochs = options->epochs};
-    MOE_TRY(moe_session_agree(session, moe_options_locate(options, work_out(&plan))));
-    if (plan.run.device == MOE_DEVICE_CUDA && moe_usable_gpus(options) == 0 && options->ranks == 1 &&
+    MOE_TRY(moe_session_agree(session, moe_options_locate(options, work_out(options, &plan))));
+    if (plan.device == MOE_DEVICE_CUDA && moe_usable_gpus(options) == 0 && options->ranks == 1 &&
         moe_options_source(options, "ranks") == MOE_SOURCE_DEFAULT)
         moe_say(session, "Note: assuming one GPU, as there is none here; --ranks sets how many");
+    if (options->layout == MOE_LAYOUT_AUTO && !options->chosen_for)
+        moe_say(session, "Note: a dry run measures nothing, so this layout is for nominal links; a run may "
+                         "choose another");
     if (options->json)
         return moe_print_json(session, as_json(&plan));
     return session->world->rank == 0 ? print(&plan) : MOE_OK;

@@ -2,13 +2,7 @@
 #pragma once
 
 #include "experiments/model/model.h"
-
-typedef struct {
-    moe_model_options model; /* `sequences` is the micro-batch */
-    moe_device_kind device;  /* not AUTO */
-    int ranks, expert_ranks;
-    int batch;
-} moe_run_shape;
+#include "experiments/pricing/price.h"
 
 /* Of the fullest rank. */
 typedef struct {
@@ -19,16 +13,11 @@ typedef struct {
     size_t needed_bytes;  /* the last two: what a card must have */
 } moe_footprint;
 
-moe_status moe_footprint_of(const moe_run_shape *run, moe_footprint *footprint);
+moe_status moe_footprint_of(const moe_model_options *model, moe_device_kind device, moe_footprint *footprint);
 
-/* The largest micro-batch, up to `most`, that needs no more than `card_bytes`; 0 if none does. */
-int moe_footprint_largest_micro_batch(const moe_run_shape *run, int most, size_t card_bytes);
+/* What a card leaves for the memory that moe_model_plan counts. */
+size_t moe_card_room(moe_device_kind device, int ranks, size_t card_bytes);
 
-/* What all ranks send in a step. The tokens' part takes every token to choose its experts at random, and is
- * what /comm/bytes counts; the rest is exact, and is what /comm/allreduce_bytes counts. */
-typedef struct {
-    double token_bytes;
-    moe_model_traffic model;
-} moe_step_traffic;
-
-moe_status moe_step_traffic_of(const moe_run_shape *run, moe_step_traffic *traffic);
+/* What all ranks send in a step. The tokens' part takes routing to be even; the rest is exact. */
+moe_status moe_count_step_bytes(const moe_model_options *model, moe_device_kind device,
+                                double bytes[MOE_BYTES_KINDS]);

@@ -4,7 +4,7 @@
 #include "experiments/support/units.h"
 #include "experiments/training/init.h"
 #include "experiments/training/inputs.h"
-#include "experiments/training/layout/settle.h"
+#include "experiments/training/layout/words.h"
 #include "experiments/training/learning_rate.h"
 #include "runtime/durable.h"
 
@@ -177,6 +177,8 @@ static void announce(const moe_job *job)
             moe_device_kind_name(session->rank.device->kind), moe_plural(options->ranks),
             moe_count_words((double)job->plan.dataset.training.tokens).text,
             moe_count_words((double)options->batch * options->model.context).text);
+    if (options->layout == MOE_LAYOUT_AUTO || options->stages > 1)
+        moe_say(session, "Layout: %s", moe_layout_flags(&job->plan.model).text);
     if (options->restarts > 0 && !moe_has_launcher())
         moe_say(session, "Note: the run's --restarts has no effect, as mpirun or srun started the ranks");
     if (!options->resume)
@@ -209,13 +211,14 @@ moe_status moe_job_open(moe_session *session, moe_job *job)
         MOE_TRY(moe_init_open(session, &job->origin));
 
     MOE_TRY(moe_plan_training(session, &job->plan));
-    job->config_text = moe_options_write_text(options);
     if (has_checkpoint)
         MOE_TRY(open_checkpoint(job));
     if (job->origin.name)
         MOE_TRY(moe_init_check_plan(session, &job->origin, &job->plan.dataset));
 
-    MOE_TRY(moe_settle_layout(session, options, &job->plan.model));
+    MOE_TRY(moe_settle_layout(session, options, &job->plan.model, &job->settled));
+    MOE_TRY(moe_session_agree(session, moe_keep_layout(options, &job->plan.model, job->settled)));
+    job->config_text = moe_options_write_text(options);
     MOE_TRY(moe_session_agree(session, moe_model_create(&session->rank, &job->plan.model, &job->model)));
     MOE_TRY(identify_inputs(job));
     MOE_TRY(moe_session_agree(session, fill_model(job)));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experiments/checkpoint/trained.h"
+#include "experiments/training/layout/settle.h"
 #include "experiments/training/plan.h"
 #include "experiments/training/resume.h"
 #include "experiments/training/tally.h"
@@ -12,6 +13,7 @@ typedef struct {
     moe_session *session;
     moe_run_folder folder; /* claimed by rank 0 */
     moe_training_plan plan;
+    moe_settlement settled;
     char *config_text;
     moe_run_inputs inputs;
     moe_trained origin;        /* the model of --init, if the run starts from it */

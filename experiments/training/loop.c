@@ -6,6 +6,7 @@
 #include "experiments/checkpoint/superseded.h"
 #include "experiments/launch/launch.h"
 #include "experiments/training/evaluation.h"
+#include "experiments/training/layout/hint.h"
 #include "experiments/training/learning_rate.h"
 #include "experiments/training/progress.h"
 #include "experiments/training/recorder.h"
@@ -26,6 +27,7 @@ typedef struct {
     moe_recorder recorder;
     moe_timeline_log timeline;
     moe_progress progress;
+    moe_layout_hint hint;
     moe_checkpoint_timer timer;
     bool is_checkpoint_due; /* by some rank's timer */
     int unread_steps;
@@ -69,7 +71,8 @@ static moe_status queue_step(loop *run, int64_t step)
     const double rate = moe_learning_rate(run->options, run->tally->state.ramp, step);
     run->unread_steps++;
     return moe_trainer_queue_step(run->job->trainer, step, (float)rate,
-                                  keeps_spans || moe_recorder_traces(&run->recorder, step));
+                                  keeps_spans || run->hint.steps_left > 0 ||
+                                      moe_recorder_traces(&run->recorder, step));
 }
 
 static moe_status read_step(loop *run, moe_step_result *result)
@@ -90,6 +93,16 @@ static moe_status record_step(loop *run, const moe_step_result *result)
     return MOE_OK;
 }
 
+static moe_status hint_at_layout(loop *run, const moe_page *times)
+{
+    MOE_TRY(moe_layout_hint_add(&run->hint, run->job, times));
+    if (run->hint.text[0]) {
+        moe_progress_end(&run->progress);
+        moe_say(run->session, "%s", run->hint.text);
+    }
+    return MOE_OK;
+}
+
 static moe_status finish_step(loop *run)
 {
     moe_step_result result;
@@ -99,12 +112,14 @@ static moe_status finish_step(loop *run)
     run->weights = result.is_finite ? SOUND : SUSPECT;
     if (result.step == run->timeline.last_step || !result.is_finite)
         MOE_TRY(moe_timeline_log_write(&run->timeline));
+    if (result.is_finite)
+        MOE_TRY(hint_at_layout(run, &result.times));
     MOE_TRY(confer(run));
     return result.is_finite ? MOE_OK : diverge(run, isfinite(result.loss) ? "gradient" : "loss", result.step);
 }
 
-/* Runs steps until one calls for an evaluation or a checkpoint, and leaves none queued. The device runs
- * each step while the host records the one before. */
+/* Runs steps until one calls for an evaluation, a checkpoint or a look at its times, and leaves none queued.
+ * The device runs each step while the host records the one before. */
 static moe_status run_steps(loop *run)
 {
     moe_tally *tally = run->tally;
@@ -112,7 +127,8 @@ static moe_status run_steps(loop *run)
     int64_t queued = tally->state.step + 1;
     MOE_TRY(queue_step(run, queued));
     while (tally->state.step < queued) {
-        if (!moe_evaluates_after(run->options, queued) && !wants_checkpoint(run, queued))
+        if (!moe_evaluates_after(run->options, queued) && !wants_checkpoint(run, queued) &&
+            run->hint.steps_left == 0)
             MOE_TRY(queue_step(run, ++queued));
         MOE_TRY(finish_step(run));
         tally->training_seconds = moe_seconds() - origin_seconds;
@@ -275,6 +291,7 @@ moe_status moe_train(moe_job *job)
                 .world = session->world,
                 .tally = &job->tally,
                 .timeline = moe_timeline_log_begin(job),
+                .hint = moe_layout_hint_begin(job),
                 .progress = moe_progress_begin(session->world->rank == 0)};
     moe_catch_stop_signals();
     moe_status status = begin(&run);

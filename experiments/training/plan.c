@@ -4,21 +4,38 @@
 #include "experiments/data/tokenizing.h"
 #include "experiments/launch/session.h"
 #include "experiments/model/layout_options.h"
+#include "experiments/options/chosen.h"
+#include "experiments/pricing/sources.h"
+#include "experiments/support/units.h"
 #include "experiments/training/init.h"
 #include "experiments/training/trainer.h"
 
 #include <sys/param.h>
 
-enum { MOST_DEFAULT_MICRO_BATCH_TOKENS = 16384, TUNING_WARMUP_PART = 10, TUNING_EPOCH_STEPS = 10 };
+enum { TUNING_WARMUP_PART = 10, TUNING_EPOCH_STEPS = 10 };
 
-int moe_choose_micro_batch(int requested, int64_t batch, int ranks, int context)
+int moe_planned_micro_batch(const moe_options *options, int stage_ranks)
 {
-    const int64_t share = (batch + ranks - 1) / ranks;
-    if (requested > 0)
-        return (int)MIN(requested, share);
-    const int most = MAX(1, MOST_DEFAULT_MICRO_BATCH_TOKENS / context);
-    const int64_t micro_batches = (share + most - 1) / most;
-    return (int)((share + micro_batches - 1) / micro_batches);
+    int sequences =
+        moe_usual_micro_batch(options->micro_batch, options->batch, stage_ranks, options->model.context);
+    if (options->micro_batch > 0 || options->in_flight <= 1)
+        return sequences;
+    sequences = MIN(sequences, (options->batch - 1) / stage_ranks / options->in_flight + 1);
+    while (sequences > 1 && (options->batch - 1) / sequences / stage_ranks + 1 < options->in_flight)
+        sequences--;
+    return sequences;
+}
+
+moe_options moe_without_layout(const moe_options *options)
+{
+    moe_options plain = *options;
+    plain.layout = MOE_LAYOUT_MANUAL;
+    plain.stages = 1;
+    plain.origins[moe_option_find("stages") - moe_option_table] = (moe_origin){0};
+    plain.expert_ranks = plain.in_flight = 0;
+    plain.slack = -1;
+    plain.stage_layers = plain.rank_order = plain.chosen = plain.chosen_for = NULL;
+    return plain;
 }
 
 void moe_choose_shape(moe_options *options)
@@ -50,8 +67,35 @@ moe_status moe_plan_model(const moe_options *options, moe_model_options *model)
     MOE_TRY(moe_model_config_from_options(&with_vocab, &model->config));
     MOE_TRY(moe_layout_from_options(options, &model->config, &model->layout));
     const int stage_ranks = moe_mesh_stage_ranks(&model->layout.mesh), context = model->config.context;
-    model->sequences = moe_choose_micro_batch(options->micro_batch, options->batch, stage_ranks, context);
+    model->sequences = moe_planned_micro_batch(options, stage_ranks);
     return moe_trainer_check_batch(options->batch, model->sequences, stage_ranks, context);
+}
+
+/* What a resumed run has from its config, and does not suit its ranks or stages now, gives way. Each is tried
+ * with only those before it. */
+static moe_status drop_misfits(moe_session *session)
+{
+    static const char *const names[] = {"stages", "expert-ranks", "stage-layers", "rank-order"};
+    moe_options *options = &session->options;
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++) {
+        moe_options trial = *options;
+        moe_layout layout;
+        trial.expert_ranks = index > 0 ? trial.expert_ranks : 0;
+        trial.stage_layers = index > 1 ? trial.stage_layers : NULL;
+        trial.rank_order = index > 2 ? trial.rank_order : NULL;
+        const moe_status status = moe_layout_from_options(&trial, &options->model, &layout);
+        if (status == MOE_OK)
+            continue;
+        if (moe_options_source(options, names[index]) != MOE_SOURCE_STORED)
+            return status;
+        moe_say(session,
+                "Note: the run's --%s does not suit %d rank%s as they are now laid out, so it is chosen anew",
+                names[index], options->ranks, moe_plural(options->ranks));
+        moe_option_reset(options, moe_option_find(names[index]));
+        if (index == 0 && options->layout == MOE_LAYOUT_MANUAL)
+            options->stages = moe_nearest_stages(trial.stages, options->ranks, options->model.layers);
+    }
+    return MOE_OK;
 }
 
 /* All that can be checked without the data. */
@@ -65,12 +109,9 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
     if (options->min_lr > options->lr)
         return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
                           options->lr);
-    if (options->expert_ranks > 0 && options->ranks % options->expert_ranks != 0 &&
-        !moe_options_given(options, "expert-ranks")) {
-        moe_say(session, "Note: the run's groups of %d do not divide %d ranks, so the groups are chosen anew",
-                options->expert_ranks, options->ranks);
-        options->expert_ranks = 0;
-    }
+    moe_options_imply_scope(options);
+    MOE_TRY(moe_options_recall_choices(options));
+    MOE_TRY(drop_misfits(session));
     return moe_plan_model(options, &plan->model);
 }
 

@@ -8,7 +8,7 @@
 /* What follows from a training run's options, its data and its number of ranks. */
 typedef struct {
     moe_dataset dataset;
-    moe_model_options model; /* checked, for training; `sequences` is the micro-batch */
+    moe_model_options model; /* as moe_plan_model gives it */
 } moe_training_plan;
 
 /* Opens the data, chooses the "planned" options, makes the data's paths absolute, and checks the whole. The
@@ -27,6 +27,9 @@ void moe_choose_shape(moe_options *options);
  * moe_layout_from_options, until moe_settle_layout. */
 moe_status moe_plan_model(const moe_options *options, moe_model_options *model);
 
-/* The sequences of one micro-batch on one rank: `requested`, or for 0 a rank's share of the batch, in even
- * parts of at most 16,384 tokens. Never more than that share. */
-int moe_choose_micro_batch(int requested, int64_t batch, int ranks, int context);
+/* The options with none of the layout's, but for the micro-batch. It borrows their strings. */
+moe_options moe_without_layout(const moe_options *options);
+
+/* As moe_usual_micro_batch, but that an auto one leaves at least --in-flight micro-batches, where the batch
+ * allows. */
+int moe_planned_micro_batch(const moe_options *options, int stage_ranks);

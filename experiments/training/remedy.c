@@ -1,8 +1,9 @@
 #include "experiments/training/remedy.h"
 
-#include "experiments/model/model.h"
+#include "experiments/model/layout_options.h"
 #include "experiments/support/units.h"
-#include "experts/journey.h"
+#include "experiments/training/footprint.h"
+#include "experiments/training/plan.h"
 #include "kernels/gates/table.h"
 
 #include <math.h>
@@ -19,43 +20,47 @@ __attribute__((format(printf, 2, 3))) static void say(moe_remedy *remedy, const 
     va_end(arguments);
 }
 
-/* The most that a step would send in other groups: every remote choice is taken to make its own journey. */
-static double bytes_in_groups(const moe_communication *run, int expert_ranks)
+/* What a step would send in another layout of all the run's ranks; infinite if there is no such layout. */
+static double bytes_in_layout(const moe_communication *run, int stages, int expert_ranks)
 {
-    const moe_options *options = run->options;
-    const size_t real_bytes = moe_real_bytes(run->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU);
-    const double parameters = 3.0 * options->model.layers * options->model.experts * options->model.width *
-                              options->model.expert_width;
-    const size_t parameter_bytes =
-        real_bytes + (options->gradient_wire == MOE_GRADIENT_WIRE_BF16 ? sizeof(uint16_t) : sizeof(float));
-    const int further_replicas = run->ranks / expert_ranks - run->ranks / run->expert_ranks;
-    const double journeys = (double)options->batch * options->model.context * options->model.layers *
-                            fmin(options->model.top_k, expert_ranks) * (expert_ranks - 1) / expert_ranks;
-    double journey_bytes = 0;
-    for (moe_transfer_kind phase = MOE_PHASE_DISPATCH; phase < MOE_PHASES; phase++)
-        journey_bytes += (phase == MOE_PHASE_DISPATCH && options->recompute ? 2 : 1) *
-                         (double)moe_journey_bytes(options->wire, real_bytes, options->model.width,
-                                                   options->model.top_k, phase);
-    return run->gradient_bytes + parameters * (double)parameter_bytes * further_replicas +
-           journeys * journey_bytes;
+    moe_options other = moe_without_layout(run->options);
+    other.ranks = run->ranks * run->options->stages;
+    other.stages = stages;
+    other.expert_ranks = expert_ranks;
+    moe_model_options model;
+    double bytes[MOE_BYTES_KINDS], sum = 0;
+    if (moe_plan_model(&other, &model) != MOE_OK ||
+        moe_count_step_bytes(&model, run->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU, bytes) != MOE_OK)
+        return INFINITY;
+    for (moe_bytes_kind kind = 0; kind < MOE_BYTES_KINDS; kind++)
+        sum += kind != MOE_BYTES_STAGES || stages != run->options->stages ? bytes[kind] : 0;
+    return sum;
 }
 
-static void suggest_groups(moe_remedy *remedy, const moe_communication *run)
+static void suggest_layouts(moe_remedy *remedy, const moe_communication *run)
 {
+    const moe_model_config *config = &run->options->model;
     const double sent = run->token_bytes + run->gradient_bytes;
     double least = WORTHWHILE_BYTES * sent;
     int best = 0;
-    for (int expert_ranks = 1; expert_ranks <= run->ranks && expert_ranks <= run->options->model.experts;
-         expert_ranks++)
-        if (run->ranks % expert_ranks == 0 && expert_ranks != run->expert_ranks &&
-            bytes_in_groups(run, expert_ranks) < least) {
-            least = bytes_in_groups(run, expert_ranks);
-            best = expert_ranks;
-        }
+    for (int expert_ranks = 1; expert_ranks <= run->ranks && expert_ranks <= config->experts;
+         expert_ranks++) {
+        const bool is_other = run->ranks % expert_ranks == 0 && expert_ranks != run->expert_ranks;
+        const double bytes = is_other ? bytes_in_layout(run, run->options->stages, expert_ranks) : INFINITY;
+        best = bytes < least ? expert_ranks : best;
+        least = fmin(least, bytes);
+    }
     if (best > 0)
-        say(remedy, "--expert-ranks %d would send %s%s a step in place of %s%s.", best,
-            best > 1 ? "at most " : "", moe_bytes_words(least).text, moe_bytes_words(sent).text,
+        say(remedy, "--expert-ranks %d would send %s a step in place of %s%s.", best,
+            moe_bytes_words(least).text, moe_bytes_words(sent).text,
             best < run->expert_ranks ? ", if its further experts fit in memory" : "");
+    const int stages = moe_nearest_stages(run->ranks, run->ranks, config->layers);
+    const double staged =
+        run->options->stages == 1 && stages > 1 ? bytes_in_layout(run, stages, 0) : INFINITY;
+    if (staged < WORTHWHILE_BYTES * sent)
+        say(remedy,
+            "--stages %d would send %s a step in place of %s; --layout auto finds the fastest layout.",
+            stages, moe_bytes_words(staged).text, moe_bytes_words(sent).text);
 }
 
 static void lower_waits(moe_remedy *remedy, const moe_communication *run)
@@ -82,7 +87,7 @@ static void lower_tokens(moe_remedy *remedy, const moe_communication *run)
     if (run->options->wire != MOE_WIRE_FP8)
         say(remedy, "--wire fp8 sends about %s of their bytes, and changes the loss slightly.",
             run->is_on_gpus || run->options->wire == MOE_WIRE_BF16 ? "half" : "a quarter");
-    suggest_groups(remedy, run);
+    suggest_layouts(remedy, run);
 }
 
 static void lower_gradients(moe_remedy *remedy, const moe_communication *run)
@@ -90,7 +95,7 @@ static void lower_gradients(moe_remedy *remedy, const moe_communication *run)
     if (run->options->gradient_wire != MOE_GRADIENT_WIRE_BF16)
         say(remedy, "--gradient-wire bf16 halves the gradients' bytes, and changes the loss slightly.");
     say(remedy, "A larger --batch spreads their cost, as they travel once a step.");
-    suggest_groups(remedy, run);
+    suggest_layouts(remedy, run);
 }
 
 moe_remedy moe_find_remedy(const moe_communication *run)
@@ -115,7 +120,7 @@ moe_remedy moe_find_remedy(const moe_communication *run)
 
 const char *moe_misfit_remedy(int ranks, bool has_larger_group)
 {
-    return has_larger_group        ? "raise --expert-ranks, or shrink the model"
-           : ranks < MOE_MAX_RANKS ? "give more --ranks, or shrink the model"
+    return has_larger_group        ? "raise --expert-ranks or --stages, or shrink the model"
+           : ranks < MOE_MAX_RANKS ? "give more --ranks or --stages, or shrink the model"
                                    : "shrink the model";
 }

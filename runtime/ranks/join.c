@@ -41,7 +41,8 @@ static void release(moe_world *world)
     free(world);
 }
 
-static moe_status open_world(const void *communicator, double timeout_seconds, moe_world **world)
+static moe_status open_world(const void *communicator, bool is_alone, double timeout_seconds,
+                             moe_world **world)
 {
     *world = NULL;
     moe_world *opened = malloc(sizeof *opened);
@@ -53,10 +54,11 @@ static moe_status open_world(const void *communicator, double timeout_seconds, m
     }
     *opened = (moe_world){
         .ranks = 1, .host_ranks = 1, .timeout = moe_split_timeout(timeout_seconds), .state = state};
-    opened->is_borrowed = communicator != NULL;
+    opened->is_borrowed = communicator || is_alone;
     opened->position = &state->position;
     moe_world_reach(opened, 0, "start-up");
-    moe_status status = communicator || moe_world_was_launched() ? join(opened, communicator) : MOE_OK;
+    moe_status status =
+        communicator || (!is_alone && moe_world_was_launched()) ? join(opened, communicator) : MOE_OK;
     if (status == MOE_OK)
         opened->mesh = moe_mesh_in_order(opened->ranks, 1, opened->ranks);
     opened->expert_rank = opened->rank;
@@ -74,12 +76,17 @@ moe_status moe_world_open(double timeout_seconds, moe_world **world)
      * starts. */
     if (moe_world_was_launched())
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-    return open_world(NULL, timeout_seconds, world);
+    return open_world(NULL, false, timeout_seconds, world);
 }
 
 moe_status moe_world_borrow(const void *communicator, double timeout_seconds, moe_world **world)
 {
-    return open_world(communicator, timeout_seconds, world);
+    return open_world(communicator, false, timeout_seconds, world);
+}
+
+moe_status moe_world_open_alone(double timeout_seconds, moe_world **world)
+{
+    return open_world(NULL, true, timeout_seconds, world);
 }
 
 void moe_world_close(moe_world *world)

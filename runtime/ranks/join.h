@@ -15,5 +15,8 @@ void moe_world_close(moe_world *world);
  * number, and closing one waits for no one. */
 moe_status moe_world_borrow(const void *communicator, double timeout_seconds, moe_world **world);
 
+/* A world of this rank alone, beside any other and with no MPI. It counts as borrowed. */
+moe_status moe_world_open_alone(double timeout_seconds, moe_world **world);
+
 /* Ends every rank with `exit_status`. For a command whose failure the other ranks cannot learn of. */
 void moe_world_abort(moe_world *world, int exit_status);

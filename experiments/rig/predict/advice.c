@@ -45,9 +45,9 @@ static int complexity(const search *by, moe_setting setting)
 static moe_status add_choice(const search *by, moe_setting setting)
 {
     const moe_answer *answer = by->answer;
-    const moe_run_shape run = moe_setting_shape(answer->work, setting);
+    const moe_model_options run = moe_setting_shape(answer->work, setting);
     moe_footprint footprint;
-    MOE_TRY(moe_footprint_of(&run, &footprint));
+    MOE_TRY(moe_footprint_of(&run, answer->work->device, &footprint));
     for (int link = 0; link < answer->links.count; link++) {
         const moe_pricing terms = moe_likely_pricing(answer->work, &by->wirings[link]);
         moe_price estimate;
@@ -69,9 +69,9 @@ static moe_status note_misfit(const search *by, moe_setting setting)
     setting.micro_batch = 1;
     for (int recompute = 0; recompute <= 1; recompute++) {
         setting.recompute = recompute;
-        const moe_run_shape run = moe_setting_shape(answer->work, setting);
+        const moe_model_options run = moe_setting_shape(answer->work, setting);
         moe_footprint footprint;
-        MOE_TRY(moe_footprint_of(&run, &footprint));
+        MOE_TRY(moe_footprint_of(&run, answer->work->device, &footprint));
         for (moe_ranking *ranking = by->rankings; ranking < by->rankings + answer->links.count; ranking++)
             ranking->least_bytes = fmin(ranking->least_bytes, (double)footprint.needed_bytes);
     }

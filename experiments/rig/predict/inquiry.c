@@ -69,7 +69,7 @@ static moe_status add_settings(const moe_options *options, moe_inquiry *asked, c
                           ranks, options->topology, answer->topology->gpus);
     const int requested =
         options->predicted_micro_batch ? options->predicted_micro_batch : asked->trace.options.micro_batch;
-    const int micro_batch = moe_choose_micro_batch(requested, batch, ranks, config->context);
+    const int micro_batch = moe_usual_micro_batch(requested, batch, ranks, config->context);
     const int before = answer->setting_count;
     for (int expert_ranks = 1; expert_ranks <= ranks && expert_ranks <= config->experts; expert_ranks++)
         if (ranks % expert_ranks == 0 && moe_list_allows(&varied->groups, expert_ranks))

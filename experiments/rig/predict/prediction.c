@@ -21,52 +21,49 @@ bool moe_next_used_link(const moe_answer *answer, moe_used_link *used)
     return true;
 }
 
-moe_run_shape moe_setting_shape(const moe_workload *work, moe_setting setting)
+moe_model_options moe_setting_shape(const moe_workload *work, moe_setting setting)
 {
-    return (moe_run_shape){.model = {.config = work->config,
-                                     .use = MOE_USE_TRAINING,
-                                     .sequences = setting.micro_batch,
-                                     .spare_bytes = MOE_SPARE_BYTES,
-                                     .wire = setting.wire,
-                                     .overlap = setting.overlap,
-                                     .recompute = setting.recompute,
-                                     .gradient_wire = setting.gradient_wire},
-                           .device = work->trace->is_on_gpus ? MOE_DEVICE_CUDA : MOE_DEVICE_CPU,
-                           .ranks = setting.ranks,
-                           .expert_ranks = setting.expert_ranks,
-                           .batch = setting.batch};
+    const moe_mesh mesh = moe_mesh_in_order(setting.ranks, 1, setting.expert_ranks);
+    return (moe_model_options){.config = work->config,
+                               .use = MOE_USE_TRAINING,
+                               .layout = moe_layout_of(mesh, work->config.layers),
+                               .batch = setting.batch,
+                               .sequences = setting.micro_batch,
+                               .spare_bytes = MOE_SPARE_BYTES,
+                               .recompute = setting.recompute,
+                               .gradient_wire = setting.gradient_wire,
+                               .wire = setting.wire,
+                               .overlap = setting.overlap};
 }
 
 int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting)
 {
-    const moe_run_shape run = moe_setting_shape(work, setting);
-    return work->memory_bytes > 0
-               ? moe_footprint_largest_micro_batch(&run, setting.micro_batch, (size_t)work->memory_bytes)
-               : setting.micro_batch;
+    const moe_model_options run = moe_setting_shape(work, setting);
+    return work->memory_bytes > 0 ? moe_model_most_sequences(&run, work->device,
+                                                             moe_card_room(work->device, setting.ranks,
+                                                                           (size_t)work->memory_bytes))
+                                  : setting.micro_batch;
 }
 
 /* Lowers the micro-batch to the largest that the card holds. If it holds none, leaves it as it was asked. */
 static moe_status fit_card(const moe_workload *work, moe_prediction *row)
 {
-    moe_run_shape run = moe_setting_shape(work, row->setting);
-    const int asked = run.model.sequences;
+    moe_model_options run = moe_setting_shape(work, row->setting);
+    const int asked = run.sequences;
     const int fitting = moe_fitting_micro_batch(work, row->setting);
     row->fits = fitting > 0;
     row->was_lowered = row->fits && fitting < asked;
     if (row->was_lowered)
-        run.model.sequences = row->setting.micro_batch = fitting;
+        run.sequences = row->setting.micro_batch = fitting;
     moe_footprint footprint;
-    MOE_TRY(moe_footprint_of(&run, &footprint));
+    MOE_TRY(moe_footprint_of(&run, work->device, &footprint));
     row->memory_bytes = (double)footprint.peak_bytes;
     return MOE_OK;
 }
 
 moe_status moe_price_setting(const moe_pricing *by, moe_setting setting, moe_price *price)
 {
-    moe_model_options model = moe_setting_shape(by->work, setting).model;
-    model.layout =
-        moe_layout_of(moe_mesh_in_order(setting.ranks, 1, setting.expert_ranks), model.config.layers);
-    model.batch = setting.batch;
+    moe_model_options model = moe_setting_shape(by->work, setting);
     return moe_price_step(by, &model, price);
 }
 

@@ -56,7 +56,7 @@ bool moe_next_used_link(const moe_answer *answer, moe_used_link *used);
 
 moe_status moe_predict(moe_answer *answer);
 
-moe_run_shape moe_setting_shape(const moe_workload *work, moe_setting setting);
+moe_model_options moe_setting_shape(const moe_workload *work, moe_setting setting);
 
 /* The largest, up to the setting's, that a rank's memory holds; 0 if it holds none. */
 int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting);

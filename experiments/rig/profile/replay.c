@@ -1,10 +1,10 @@
 #include "experiments/rig/profile/replay.h"
 
+#include "experiments/pricing/sources.h"
 #include "experiments/support/folders.h"
 #include "experiments/support/memory.h"
 #include "experiments/trace/description.h"
 #include "experiments/trace/run_layout.h"
-#include "experiments/training/plan.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -72,8 +72,8 @@ static int count_exchanges(const moe_options *run, int ranks, int recorded_micro
 {
     const int sequences = (run->batch + ranks - 1) / ranks;
     const int micro_batch =
-        moe_choose_micro_batch(recorded_micro_batch ? recorded_micro_batch : run->micro_batch, run->batch,
-                               ranks, run->model.context);
+        moe_usual_micro_batch(recorded_micro_batch ? recorded_micro_batch : run->micro_batch, run->batch,
+                              ranks, run->model.context);
     return (sequences + micro_batch - 1) / micro_batch * run->overlap;
 }
 

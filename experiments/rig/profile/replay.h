@@ -1,7 +1,7 @@
 /* The exchanges of some of a run's steps, as its trace has them. */
 #pragma once
 
-#include "experiments/rig/profile/probe.h"
+#include "experiments/probe/probe.h"
 
 typedef struct {
     int ranks, layers, steps;

@@ -14,7 +14,7 @@
 #include <string.h>
 
 /* The figures of a repeat: the timeline's parts, and then these. */
-enum { EXPOSED = MOE_PARTS, TRACED, UNTRACED, FIGURES };
+enum { EXPOSED = MOE_PARTS, BUBBLE, TRACED, UNTRACED, FIGURES };
 
 /* The name of the row of a step that only options describe. */
 static const char OWN_SHAPE[] = "options";
@@ -161,6 +161,7 @@ static moe_status time_repeats(const moe_options *options, const moe_benchmark *
             for (int part = 0; part < MOE_PARTS; part++)
                 seconds[part][index] = page.part_seconds[part];
             seconds[EXPOSED][index] = page.exposed_seconds;
+            seconds[BUBBLE][index] = page.bubble_seconds;
         } else if (index >= 0) {
             seconds[UNTRACED][index] = page.end - previous_end;
         }
@@ -191,7 +192,8 @@ static json_object *parts_as_json(const moe_benchmark *chosen, const measurement
     for (int part = 0; part < MOE_PARTS; part++)
         if (chosen == &moe_bench_step || part == MOE_PART_ROUTER || part == MOE_PART_EXPERTS)
             MOE_JSON_ADD(parts, {moe_part_names[part], rounded(times->ms[part], 3)});
-    return MOE_JSON_ADD(parts, {"communication", rounded(times->ms[EXPOSED], 3)});
+    MOE_JSON_ADD(parts, {"communication", rounded(times->ms[EXPOSED], 3)});
+    return chosen == &moe_bench_step ? MOE_JSON_ADD(parts, {"bubble", rounded(times->ms[BUBBLE], 3)}) : parts;
 }
 
 static json_object *make_row(const moe_session *session, const moe_benchmark *chosen, const char *shape_name,

@@ -1,14 +1,11 @@
 /* bench step: the trainer of `moerig train`, on random tokens. */
-#include "experiments/support/memory.h"
+#include "experiments/options/chosen.h"
 #include "experiments/training/bench/benchmark.h"
 #include "experiments/training/layout/settle.h"
 #include "experiments/training/plan.h"
-#include "experiments/training/trainer.h"
+#include "experiments/training/rehearsal.h"
 
-#include <stdlib.h>
 #include <sys/param.h>
-
-static const float learning_rate = 1e-5F;
 
 static const moe_bench_shape shapes[] = {
     {"cpu", 768, {DENSE(4, 4, 64, 256), EXPERTS(128, 256, 4, 2)}, 0},
@@ -24,22 +21,6 @@ static const moe_bench_shape shapes[] = {
     {0},
 };
 
-typedef struct {
-    moe_model_config config;
-    uint64_t key;
-    moe_model *model;
-    moe_trainer *trainer;
-} step_bench;
-
-static moe_status draw_sequence(void *source, int64_t step, int index, int32_t *tokens)
-{
-    const step_bench *bench = source;
-    const uint64_t key = moe_random(moe_random(bench->key, (uint64_t)step), (uint64_t)index);
-    for (int i = 0; i <= bench->config.context; i++)
-        tokens[i] = (int32_t)(moe_random(key, (uint64_t)i) % (uint64_t)bench->config.vocab);
-    return MOE_OK;
-}
-
 /* A named shape stands in for the options that were not given. */
 static void take_shape(moe_options *options, const moe_bench_shape *shape)
 {
@@ -53,59 +34,37 @@ static void take_shape(moe_options *options, const moe_bench_shape *shape)
 static moe_status create(moe_session *session, const moe_bench_shape *shape, moe_bench_work *work,
                          void **state)
 {
+    moe_options_imply_scope(&session->options);
+    MOE_TRY(moe_options_recall_choices(&session->options));
     moe_options options = session->options; /* it borrows their strings */
     if (shape)
         take_shape(&options, shape);
     moe_choose_shape(&options);
     MOE_TRY(moe_options_locate(&options, moe_plan_model(&options, &work->model)));
-    MOE_TRY(moe_settle_layout(session, &options, &work->model));
+    moe_settlement settled;
+    MOE_TRY(moe_settle_layout(session, &options, &work->model, &settled));
     work->tokens = (double)options.batch * options.model.context;
     work->flops = work->tokens * moe_model_flops(&work->model.config);
-
-    const uint64_t seed = (uint64_t)options.seed;
-    step_bench *bench = *state = moe_allocate(1, sizeof *bench);
-    *bench = (step_bench){.config = work->model.config, .key = moe_random(seed, MOE_KEY_DATA)};
-    MOE_TRY(moe_model_create(&session->rank, &work->model, &bench->model));
-    MOE_TRY(moe_parameters_initialise(moe_model_parameters(bench->model), session->rank.backend, seed));
-    const moe_trainer_options trainer = {
-        .seed = seed,
-        .dropout = (float)options.dropout,
-        .balance_loss = (float)options.balance_loss,
-        .z_loss = (float)options.z_loss,
-        .beta2 = 0.999F, /* this and the decay are PyTorch's defaults */
-        .weight_decay = 0.01F,
-        .clip = 1,
-        .read_sequence = draw_sequence,
-        .source = bench,
-    };
-    return moe_trainer_create(bench->model, &trainer, &bench->trainer);
+    moe_rehearsal *rehearsal = NULL;
+    const moe_status status = moe_rehearsal_create(&session->rank, &options, &work->model, &rehearsal);
+    *state = rehearsal;
+    return status;
 }
 
 static moe_status queue(void *state, int repeat, bool traced)
 {
-    return moe_trainer_queue_step(((step_bench *)state)->trainer, repeat + 1, learning_rate, traced);
+    (void)repeat;
+    return moe_rehearsal_queue(state, traced);
 }
 
 static moe_status read_repeat(void *state, moe_page *page)
 {
-    moe_step_result result;
-    MOE_TRY(moe_trainer_read_step(((step_bench *)state)->trainer, &result));
-    if (!result.is_finite) /* the optimiser then skips its work */
-        return MOE_FAIL(
-            "step %lld has a loss of %g and a gradient norm of %g, so its time would mean nothing",
-            (long long)result.step, result.loss, result.gradient_norm);
-    *page = result.times;
-    return MOE_OK;
+    return moe_rehearsal_read(state, page);
 }
 
 static void destroy(void *state)
 {
-    step_bench *bench = state;
-    if (!bench)
-        return;
-    moe_trainer_destroy(bench->trainer);
-    moe_model_destroy(bench->model);
-    free(bench);
+    moe_rehearsal_destroy(state);
 }
 
 const moe_benchmark moe_bench_step = {"step", shapes, create, queue, read_repeat, destroy};

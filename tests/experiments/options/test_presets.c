@@ -1,5 +1,6 @@
 #include "experiments/launch/session.h"
 #include "experiments/options/presets.h"
+#include "experiments/pricing/sources.h"
 #include "experiments/training/plan.h"
 #include "tests/expect.h"
 
@@ -35,8 +36,8 @@ static void every_preset_trains_on_its_cards_of_24_gb(void **state)
         options.model.top_k = 2;
         options.model.vocab = options.model.vocab ? options.model.vocab : MOE_BYTE_VOCAB;
         moe_model_options model = {.use = MOE_USE_TRAINING,
-                                   .sequences = moe_choose_micro_batch(options.micro_batch, options.batch,
-                                                                       cards, options.model.context),
+                                   .sequences = moe_usual_micro_batch(options.micro_batch, options.batch,
+                                                                      cards, options.model.context),
                                    .spare_bytes = MOE_SPARE_BYTES};
         assert_int_equal(model.sequences * cards * presets[i].micro_batches, options.batch);
         moe_model_memory memory = {0};
@@ -52,10 +53,10 @@ static void every_preset_trains_on_its_cards_of_24_gb(void **state)
 static void a_large_batch_is_split_into_even_micro_batches(void **state)
 {
     (void)state;
-    assert_int_equal(moe_choose_micro_batch(0, 12, 5, 64), 3);
-    assert_int_equal(moe_choose_micro_batch(0, 34, 2, 1024), 9);
-    assert_int_equal(moe_choose_micro_batch(0, 8, 1, 100000), 1);
-    assert_int_equal(moe_choose_micro_batch(64, 12, 2, 64), 6);
+    assert_int_equal(moe_usual_micro_batch(0, 12, 5, 64), 3);
+    assert_int_equal(moe_usual_micro_batch(0, 34, 2, 1024), 9);
+    assert_int_equal(moe_usual_micro_batch(0, 8, 1, 100000), 1);
+    assert_int_equal(moe_usual_micro_batch(64, 12, 2, 64), 6);
 }
 
 int main(void)

@@ -74,3 +74,24 @@ def test_a_step_with_loopback_takes_more_memory_than_a_run_of_its_shape(moerig: 
 def test_loopback_is_refused_on_several_ranks(moerig: Moerig, mpirun: Callable[[int], list[str]]) -> None:
     assert "run it on one rank" in moerig.refusal("bench step cpu --loopback --ranks 2")
     assert "run it on one rank" in moerig.refusal("bench layer cpu --loopback", launcher=mpirun(2))
+
+
+def test_options_describe_a_step_and_the_row_names_its_layout(moerig: Moerig) -> None:
+    layout = "--stages 2 --stage-layers 3,1 --micro-batch 2 --in-flight 1 --slack 1"
+    row = json.loads(moerig.output(f"bench step --preset cpu --repeats 1 --recompute {layout}"))
+    keys = ("shape", "ranks", "stages", "stage_layers", "batch", "micro_batch", "slack", "recompute")
+    assert [row[key] for key in keys] == ["options", 2, 2, [3, 1], 12, 2, 1, True]
+    assert row["tflops"] == pytest.approx(STEP_FLOPS / row["ms"] / 1e9, rel=0.01)
+    assert row["parts_ms"]["bubble"] > 0 and row["parts_ms"]["head"] > 0
+
+
+def test_options_override_a_named_shape_and_a_config_alone_is_one(moerig: Moerig) -> None:
+    config = {"model_type": "mixtral", "num_hidden_layers": 3, "hidden_size": 64, "num_attention_heads": 1}
+    config |= {"num_key_value_heads": 1, "intermediate_size": 64, "vocab_size": 128, "num_local_experts": 2}
+    config |= {"num_experts_per_tok": 1, "max_position_embeddings": 16}
+    (moerig.folder / "config.json").write_text(json.dumps(config))
+    for words in ("cpu --layers 3", "--init config.json"):
+        row = json.loads(moerig.output(f"bench step {words} --batch 2 --repeats 1"))
+        assert (row["stage_layers"], row["batch"]) == ([3], 2)
+    assert "give only one" in moerig.refusal("bench step cpu --init config.json")
+    assert "leave out --stages" in moerig.refusal("bench layer --stages 2")

@@ -122,3 +122,20 @@ def test_a_config_alone_gives_the_published_billions_of_parameters(
 )
 def test_what_cannot_be_planned_is_refused(moerig: Moerig, command: str, words: str) -> None:
     assert words in moerig.refusal(command, "--vocab", 256)
+
+
+def test_stages_send_each_token_twice_over_each_boundary_and_nothing_else(moerig: Moerig) -> None:
+    command = "train --dry-run --device cuda --preset base --batch 96 --ranks 3 --stages 3"
+    plan = moerig.json(command)
+    between = 96 * 1024 * 768 * 2 * 2 * 2  # tokens, width, bf16, both ways, two boundaries
+    assert plan["step_bytes"] == {"tokens": 0, "stages": between, "gradients": 0, "weights": 0}
+    assert sum(plan["stage_layers"]) == 12 and plan["stage_layers"][2] < plan["stage_layers"][0]
+    assert max(plan["stage_peak_bytes"]) == plan["peak_bytes"] > min(plan["stage_peak_bytes"])
+    assert b"and the classifier" in moerig.output(command)
+
+
+def test_where_only_stages_fit_it_gives_their_flags(moerig: Moerig) -> None:
+    command = "train --dry-run --device cuda --preset 1b --experts 1 --layers 64 --ranks 4 --gpu-memory 5GB"
+    flags = moerig.output(command).decode().partition("it fits with ")[2].rstrip(".\n")
+    assert "--stages 4" in flags
+    assert moerig.json(f"{command} {flags}")["fits"]

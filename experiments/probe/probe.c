@@ -1,6 +1,6 @@
 /* Each rank's send buffer holds a pattern that any other can work out. Receivers are poisoned before every
  * transfer, and each sends from a new offset, so neither a missing message nor a stale one can pass. */
-#include "experiments/rig/profile/probe.h"
+#include "experiments/probe/probe.h"
 
 #include <string.h>
 #include <sys/param.h>

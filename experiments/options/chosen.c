@@ -1,0 +1,103 @@
+#include "experiments/options/chosen.h"
+
+#include "experiments/support/memory.h"
+#include "runtime/device/checksum.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* A change to any of these calls for new choices, which are among them. */
+static const char *const premises[] = {
+    "ranks",  "layout",       "stages",     "expert-ranks", "micro-batch", "in-flight",
+    "slack",  "stage-layers", "rank-order", "recompute",    "batch",       "context",
+    "layers", "width",        "experts",    "expert-width", "top-k",       "vocab"};
+
+enum { PREMISES = sizeof premises / sizeof *premises };
+
+static const char BY_TIMINGS[] = "timings-", BY_MEMORY[] = "memory-";
+
+static char *describe_premises(const moe_options *options)
+{
+    bool rows[MOE_MAX_OPTIONS] = {0};
+    for (int index = 0; index < PREMISES; index++)
+        rows[moe_option_find(premises[index]) - moe_option_table] = true;
+    char *text = moe_options_write_rows(options, rows);
+    const uint32_t fingerprint = moe_checksum_add(0, text, strlen(text));
+    free(text);
+    return moe_format("%s%08" PRIx32, options->layout == MOE_LAYOUT_AUTO ? BY_TIMINGS : BY_MEMORY,
+                      fingerprint);
+}
+
+moe_status moe_options_choose(moe_options *options, const char *name, const char *text)
+{
+    char *earlier = options->chosen;
+    options->chosen = moe_format("%s%s%s=%s", earlier ? earlier : "", earlier ? " " : "", name, text);
+    free(earlier);
+    return moe_option_set(options, moe_option_find(name), text, moe_options_source(options, name), NULL);
+}
+
+void moe_options_seal_choices(moe_options *options)
+{
+    free(options->chosen_for);
+    options->chosen_for = describe_premises(options);
+}
+
+/* The value that `chosen` has for an option, or NULL. The caller frees it. */
+static char *find_choice(const moe_options *options, const char *name)
+{
+    const size_t length = strlen(name);
+    for (const char *at = options->chosen; at && *at; at += strcspn(at, " "), at += strspn(at, " "))
+        if (strncmp(at, name, length) == 0 && at[length] == '=')
+            return moe_format("%.*s", (int)strcspn(at + length + 1, " "), at + length + 1);
+    return NULL;
+}
+
+bool moe_option_was_chosen(const moe_options *options, const moe_option *option)
+{
+    char *choice = find_choice(options, option->name);
+    moe_strings texts = {0};
+    moe_option_texts(options, option, &texts);
+    const bool was_chosen =
+        choice && texts.count == 1 && strcmp(choice, texts.items[0]) == 0 &&
+        moe_options_source(options, option->name) <= moe_options_source(options, "chosen");
+    moe_strings_clear(&texts);
+    free(choice);
+    return was_chosen;
+}
+
+/* An "auto" in a flag or a preset overrides the run's config, but means what it meant when the run began. */
+static moe_status fill_open(moe_options *options, const moe_option *option)
+{
+    char *choice = moe_option_is_open(options, option) ? find_choice(options, option->name) : NULL;
+    if (!choice)
+        return MOE_OK;
+    moe_option_reset(options, option);
+    const moe_status status =
+        moe_option_set(options, option, choice, moe_options_source(options, "chosen"), NULL);
+    free(choice);
+    return status;
+}
+
+moe_status moe_options_recall_choices(moe_options *options)
+{
+    for (int index = 0; index < PREMISES; index++)
+        MOE_TRY(fill_open(options, moe_option_find(premises[index])));
+    char *now = describe_premises(options);
+    const bool still_hold = options->chosen_for && strcmp(now, options->chosen_for) == 0;
+    free(now);
+    if (still_hold)
+        return MOE_OK;
+    for (int index = 0; index < PREMISES; index++)
+        if (moe_option_was_chosen(options, moe_option_find(premises[index])))
+            moe_option_reset(options, moe_option_find(premises[index]));
+    moe_option_reset(options, moe_option_find("chosen"));
+    moe_option_reset(options, moe_option_find("chosen-for"));
+    return MOE_OK;
+}
+
+void moe_options_imply_scope(moe_options *options)
+{
+    const bool was_auto = options->chosen_for && strstr(options->chosen_for, BY_TIMINGS);
+    if (options->layout == MOE_LAYOUT_AUTO && !was_auto && !moe_options_given(options, "balance-scope"))
+        options->balance_scope = MOE_BALANCE_STEP;
+}

@@ -1,0 +1,114 @@
+#include "experiments/training/layout/hint.h"
+
+#include "experiments/pricing/sources.h"
+#include "experiments/probe/links.h"
+#include "experiments/training/layout/words.h"
+
+#include <math.h>
+
+/* The last of these counts, as the first are slow; but no more are awaited after so many seconds. */
+enum { STEPS = 3 };
+static const double PATIENCE_SECONDS = 10;
+
+static const double MOSTLY = 0.5, CLEARLY_FASTER = 1.2;
+
+/* The figures of a step, summed over the ranks: the timeline's parts, and then these. */
+enum { SECONDS = MOE_PARTS, WAITING, SENT_BYTES, SENDING, LATENCY, FIGURES };
+
+moe_layout_hint moe_layout_hint_begin(const moe_job *job)
+{
+    const moe_session *session = job->session;
+    const bool is_of_use = session->world->ranks > 1 && session->options.layout == MOE_LAYOUT_MANUAL &&
+                           !session->options.verify_exchange &&
+                           !moe_exchange_shares_gpu(session->rank.exchange);
+    return (moe_layout_hint){.steps_left = is_of_use ? STEPS : 0};
+}
+
+moe_status moe_word_layout_hint(moe_layout_hint *hint, const moe_options *options,
+                                const moe_model_options *model, moe_rig_figures rig, double waiting_share)
+{
+    moe_options open = moe_without_layout(options);
+    open.layout = MOE_LAYOUT_AUTO;
+    open.micro_batch = 0;
+    moe_model_options start;
+    moe_layout_ranking ranking;
+    moe_price now;
+    const moe_pricing pricing = moe_likely_pricing(rig.work, rig.wiring);
+    MOE_TRY(moe_plan_model(&open, &start));
+    MOE_TRY(moe_rank_layouts(&open, &start, rig, &ranking));
+    MOE_TRY(moe_price_step(&pricing, model, &now));
+    const double best_seconds = ranking.best.price.seconds;
+    if (best_seconds > 0 && now.seconds >= CLEARLY_FASTER * best_seconds)
+        snprintf(hint->text, sizeof hint->text,
+                 "Note: this run waits %.0f%% of a step. By its timings, it would be about %.1f times as "
+                 "fast with\n"
+                 "  %s --balance-scope step\n"
+                 "  or with --layout auto, which measures the links. Stop it, and add either to --resume.",
+                 100 * waiting_share, now.seconds / best_seconds, moe_layout_flags(&ranking.best.model).text);
+    return MOE_OK;
+}
+
+/* The shortest transfer stands for the latency, and the others' times beyond that for the rate. */
+static void read_page(const moe_page *page, int ranks, double figures[FIGURES])
+{
+    for (int part = 0; part < MOE_PARTS; part++)
+        figures[part] = page->part_seconds[part];
+    figures[SECONDS] = page->end - page->start;
+    figures[WAITING] = page->exposed_seconds + page->bubble_seconds;
+    figures[LATENCY] = figures[SECONDS];
+    for (const moe_timed_transfer *sent = page->transfers; sent < page->transfers + page->transfer_count;
+         sent++) {
+        double bytes = 0;
+        for (int rank = 0; rank < ranks; rank++)
+            bytes += (double)sent->bytes_to[rank];
+        const double seconds = fmax(0, sent->seconds - sent->wait_seconds);
+        figures[SENT_BYTES] += bytes;
+        figures[SENDING] += bytes > 0 ? seconds : 0;
+        figures[LATENCY] = fmin(figures[LATENCY], seconds);
+    }
+}
+
+/* A step shows only the links that it uses, so all are taken to be like those. */
+static moe_status advise(moe_layout_hint *hint, const moe_job *job, const double figures[FIGURES])
+{
+    const moe_rank *rank = &job->session->rank;
+    const int ranks = rank->world->ranks;
+    moe_link_timings timings;
+    moe_describe_links(rank, &timings);
+    timings.even_gb_per_s = figures[SENT_BYTES] / figures[SENDING] / 1e9;
+    timings.latency_seconds = figures[LATENCY] / ranks;
+    for (int source = 0; source < ranks; source++)
+        for (int destination = 0; destination < ranks; destination++)
+            timings.pair_gb_per_s[source][destination] = timings.even_gb_per_s;
+    moe_link link;
+    moe_wiring wiring;
+    moe_link_of_timings(&link, &timings);
+    moe_wiring_make(&wiring, &link, NULL, ranks);
+
+    moe_timed_step step = {.model = job->plan.model};
+    for (int part = 0; part < MOE_PARTS; part++)
+        step.part_seconds[part] = figures[part];
+    moe_workload work;
+    MOE_TRY(moe_workload_of_timings(&work, &step.model.config, rank->device->kind, &step, 1));
+    return moe_word_layout_hint(hint, &job->session->options, &step.model,
+                                (moe_rig_figures){&work, &wiring, job->settled.bytes},
+                                figures[WAITING] / figures[SECONDS]);
+}
+
+moe_status moe_layout_hint_add(moe_layout_hint *hint, const moe_job *job, const moe_page *page)
+{
+    moe_world *world = job->session->world;
+    hint->text[0] = '\0';
+    if (hint->steps_left == 0)
+        return MOE_OK;
+    double figures[FIGURES] = {0};
+    read_page(page, world->ranks, figures);
+    MOE_TRY(moe_world_sum(world, MOE_TEAM_ALL, figures, FIGURES));
+    hint->seconds += figures[SECONDS] / world->ranks;
+    hint->steps_left = hint->seconds < PATIENCE_SECONDS ? hint->steps_left - 1 : 0;
+    const bool mostly_waits = figures[WAITING] > MOSTLY * figures[SECONDS] && figures[SENDING] > 0;
+    if (hint->steps_left == 0 && mostly_waits && world->rank == 0 && advise(hint, job, figures) != MOE_OK)
+        snprintf(hint->text, sizeof hint->text,
+                 "Note: this run mostly waits; --layout auto may find a faster layout");
+    return MOE_OK;
+}

@@ -1,0 +1,66 @@
+"""Layouts that a run chooses, saves and repeats. What is chosen from given figures is in test_layout.c."""
+
+import configparser
+
+import pytest
+
+from tests.support.command import Moerig
+from tests.support.training_runs import Runner, assert_same_bits, rewind
+
+TIMING = "Timing the links"
+
+
+def saved(runner: Runner, out: str) -> dict[str, str]:
+    config = configparser.ConfigParser()
+    config.read(runner.folder / out / "config.ini")
+    return {name: value for section in config.values() for name, value in section.items()}
+
+
+def said(runner: Runner, out: str, **options: object) -> str:
+    done = runner.attempt(out, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_layout_auto_measures_once_and_a_resume_has_the_same_bits(runner: Runner) -> None:
+    first = said(runner, "whole", ranks=2, layout="auto", keep_every=3)
+    assert all(words in first for words in (TIMING, "GB/s between two ranks", "chosen", "runner-up", "default"))
+    config = saved(runner, "whole")
+    assert (config["balance-scope"], config["wire"], config["gradient-wire"]) == ("step", "native", "native")
+    for name in ("stages", "expert-ranks", "micro-batch", "in-flight"):
+        assert f"--{name} {config[name]}" in first.partition("Layout:")[2]
+    rewind(runner, "whole", "broken", 3)
+    assert TIMING not in said(runner, "broken", resume=True, layout="auto", micro_batch="auto")
+    assert_same_bits(runner.checkpoint("broken"), runner.checkpoint("whole"))
+
+
+@pytest.mark.slow
+def test_a_config_repeats_its_layout_and_other_ranks_choose_anew(runner: Runner, moerig: Moerig) -> None:
+    runner.train("first", ranks=2, layout="auto", slack=0)
+    again = moerig.attempt("train --config", runner.folder / "first/config.ini", "--out", runner.folder / "again")
+    assert again.returncode == 0 and TIMING not in again.stderr.decode(), again.stderr
+    assert_same_bits(runner.checkpoint("again"), runner.checkpoint("first"))
+    assert TIMING in said(runner, "first", resume=True, ranks=3, steps=8)
+    config = saved(runner, "first")
+    assert (sorted(config["rank-order"].split(",")), config["slack"]) == (["0", "1", "2"], "0")
+
+
+@pytest.mark.slow
+def test_a_resume_on_other_ranks_drops_what_no_longer_fits(runner: Runner) -> None:
+    runner.train("run", ranks=3, stages=3, layers=4, stage_layers="1,2,1", rank_order="0,2,1")
+    assert saved(runner, "run")["micro-batch"].isdigit()
+    notes = said(runner, "run", resume=True, ranks=2, steps=8)
+    assert all(f"the run's --{name} does not suit" in notes for name in ("stages", "stage-layers", "rank-order"))
+    assert TIMING not in notes
+    assert (saved(runner, "run")["stages"], "rank-order" in saved(runner, "run")) == ("2", False)
+    assert "use --stages 2" in runner.refusal("run", resume=True, stages=3, steps=9)
+
+
+@pytest.mark.slow
+def test_a_sweep_of_layout_auto_keeps_its_seeds_together_and_is_not_run_twice(moerig: Moerig, runner: Runner) -> None:
+    command = "sweep --layout auto --ranks 2 --seeds 2 --layers 2 --width 64 --heads 1 --steps 2 --eval-tokens 100"
+    runs = moerig.json(command, "--data", runner.data, "--out", "sweep")["runs"]
+    assert [run["status"] for run in runs] == ["finished"] * 2
+    traces = {path: path.read_bytes() for path in (moerig.folder / "sweep").rglob("trace.h5")}
+    moerig.json(command, "--data", runner.data, "--out", "sweep")
+    assert len(traces) == 2 and all(path.read_bytes() == before for path, before in traces.items())
