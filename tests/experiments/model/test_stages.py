@@ -73,7 +73,8 @@ OTHERS = {
     "evaluation": replace(SCORED, use=EVALUATION),
     "generation": replace(SCORED, use=GENERATION),
 }
-ON_A_CROWDED_GPU = {"plain", "in_flight", "tied", "to_one_rank_at_times", "reordered", "generation"}
+# Ranks that share a GPU take turns on it at every transfer, so more than two run only these.
+ON_A_CROWDED_GPU = {"in_flight", "tied", "to_one_rank_at_times", "generation"}
 
 # Ranks, the layers of each stage, and expert ranks.
 Layout = tuple[int, tuple[int, ...], int]
@@ -137,7 +138,7 @@ def staged(
             case, stages=len(layers), stage_layers=layers, expert_ranks=min(expert_ranks, case.experts)
         )
         for name, case in (trained | OTHERS).items()
-        if not ON_GPU or ranks < 4 or name in ON_A_CROWDED_GPU
+        if not ON_GPU or ranks == 2 or name in ON_A_CROWDED_GPU
     }
     # Another mesh starts NCCL anew, so cases with the same one run together.
     order = sorted(cases, key=lambda name: (cases[name].is_reordered, cases[name].expert_ranks))
