@@ -1,11 +1,15 @@
 #include "experiments/pricing/costs.h"
 
 /* The kernel that mixes a sequence reaches this share of what plain products do. */
-static const double mixing_reach = 0.55;
+static const double mixing_reach = 0.65;
 
 /* For each number of a token's width: the bytes that a block's norms and rotation move forward, and backward;
  * and that an end of a pass does. */
 static const double norm_bytes = 28, norm_backward_bytes = 36, pass_end_bytes = 8;
+
+/* On a GPU, products hide some of the time in which their weights move. An expert's last tile is half empty
+ * on average, where whole sequences fill theirs. */
+static const double unhidden_share = 0.75, idle_rows = 64;
 
 /* What a piece of compute does. */
 typedef struct {
@@ -34,7 +38,7 @@ static piece piece_of(moe_cost_kind kind, const moe_model_config *config, moe_de
         [MOE_COST_ROUTER] = {MOE_PART_ROUTER, 3 * routes, gate, read, .bytes = routes * vector},
         [MOE_COST_ROUTER_BACKWARD] = {MOE_PART_ROUTER, 4 * routes, 2 * gate, (read + added) / 2,
                                       .bytes = 3 * routes * vector},
-        [MOE_COST_HOST_WAIT] = {MOE_PART_EXPERTS, 20},
+        [MOE_COST_HOST_WAIT] = {MOE_PART_EXPERTS, 15},
         [MOE_COST_UP] = {MOE_PART_EXPERTS, 3, 2 * matrix, read},
         [MOE_COST_DOWN] = {MOE_PART_EXPERTS, 2, matrix, read, .bytes = summed},
         [MOE_COST_EXPERT_INPUTS] = {MOE_PART_EXPERTS, 3, 3 * matrix, read, .bytes = summed},
@@ -50,19 +54,20 @@ static piece piece_of(moe_cost_kind kind, const moe_model_config *config, moe_de
 moe_costs moe_costs_at(const moe_model_config *config, moe_device_kind device,
                        const moe_pace paces[MOE_PARTS])
 {
-    /* An expert's last tile is half empty, on average. Whole sequences fill theirs. */
-    const double idle_rows = device == MOE_DEVICE_CPU ? 0 : 64;
+    const bool is_cpu = device == MOE_DEVICE_CPU;
     moe_costs costs;
     for (moe_cost_kind kind = 0; kind < MOE_COSTS; kind++) {
         const piece work = piece_of(kind, config, device);
         const moe_pace pace = paces[moe_cost_is_of_sending(kind) ? MOE_PART_OPTIMISER : work.part];
         const double product = 2 * work.weights * pace.flop_seconds;
-        const double idle = work.part == MOE_PART_EXPERTS ? idle_rows * product : 0;
-        costs.of[kind] = (moe_cost){
-            .part = work.part,
-            .call = pace.fixed_scale * work.launches * pace.launch_seconds,
-            .weights = pace.fixed_scale * (work.weights * work.weight_bytes * pace.byte_seconds + idle),
-            .row = product + work.flops * pace.flop_seconds + work.bytes * pace.byte_seconds};
+        const bool has_idle_rows = !is_cpu && kind >= MOE_COST_UP && kind <= MOE_COST_EXPERT_INPUTS;
+        const double moving =
+            work.weights * work.weight_bytes * pace.byte_seconds * (is_cpu ? 1 : unhidden_share);
+        costs.of[kind] =
+            (moe_cost){.part = work.part,
+                       .call = pace.fixed_scale * work.launches * pace.launch_seconds,
+                       .weights = pace.fixed_scale * (moving + has_idle_rows * idle_rows * product),
+                       .row = product + work.flops * pace.flop_seconds + work.bytes * pace.byte_seconds};
     }
     return costs;
 }

@@ -18,7 +18,7 @@ static const double least_gain = 1.005;
 /* A link counts as faster than another if it is by more than a measurement's noise. */
 static const double clear_gain = 1.2;
 
-enum { MOST_MICRO_BATCHES = 1 << 16, MOST_FREE_IN_FLIGHT = 4 };
+enum { MOST_MICRO_BATCHES = 1 << 16, MOST_FREE_IN_FLIGHT = 4, MOST_RANKS_SEARCHED_FINELY = 8 };
 
 typedef struct {
     const moe_search *asked;
@@ -150,9 +150,9 @@ static moe_price try_bundles(searcher *self, moe_model_options model)
     return best;
 }
 
-/* From the largest that fits downwards, each cutting the batch into even parts that are about a third
- * smaller. Smaller ones only add to the compute, so it ends when that alone is too much, or two have been
- * slower. */
+/* From a micro-batch for each stage downwards, in even parts of the batch that are a quarter smaller each
+ * time; or half, on so many ranks that each takes long to price. Smaller ones only add to the compute, so it
+ * ends when that alone is too much, or two have been slower. */
 static void try_micro_batches(searcher *self, moe_model_options model)
 {
     const int share = howmany(model.batch, moe_mesh_stage_ranks(&model.layout.mesh));
@@ -161,7 +161,9 @@ static void try_micro_batches(searcher *self, moe_model_options model)
         try_bundles(self, model);
         return;
     }
-    int most = self->asked->most_sequences > 0 ? MIN(share, self->asked->most_sequences) : share;
+    const int64_t kept_quarters = model.layout.mesh.ranks > MOST_RANKS_SEARCHED_FINELY ? 2 : 3;
+    int most = howmany(share, model.layout.mesh.stages);
+    most = self->asked->most_sequences > 0 ? MIN(most, self->asked->most_sequences) : most;
     for (int misses = 0; most > 0 && misses < 2 && howmany(share, most) <= MOST_MICRO_BATCHES;) {
         model.sequences = howmany(share, howmany(share, most));
         const double before = self->best_seconds;
@@ -171,7 +173,7 @@ static void try_micro_batches(searcher *self, moe_model_options model)
             if (is_hopeless(self, price) || model.layout.mesh.ranks == 1)
                 return;
         }
-        most = (int)MIN(model.sequences - 1, (3 * (int64_t)model.sequences + 1) / 4);
+        most = (int)MIN(model.sequences - 1, (kept_quarters * model.sequences + 2) / 4);
     }
 }
 

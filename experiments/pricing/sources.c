@@ -14,11 +14,11 @@ typedef struct {
 } paces;
 
 /* Shares of its rating that an H200 reaches, fitted to the steps in docs/performance.md. */
-static const double h200_reach[MOE_PARTS] = {0.62, 0.62, 0.68, 0.68, 0.68}, h200_memory_reach = 0.87;
-static const double gpu_launch_seconds = 3e-6;
+static const double h200_reach[MOE_PARTS] = {0.57, 0.57, 0.63, 0.67, 0.67}, h200_memory_reach = 0.87;
+static const double gpu_launch_seconds = 4e-6;
 
 /* One core of an AMD EPYC. */
-static const double core_flops = 75e9, core_memory_rate = 20e9;
+static const double core_flops = 65e9, core_memory_rate = 20e9;
 
 static const double memory_spread[MOE_OUTLOOKS] = {0.85, 1, 1.15};
 

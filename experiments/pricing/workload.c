@@ -85,14 +85,13 @@ static void route_at_random(const moe_workload *work, int layer, int expert_rank
     const double most = capacity > 0 && !experts_choose ? capacity : INFINITY;
     for (int expert_rank = 0; expert_rank < expert_ranks; expert_rank++) {
         const int held = moe_placement_count(placement, expert_rank);
-        const double loads = (held - 1) * fmin(others, most) +
-                             fmin(expert_rank == layer % expert_ranks ? favoured : others, most);
-        double misses = 1;
-        for (int choice = 0; choice < config->top_k; choice++)
-            misses *= fmax(0, 1 - loads / (experts - choice));
-        routing->rows[expert_rank] = loads * top_k / experts;
-        routing->visits[expert_rank] =
-            fmin(routing->rows[expert_rank], 1 - (experts_choose ? pow(1 - top_k / experts, held) : misses));
+        const double first = fmin(expert_rank == layer % expert_ranks ? favoured : others, most);
+        const double rest = (held - 1) * fmin(others, most); /* both in mean loads */
+        double misses = 1 - first * top_k / experts;
+        for (int choice = 0; choice < config->top_k && misses > 0; choice++)
+            misses *= fmax(0, 1 - rest / fmax(1, experts - 1 - choice));
+        routing->rows[expert_rank] = (first + rest) * top_k / experts;
+        routing->visits[expert_rank] = 1 - (experts_choose ? pow(1 - top_k / experts, held) : misses);
     }
 }
 

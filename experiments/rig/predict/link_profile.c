@@ -9,6 +9,14 @@
 
 _Static_assert((int)MOE_CURVE_POINTS >= MOE_PROFILE_SIZES, "room");
 
+/* A link that saves up a burst passes small sizes faster than it can keep up. The simulator gives a transfer that
+ * gain where it has been earned, so here no size is faster than the largest. */
+static void take_out_burst(moe_curve *curve)
+{
+    for (int i = 0; i < curve->points; i++)
+        curve->seconds[i] = MAX(curve->seconds[i], curve->bytes[i] / moe_curve_rate(curve));
+}
+
 static moe_curve curve_of_timings(const moe_timing *timings, int sizes, double sent_share)
 {
     moe_curve curve = {0};
@@ -46,6 +54,10 @@ static moe_status read_profiled_path(const moe_profile *profile, const moe_path_
     link->sum = curve_of_timings(path->all_reduce, path->sizes, 2 * others);
     if (link->exchange.points == 0 || link->sum.points == 0)
         return MOE_REFUSE("%s holds no timings; run 'moerig profile' again", link->name);
+    if (path->head_start_seconds > 0) {
+        take_out_burst(&link->exchange);
+        take_out_burst(&link->sum);
+    }
     link->measured_ranks = profile->ranks;
     link->head_start_seconds = path->head_start_seconds;
     link->overlap_cost_seconds = path->overlap_cost_seconds;

@@ -1,0 +1,129 @@
+/* Costs from a rating and from timed steps, and routing with no trace. */
+#include "tests/experiments/pricing/small.h"
+
+static moe_model_options on_one_rank(int layers, int batch, int sequences)
+{
+    moe_model_options model = small_model(layers, moe_mesh_in_order(1, 1, 1), batch);
+    model.sequences = sequences;
+    return model;
+}
+
+/* In each layer, attention takes 3 s a micro-batch and 1 s a sequence, and the experts 8 and 2. */
+static moe_timed_step timed(int batch, int sequences)
+{
+    const double micro_batches = (double)batch / sequences;
+    return (moe_timed_step){.model = on_one_rank(2, batch, sequences),
+                            .part_seconds = {[MOE_PART_ATTENTION] = 2 * (3 * micro_batches + batch),
+                                             [MOE_PART_ROUTER] = 0.01 * batch,
+                                             [MOE_PART_EXPERTS] = 2 * (8 * micro_batches + 2 * batch),
+                                             [MOE_PART_HEAD] = 0.5 * batch,
+                                             [MOE_PART_OPTIMISER] = 4}};
+}
+
+static void a_timed_step_gets_its_own_parts_back_whatever_its_layout(void **state)
+{
+    (void)state;
+    for (int variant = 0; variant < 4; variant++) {
+        moe_timed_step step = timed(64, 4);
+        step.model.layout =
+            moe_layout_of(moe_mesh_in_order(variant ? 4 : 1, 1 + variant / 2, variant ? 2 : 1), 2);
+        step.model.layout.in_flight = 1 + variant % 2;
+        step.model.layout.slack = variant;
+        step.model.recompute = variant == 2;
+        step.model.overlap = variant;
+        moe_workload work;
+        EXPECT_OK(moe_workload_of_timings(&work, &step.model.config, MOE_DEVICE_CPU, &step, 1));
+        work.imbalance = 1;
+        const moe_price price = price_of(&work, &step.model, NULL);
+        for (moe_part part = 0; part < MOE_PARTS; part++)
+            EXPECT_SAME(price.part_seconds[part], step.part_seconds[part]);
+    }
+}
+
+static void two_sizes_give_the_fixed_cost_of_a_micro_batch_for_a_deeper_model(void **state)
+{
+    (void)state;
+    const moe_timed_step steps[] = {timed(160, 8), timed(160, 2)};
+    const moe_model_options model = on_one_rank(6, 100, 1);
+    moe_workload work;
+    EXPECT_OK(moe_workload_of_timings(&work, &model.config, MOE_DEVICE_CPU, steps, 2));
+    const moe_price price = price_of(&work, &model, NULL);
+    EXPECT_NEAR(price.part_seconds[MOE_PART_ATTENTION], 6 * 100 * (3 + 1), 0.02);
+    EXPECT_NEAR(price.part_seconds[MOE_PART_EXPERTS], 6 * 100 * (8 + 2), 0.02);
+    EXPECT_NEAR(price.part_seconds[MOE_PART_HEAD], 50, 0.02);
+}
+
+static void noise_that_favours_the_smaller_size_gives_no_negative_cost(void **state)
+{
+    (void)state;
+    moe_timed_step steps[] = {timed(160, 8), timed(160, 2)};
+    steps[1].part_seconds[MOE_PART_EXPERTS] = 0.9 * steps[0].part_seconds[MOE_PART_EXPERTS];
+    moe_workload work;
+    EXPECT_OK(moe_workload_of_timings(&work, &steps->model.config, MOE_DEVICE_CPU, steps, 2));
+    EXPECT_SAME(price_of(&work, &steps[1].model, NULL).part_seconds[MOE_PART_EXPERTS],
+                steps[0].part_seconds[MOE_PART_EXPERTS]);
+}
+
+/* The measured steps of docs/performance.md, to which five shares were fitted. */
+static void an_h200s_rating_is_within_an_eighth_of_its_measured_steps(void **state)
+{
+    (void)state;
+    static const struct {
+        int layers, width, heads, kv_heads, context, vocab, experts, expert_width, top_k, tokens;
+        double seconds;
+    } shapes[] = {{6, 384, 6, 6, 256, 256, 8, 1024, 2, 16384, 5.9e-3},
+                  {12, 768, 12, 12, 1024, 50304, 8, 2048, 2, 16384, 43.5e-3},
+                  {12, 1024, 16, 16, 1024, 50304, 64, 512, 8, 16384, 65.3e-3},
+                  {12, 1024, 8, 8, 512, 50304, 16, 1024, 2, 4096, 16.3e-3},
+                  {10, 640, 5, 5, 768, 32000, 12, 1728, 3, 15360, 32.7e-3},
+                  {8, 1536, 12, 4, 1536, 49152, 24, 896, 4, 12288, 47.4e-3},
+                  {4, 2048, 16, 16, 2048, 50304, 64, 1024, 8, 16384, 81.0e-3},
+                  {12, 1024, 8, 8, 4096, 50304, 8, 2048, 2, 16384, 65.8e-3},
+                  {12, 1024, 8, 8, 8192, 50304, 16, 1024, 2, 16384, 63.8e-3}};
+    for (size_t index = 0; index < sizeof shapes / sizeof *shapes; index++) {
+        const int sequences = shapes[index].tokens / shapes[index].context;
+        moe_model_options model = on_one_rank(shapes[index].layers, sequences, sequences);
+        model.config = (moe_model_config){.layers = shapes[index].layers,
+                                          .width = shapes[index].width,
+                                          .heads = shapes[index].heads,
+                                          .kv_heads = shapes[index].kv_heads,
+                                          .context = shapes[index].context,
+                                          .vocab = shapes[index].vocab,
+                                          .experts = shapes[index].experts,
+                                          .expert_width = shapes[index].expert_width,
+                                          .top_k = shapes[index].top_k};
+        EXPECT_OK(moe_model_config_complete(&model.config));
+        moe_workload work;
+        moe_workload_of_rating(&work, &model.config, MOE_DEVICE_CUDA, moe_card_of_device("NVIDIA H200"));
+        EXPECT_NEAR(price_of(&work, &model, NULL).seconds, shapes[index].seconds, 0.125);
+    }
+}
+
+/* Of two experts among eight, both miss four with a chance of 4/8 x 3/7. */
+static void with_no_trace_tokens_choose_at_random_but_for_a_favourite(void **state)
+{
+    (void)state;
+    const moe_model_options model = on_one_rank(2, 1, 1);
+    moe_workload work = idle_work(&model);
+    moe_layer_routing routing[2];
+    moe_workload_route(&work, 2, routing);
+    EXPECT_SAME(routing[0].rows[1], 1);
+    EXPECT_SAME(routing[0].visits[1], 1 - 4.0 / 8 * 3 / 7);
+    work.imbalance = 1.5;
+    moe_workload_route(&work, EXPERTS, routing);
+    EXPECT_SAME(routing[1].rows[1], 1.5 * TOP_K / EXPERTS);
+    EXPECT_SAME(routing[1].rows[0], 6.5 / 7 * TOP_K / EXPERTS);
+    EXPECT_SAME(routing[1].visits[1], routing[1].rows[1]);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_timed_step_gets_its_own_parts_back_whatever_its_layout),
+        cmocka_unit_test(two_sizes_give_the_fixed_cost_of_a_micro_batch_for_a_deeper_model),
+        cmocka_unit_test(noise_that_favours_the_smaller_size_gives_no_negative_cost),
+        cmocka_unit_test(an_h200s_rating_is_within_an_eighth_of_its_measured_steps),
+        cmocka_unit_test(with_no_trace_tokens_choose_at_random_but_for_a_favourite),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
