@@ -80,7 +80,7 @@ static moe_status time_cut(moe_session *session, moe_rank *alone, moe_timed_step
 static moe_status time_sizes(moe_session *session, moe_rank *alone, const moe_model_options *model,
                              size_t bytes, moe_workload *work)
 {
-    const moe_device_kind device = alone->device->kind;
+    const moe_device_kind device = session->rank.device->kind;
     const moe_model_options cut = cut_to_fit(model, device, bytes);
     moe_timed_step steps[2] = {{.model = with_sequences(cut, 1)}};
     MOE_TRY(time_cut(session, alone, &steps[0]));

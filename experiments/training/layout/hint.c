@@ -10,6 +10,7 @@
 enum { STEPS = 3 };
 static const double PATIENCE_SECONDS = 10;
 
+static const double SHORT_RUN_SECONDS = 2; /* it is over before anyone could act */
 static const double MOSTLY = 0.5, CLEARLY_FASTER = 1.2;
 
 /* The figures of a step, summed over the ranks: the timeline's parts, and then these. */
@@ -107,7 +108,9 @@ moe_status moe_layout_hint_add(moe_layout_hint *hint, const moe_job *job, const 
     hint->seconds += figures[SECONDS] / world->ranks;
     hint->steps_left = hint->seconds < PATIENCE_SECONDS ? hint->steps_left - 1 : 0;
     const bool mostly_waits = figures[WAITING] > MOSTLY * figures[SECONDS] && figures[SENDING] > 0;
-    if (hint->steps_left == 0 && mostly_waits && world->rank == 0 && advise(hint, job, figures) != MOE_OK)
+    const bool lasts = figures[SECONDS] / world->ranks * (double)job->tally.last_step > SHORT_RUN_SECONDS;
+    if (hint->steps_left == 0 && mostly_waits && lasts && world->rank == 0 &&
+        advise(hint, job, figures) != MOE_OK)
         snprintf(hint->text, sizeof hint->text,
                  "Note: this run mostly waits; --layout auto may find a faster layout");
     return MOE_OK;

@@ -19,7 +19,7 @@ enum { MOE_LAYOUT_SETTINGS = 8 };
 void moe_list_layout(const moe_model_options *model, moe_layout_setting settings[MOE_LAYOUT_SETTINGS]);
 
 typedef struct {
-    char text[MOE_LAYOUT_SETTINGS * 32 + 2 * sizeof(moe_list_words)];
+    char text[256 + 2 * sizeof(moe_list_words)];
 } moe_flag_words;
 
 /* "--stages 3 --expert-ranks 1 --micro-batch 2 ...". */

@@ -85,6 +85,7 @@ def test_options_describe_a_step_and_the_row_names_its_layout(moerig: Moerig) ->
     assert row["parts_ms"]["bubble"] > 0 and row["parts_ms"]["head"] > 0
 
 
+@pytest.mark.slow
 def test_options_override_a_named_shape_and_a_config_alone_is_one(moerig: Moerig) -> None:
     config = {"model_type": "mixtral", "num_hidden_layers": 3, "hidden_size": 64, "num_attention_heads": 1}
     config |= {"num_key_value_heads": 1, "intermediate_size": 64, "vocab_size": 128, "num_local_experts": 2}

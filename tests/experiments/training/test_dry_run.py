@@ -21,6 +21,7 @@ CONFIGS = SHARED / "samples" / "hf-configs"
         "--ranks 3 --micro-batch 1 --gradient-wire bf16",
         "--ranks 4 --expert-ranks 2 --recompute --shared-experts 1",
         "--ranks 2 --wire fp8 --overlap 2",
+        pytest.param("--ranks 4 --stages 2 --tied-embeddings", marks=pytest.mark.slow),
     ],
 )
 def test_memory_and_bytes_are_those_of_the_real_run(moerig: Moerig, setting: str) -> None:
@@ -36,6 +37,7 @@ def test_memory_and_bytes_are_those_of_the_real_run(moerig: Moerig, setting: str
     sent = plan["step_bytes"]
     with h5py.File(moerig.folder / "run/trace.h5") as trace:
         assert sent["gradients"] + sent["weights"] == trace["comm/allreduce_bytes"][0].sum()
+        assert sent["stages"] == trace["comm/stage_bytes"][0].sum()
         assert sent["tokens"] == pytest.approx(trace["comm/bytes"][...].sum() / 4, rel=0.05)
 
 

@@ -1,6 +1,7 @@
 """Layouts that a run chooses, saves and repeats. What is chosen from given figures is in test_layout.c."""
 
 import configparser
+import json
 
 import pytest
 
@@ -24,7 +25,9 @@ def said(runner: Runner, out: str, **options: object) -> str:
 
 def test_layout_auto_measures_once_and_a_resume_has_the_same_bits(runner: Runner) -> None:
     first = said(runner, "whole", ranks=2, layout="auto", keep_every=3)
-    assert all(words in first for words in (TIMING, "GB/s between two ranks", "chosen", "runner-up", "default"))
+    assert all(
+        words in first for words in (TIMING, "GB/s between two ranks", "chosen", "runner-up", "default")
+    )
     config = saved(runner, "whole")
     assert (config["balance-scope"], config["wire"], config["gradient-wire"]) == ("step", "native", "native")
     for name in ("stages", "expert-ranks", "micro-batch", "in-flight"):
@@ -37,7 +40,9 @@ def test_layout_auto_measures_once_and_a_resume_has_the_same_bits(runner: Runner
 @pytest.mark.slow
 def test_a_config_repeats_its_layout_and_other_ranks_choose_anew(runner: Runner, moerig: Moerig) -> None:
     runner.train("first", ranks=2, layout="auto", slack=0)
-    again = moerig.attempt("train --config", runner.folder / "first/config.ini", "--out", runner.folder / "again")
+    again = moerig.attempt(
+        "train --config", runner.folder / "first/config.ini", "--out", runner.folder / "again"
+    )
     assert again.returncode == 0 and TIMING not in again.stderr.decode(), again.stderr
     assert_same_bits(runner.checkpoint("again"), runner.checkpoint("first"))
     assert TIMING in said(runner, "first", resume=True, ranks=3, steps=8)
@@ -50,17 +55,37 @@ def test_a_resume_on_other_ranks_drops_what_no_longer_fits(runner: Runner) -> No
     runner.train("run", ranks=3, stages=3, layers=4, stage_layers="1,2,1", rank_order="0,2,1")
     assert saved(runner, "run")["micro-batch"].isdigit()
     notes = said(runner, "run", resume=True, ranks=2, steps=8)
-    assert all(f"the run's --{name} does not suit" in notes for name in ("stages", "stage-layers", "rank-order"))
+    assert all(
+        f"the run's --{name} does not suit" in notes for name in ("stages", "stage-layers", "rank-order")
+    )
     assert TIMING not in notes
     assert (saved(runner, "run")["stages"], "rank-order" in saved(runner, "run")) == ("2", False)
     assert "use --stages 2" in runner.refusal("run", resume=True, stages=3, steps=9)
 
 
 @pytest.mark.slow
-def test_a_sweep_of_layout_auto_keeps_its_seeds_together_and_is_not_run_twice(moerig: Moerig, runner: Runner) -> None:
-    command = "sweep --layout auto --ranks 2 --seeds 2 --layers 2 --width 64 --heads 1 --steps 2 --eval-tokens 100"
+def test_a_sweep_of_layout_auto_keeps_its_seeds_together_and_is_not_run_twice(
+    moerig: Moerig, runner: Runner
+) -> None:
+    command = (
+        "sweep --layout auto --ranks 2 --seeds 2 --layers 2 --width 64 --heads 1 --steps 2 --eval-tokens 100"
+    )
     runs = moerig.json(command, "--data", runner.data, "--out", "sweep")["runs"]
     assert [run["status"] for run in runs] == ["finished"] * 2
     traces = {path: path.read_bytes() for path in (moerig.folder / "sweep").rglob("trace.h5")}
     moerig.json(command, "--data", runner.data, "--out", "sweep")
     assert len(traces) == 2 and all(path.read_bytes() == before for path, before in traces.items())
+
+
+@pytest.mark.slow
+def test_layout_auto_times_a_model_of_which_one_rank_cannot_hold_a_layer(moerig: Moerig) -> None:
+    model = "--device cpu --layers 1 --width 256 --experts 32 --expert-width 1024 --batch 2"
+    whole = moerig.json(f"train --dry-run --ranks 1 {model}")["peak_bytes"]
+    launcher = [
+        "prlimit",
+        f"--data={int(1.6 * whole)}",
+    ]  # two ranks take half each, less what they already use
+    done = moerig.attempt(f"bench step --ranks 2 --layout auto --repeats 1 {model}", launcher=launcher)
+    assert done.returncode == 0, done.stderr.decode()
+    assert "runner-up" not in done.stderr.decode()
+    assert json.loads(done.stdout)["expert_ranks"] == 2

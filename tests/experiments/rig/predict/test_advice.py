@@ -83,7 +83,9 @@ def test_as_memory_shrinks_the_micro_batch_falls_then_it_recomputes_then_nothing
 
     def plan(flags: str) -> dict[str, Any]:
         planned: dict[str, Any] = json.loads(
-            moerig.output(f"train --config {predict.run}/config.ini --device cpu --dry-run --json {flags}")
+            moerig.output(
+                f"train --config {predict.run}/config.ini --device cpu --dry-run --json --in-flight 1 {flags}"
+            )
         )
         return planned
 
@@ -136,11 +138,11 @@ WAITS: dict[str, Any] = {**TOKENS, "comm/wait_seconds": 0.004}
     ("data", "used", "said", "unsaid"),
     [
         (TOKENS, "", ["50% of a step", "is the tokens", "--wire fp8", "--overlap 4"], ["--gradient-wire"]),
-        # 4 layers of 4 experts of 3 x 64 x 32, at 8 bytes; 20 exchanges of 2 MB.
+        # Every parameter's gradient and new weight, at 4 bytes each; 20 exchanges of 2 MB.
         (
             TOKENS,
             "wire = fp8\noverlap = 2",
-            ["--expert-ranks 1 would send 768 KiB", "38.1 MiB"],
+            ["--expert-ranks 1 would send 1.52 MiB", "38.1 MiB"],
             ["--wire", "--overlap"],
         ),
         (
