@@ -25,7 +25,7 @@ static moe_status find_room(moe_session *session, bool may_change_mesh, size_t *
     return MOE_OK;
 }
 
-static moe_status choose_by_timings(moe_session *session, const moe_options *options, size_t bytes,
+static moe_status choose_by_timings(moe_session *session, const moe_options *options, size_t *bytes,
                                     moe_model_options *model)
 {
     moe_world *world = session->world;
@@ -40,8 +40,9 @@ static moe_status choose_by_timings(moe_session *session, const moe_options *opt
         moe_link_of_timings(&link, &timings);
         moe_wiring_make(&wiring, &link, NULL, world->ranks);
     }
-    MOE_TRY(moe_time_compute(session, model, bytes, &work));
-    const moe_rig_figures rig = {.work = &work, .wiring = world->ranks > 1 ? &wiring : NULL, .bytes = bytes};
+    MOE_TRY(moe_time_compute(session, model, *bytes, &work));
+    MOE_TRY(find_room(session, true, bytes)); /* libraries keep what they took on first use */
+    const moe_rig_figures rig = {.work = &work, .wiring = world->ranks > 1 ? &wiring : NULL, .bytes = *bytes};
     moe_layout_ranking ranking = {0};
     MOE_TRY(moe_session_agree(session,
                               world->rank == 0 ? moe_rank_layouts(options, model, rig, &ranking) : MOE_OK));
@@ -63,7 +64,7 @@ moe_status moe_settle_layout(moe_session *session, const moe_options *options, m
     MOE_TRY(moe_session_open_rank(session, &first));
     MOE_TRY(find_room(session, measures, &settled->bytes));
     if (measures)
-        MOE_TRY(choose_by_timings(session, options, settled->bytes, model));
+        MOE_TRY(choose_by_timings(session, options, &settled->bytes, model));
     else
         MOE_TRY(moe_session_agree(
             session, world->rank == 0

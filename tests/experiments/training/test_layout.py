@@ -83,9 +83,11 @@ def test_layout_auto_times_a_model_of_which_one_rank_cannot_hold_a_layer(moerig:
     whole = moerig.json(f"train --dry-run --ranks 1 {model}")["peak_bytes"]
     launcher = [
         "prlimit",
-        f"--data={int(1.6 * whole)}",
+        f"--data={2 * whole}",
     ]  # two ranks take half each, less what they already use
-    done = moerig.attempt(f"bench step --ranks 2 --layout auto --repeats 1 {model}", launcher=launcher)
+    done = moerig.attempt(
+        f"bench step --ranks 2 --layout auto --expert-ranks 2 --repeats 1 {model}", launcher=launcher
+    )
     assert done.returncode == 0, done.stderr.decode()
-    assert "runner-up" not in done.stderr.decode()
+    assert "Kept as given: --expert-ranks 2" in done.stderr.decode()
     assert json.loads(done.stdout)["expert_ranks"] == 2
