@@ -257,7 +257,7 @@ static moe_status peek_run(const char *name, moe_trained_facts *facts)
 
 moe_status moe_trained_peek(const char *name, moe_trained_facts *facts)
 {
-    *facts = (moe_trained_facts){.is_folder = moe_is_hf_folder(name)};
+    *facts = (moe_trained_facts){.is_folder = moe_is_hf_folder(name) || moe_is_hf_config(name)};
     moe_options_init(&facts->options);
     if (!facts->is_folder)
         return peek_run(name, facts);

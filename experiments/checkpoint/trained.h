@@ -55,7 +55,7 @@ void moe_trained_print_step(const moe_trained *trained);
  * fits, at most 2,048, and no more than its window. */
 int moe_trained_usual_context(const moe_model_config *config, const moe_hf_reach *reach, bool is_folder);
 
-/* What a MODEL says of itself, read with no world. */
+/* What a MODEL says of itself, read with no world. A config.json stands for its folder. */
 typedef struct {
     moe_model_config config;
     moe_hf_reach reach;

@@ -29,7 +29,10 @@ typedef struct {
     moe_hf_special_tokens tokens;
 } moe_hf_config;
 
-/* Reads a folder's config.json as transformers does. A key that would change what the model computes, in a
+/* Whether `path` is meant as such a file by itself, under any name. */
+bool moe_is_hf_config(const char *path);
+
+/* Reads a folder's config.json, or that file, as transformers does. A key that would change what the model computes, in a
  * way that moerig lacks, is refused by name. Some do so only in training, or only in a long context: the two
  * checks refuse those. `name` is the model's, and `fix` says how to shorten the context. */
 moe_status moe_hf_config_read(const char *folder, moe_hf_config *config);

@@ -2,10 +2,12 @@
  * default. */
 #include "experiments/checkpoint/hugging_face/config.h"
 #include "experiments/options/value.h"
+#include "experiments/support/folders.h"
 #include "experiments/support/model_files.h"
 
 #include <float.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/param.h>
 
 /* Features that moerig lacks. Null stands for their absence, and so does the default. */
@@ -337,13 +339,21 @@ static moe_status locate(const char *folder, const char *name, moe_status status
     return moe_json_locate(path, status);
 }
 
-static moe_status read_file(const char *folder, bool is_training, moe_hf_config *config)
+bool moe_is_hf_config(const char *path)
 {
+    const char *dot = strrchr(path, '.');
+    return dot && strcasecmp(dot, ".json") == 0 && !moe_is_folder(path);
+}
+
+static moe_status read_file(const char *model, bool is_training, moe_hf_config *config)
+{
+    char path[PATH_MAX];
     json_object *file = NULL;
-    MOE_TRY(moe_model_file_json(folder, MOE_HF_CONFIG, &file));
+    moe_file_or_inside(model, MOE_HF_CONFIG, path);
+    MOE_TRY(moe_json_read(path, "mend it, or download the whole model again", &file));
     const moe_status status = read_object(file, is_training, config);
     json_object_put(file);
-    return locate(folder, MOE_HF_CONFIG, status);
+    return status == MOE_OK ? status : moe_json_locate(path, status);
 }
 
 moe_status moe_hf_config_read(const char *folder, moe_hf_config *config)

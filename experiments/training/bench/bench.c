@@ -1,6 +1,5 @@
 #include "experiments/training/bench/bench.h"
 
-#include "experiments/checkpoint/hugging_face/config.h"
 #include "experiments/support/median.h"
 #include "experiments/support/memory.h"
 #include "experiments/training/bench/benchmark.h"
@@ -9,7 +8,6 @@
 #include "experiments/training/layout/words.h"
 #include "experts/trace/costs.h"
 
-#include <libgen.h>
 #include <math.h>
 #include <string.h>
 
@@ -93,18 +91,6 @@ static moe_status check_layer_options(const moe_options *options)
                 : MOE_OK;
 }
 
-/* Only the shape is read, so a config.json stands for its folder. */
-static moe_status take_init(moe_options *options)
-{
-    const char *slash = strrchr(options->init, '/');
-    if (strcmp(slash ? slash + 1 : options->init, MOE_HF_CONFIG) == 0) {
-        char *file = options->init;
-        options->init = moe_copy_text(dirname(file));
-        free(file);
-    }
-    return moe_init_options(options);
-}
-
 moe_status moe_prepare_bench(moe_options *options)
 {
     moe_strings *arguments = &options->arguments;
@@ -119,7 +105,7 @@ moe_status moe_prepare_bench(moe_options *options)
         return MOE_REFUSE("--init gives the model its shape, and so does '%s'; give only one",
                           arguments->items[1]);
     if (options->init)
-        MOE_TRY(take_init(options));
+        MOE_TRY(moe_init_options(options));
     MOE_TRY(check_loopback(options));
     if (options->ranks == 0 && options->layout == MOE_LAYOUT_MANUAL && !moe_world_was_launched())
         options->ranks = options->stages;
