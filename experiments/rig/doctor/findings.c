@@ -133,7 +133,8 @@ static void check_load(const moe_checkup *rig, moe_findings *found, int index)
 static const moe_finding_kind NARROW_LINK = {
     MOE_WARNING, "pcie-narrow",
     "If the slot or riser has more lanes than that, reseat the card and check the firmware's "
-    "bifurcation. Otherwise move it to a wider slot; 'moerig predict' says what that would gain."};
+    "bifurcation. Otherwise train with --layout auto, as pipeline stages send little; 'moerig predict' says "
+    "what a wider slot would still gain."};
 static const moe_finding_kind HALF_LINK = {
     MOE_NOTE, "pcie-half-width",
     "That is usual where two slots share the lanes. If this slot should have them "
@@ -314,7 +315,8 @@ static void check_peer_access(const moe_checkup *rig, moe_findings *found)
 static const moe_finding_kind NVLINK_ISLANDS = {
     MOE_NOTE, "nvlink-islands",
     "Ranks take NVLink partners first, so with --expert-ranks set to the size of such a set (2 for "
-    "bridged pairs), tokens stay on NVLink. 'moerig predict' says whether that is faster."};
+    "bridged pairs), tokens stay on NVLink. With --stages set to the number of sets, gradients do too. "
+    "'moerig predict' compares the layouts."};
 static const moe_finding_kind ALL_NVLINK = {MOE_NOTE, "nvlink-all",
                                             "Nothing: one group of all ranks, the default, suits this rig."};
 static const moe_finding_kind UNEVEN_NVLINK = {
@@ -322,8 +324,8 @@ static const moe_finding_kind UNEVEN_NVLINK = {
     "If the bridges are alike, one has a dead link: run nvidia-smi nvlink -s, and reseat it."};
 static const moe_finding_kind PCIE_ONLY = {
     MOE_NOTE, "pcie-only",
-    "Each card's lanes then set the pace. 'moerig profile' measures them, and 'moerig "
-    "predict' says what more would gain."};
+    "Pipeline stages send the least over it, and --layout auto tries them. 'moerig profile' measures the "
+    "lanes, and 'moerig predict' says what more would gain."};
 
 static void check_nvlink_layout(const moe_checkup *rig, moe_findings *found)
 {
@@ -364,7 +366,7 @@ static const moe_finding_kind SHARED_UPLINK = {
 static const moe_finding_kind ACROSS_NODES = {
     MOE_NOTE, "across-nodes",
     "That is the slowest route on most boards. If the pairs of 'moerig profile' "
-    "show it, choose an --expert-ranks that keeps a group on one node."};
+    "show it, keep each group and each stage on one node, or let --layout auto place them."};
 
 static void check_pcie_layout(const moe_checkup *rig, moe_findings *found)
 {
