@@ -1,49 +1,48 @@
-/* moerig predict: from one run's trace, the step time on other links, ranks and batches. */
+/* moerig predict: the step time of a run or a model on other links, ranks and batches. */
 #include "experiments/commands/command.h"
-#include "experiments/rig/predict/inquiry.h"
 #include "experiments/rig/predict/json.h"
 #include "experiments/rig/predict/text.h"
 
 static moe_status prepare(moe_options *options)
 {
-    moe_take_run_from_links(options);
-    if (options->arguments.count == 0)
-        return MOE_REFUSE("predict needs a run's folder: moerig predict RUN --link LINK");
+    MOE_TRY(moe_settle_subject(options));
     if (options->link.count == 0)
         return MOE_REFUSE(
             "predict needs a link: give --link pcie4x16, a bus bandwidth such as 6GB/s, a profile, or "
             "the output of nccl-tests, p2pBandwidthLatencyTest or nvbandwidth");
-    options->ranks = 1;
+    if (options->ranks == 0) /* else they are a preset's or a config's, to predict for */
+        options->ranks = 1;
     return MOE_OK;
 }
 
-static moe_status print_answer(const moe_session *session, const moe_advice *advice)
+static moe_status print_answer(const moe_session *session, const moe_answer *answer)
 {
     if (session->options.json)
-        return moe_print_json(session, moe_prediction_as_json(advice));
+        return moe_print_json(session, moe_prediction_as_json(answer));
     if (session->world->rank == 0)
-        moe_print_prediction(stdout, advice);
+        moe_print_prediction(stdout, answer);
     return moe_flush_output();
 }
 
 static moe_status run(moe_session *session)
 {
     const moe_options *options = &session->options;
-    moe_inquiry asked;
-    moe_status status =
-        moe_session_agree(session, moe_inquire(options, options->arguments.items[0], &options->link, &asked));
+    const char *folder = options->arguments.count > 0 ? options->arguments.items[0] : NULL;
+    moe_answer answer;
+    moe_status status = moe_session_agree(session, moe_predict(options, folder, &options->link, &answer));
     if (status == MOE_OK)
-        status = print_answer(session, &asked.advice);
-    moe_inquiry_free(&asked);
+        status = print_answer(session, &answer);
+    moe_answer_free(&answer);
     return status;
 }
 
 const moe_command moe_predict_command = {
     .name = "predict",
-    .usage = "RUN --link LINK [OPTION...]",
-    .summary = "predict a run's step time on other links, GPU counts and batches",
+    .usage = "[RUN|MODEL] --link LINK [OPTION...]",
+    .summary = "predict the step time of a run, a preset or a model on other links, GPU counts and batches",
     .bit = MOE_FOR_PREDICT,
     .max_arguments = 1,
+    .starts_own_ranks = true,
     .prepare = prepare,
     .run = run,
 };

@@ -2,7 +2,7 @@
 #include "experiments/report/report.h"
 #include "experiments/commands/command.h"
 #include "experiments/report/summary.h"
-#include "experiments/rig/predict/inquiry.h"
+#include "experiments/rig/predict/subject.h"
 
 static moe_status prepare(moe_options *options)
 {

@@ -125,7 +125,8 @@ typedef struct {
     moe_strings link;
     char *card;
     int predicted_micro_batch;                         /* 0 if not given */
-    int64_t predicted_gpu_bytes;                       /* likewise */
+    int predicted_in_flight, predicted_slack;          /* as train's */
+    int64_t predicted_gpu_bytes;                       /* 0 if not given */
     char *ranks_list, *expert_ranks_list, *batch_list; /* predict's, such as "3,4,8" */
     char *stages_list, *wire_list, *overlap_list;
 

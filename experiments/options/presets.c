@@ -1,21 +1,23 @@
 #include "experiments/options/presets.h"
 
-#define PRESETS(X) X(cpu) X(tiny) X(base) X(1b)
+/* A symbol, and the name of the preset and of its file. */
+#define PRESETS(X) \
+    X(cpu, "cpu") X(tiny, "tiny") X(base, "base") X(risers, "base-risers") X(1b, "1b") X(pairs, "3b-pairs")
 
 /* The assembler finds the file from the repository's root, where the compiler runs. */
-#define EMBED(name)                                                   \
-    __asm__(".pushsection .rodata\n"                                  \
-            ".global moe_preset_" #name "\n"                          \
-            ".hidden moe_preset_" #name "\n"                          \
-            "moe_preset_" #name ":\n"                                 \
-            ".incbin \"experiments/options/presets/" #name ".ini\"\n" \
-            ".byte 0\n"                                               \
-            ".popsection");                                           \
-    extern const char moe_preset_##name[] __attribute__((visibility("hidden")));
+#define EMBED(symbol, name)                                          \
+    __asm__(".pushsection .rodata\n"                                 \
+            ".global moe_preset_" #symbol "\n"                       \
+            ".hidden moe_preset_" #symbol "\n"                       \
+            "moe_preset_" #symbol ":\n"                              \
+            ".incbin \"experiments/options/presets/" name ".ini\"\n" \
+            ".byte 0\n"                                              \
+            ".popsection");                                          \
+    extern const char moe_preset_##symbol[] __attribute__((visibility("hidden")));
 PRESETS(EMBED)
 
-#define ROW(name) {#name, "preset " #name, moe_preset_##name},
-#define LISTED(name) " " #name
+#define ROW(symbol, name) {name, "preset " name, moe_preset_##symbol},
+#define LISTED(symbol, name) " " name
 
 static const struct {
     const char *name, *place, *text;

@@ -156,7 +156,7 @@ def even(build: Path, tmp_path_factory: pytest.TempPathFactory) -> Predictor:
 
 
 def test_predict_lists_each_wire_and_overlap_with_its_bytes(even: Predictor) -> None:
-    options = "--link 1GB/s --ranks 2 --wire native,bf16,fp8 --overlap 1,4"
+    options = "--link 1GB/s --ranks 2 --stages 1 --wire native,bf16,fp8 --overlap 1,4"
     alone, *rows = even.answer(options)["predictions"]
     assert (alone["expert_ranks"], alone["wire"], alone["overlap"]) == (1, "native", 1)
     journey = {"native": 4 * 256 + 16 + 8, "bf16": 4 * 128 + 16 + 8, "fp8": 4 * 80}  # 66 to 74, padded to 16
@@ -175,8 +175,11 @@ def test_predict_hides_the_shorter_of_the_link_and_the_experts(even: Predictor) 
     for link in (compute / 4, 4 * compute):
         rate = f"{math.ceil(sent / link) / 1e9:.12f}GB/s"
         options = f"--link {rate} --ranks 2 --expert-ranks 2 --batch {scale * predicting.BATCH} --overlap 1,8"
-        in_turn, chunked = (row["step_seconds"] for row in even.answer(options)["predictions"])
-        assert in_turn == pytest.approx(compute + link, rel=0.02)
+        in_turn, chunked = (
+            row["step_seconds"] for row in even.answer(options, "--in-flight", 1)["predictions"]
+        )
+        behind_weight_gradients = min(link / 4, compute / 3)
+        assert in_turn == pytest.approx(compute + link - behind_weight_gradients, rel=0.02)
         assert chunked == pytest.approx(max(compute, link), rel=0.02)
 
 

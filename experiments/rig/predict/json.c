@@ -1,72 +1,102 @@
 #include "experiments/rig/predict/json.h"
 
-#include "experiments/rig/predict/advice_words.h"
+#include "experiments/rig/predict/basis.h"
 #include "experiments/rig/predict/text.h"
+#include "experiments/rig/predict/verdict.h"
+#include "experiments/rig/predict/words.h"
+#include "experiments/training/layout/words.h"
+#include "experts/journey.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-static json_object *row_json(const moe_answer *answer, const moe_prediction *row)
+static json_object *likely_json(const moe_prediction *step)
 {
-    const moe_prediction *fastest = moe_fastest(answer, row->setting.batch, NULL, 0);
-    const moe_range ratio = fastest ? moe_time_ratio(row, fastest) : (moe_range){NAN, NAN, NAN};
-    return MOE_JSON_OBJECT(
-        {"link", moe_json_string(row->link->name)}, {"ranks", moe_json_integer(row->setting.ranks)},
-        {"expert_ranks", moe_json_integer(row->setting.expert_ranks)},
-        {"wire", moe_json_string(moe_wire_name(row->setting.wire))},
-        {"overlap", moe_json_integer(row->setting.overlap)},
-        {"step_seconds", moe_json_number(row->step_seconds.likely)},
-        {"low", moe_json_number(row->step_seconds.low)}, {"high", moe_json_number(row->step_seconds.high)},
-        {"comm_share", moe_json_number(row->comm_share)}, {"link_share", moe_json_number(row->link_share)},
-        {"hours_per_billion_tokens", moe_json_number(row->hours_per_billion_tokens)},
-        {"batch", moe_json_integer(row->setting.batch)},
-        {"micro_batch", moe_json_integer(row->setting.micro_batch)},
-        {"exchange_bytes", moe_json_number(round(row->exchange_bytes))},
-        {"allreduce_bytes", moe_json_number(round(row->sum_bytes))},
-        {"memory_bytes", moe_json_number(row->memory_bytes)}, {"fits", moe_json_boolean(row->fits)},
-        {"best", moe_json_boolean(row->is_best)}, {"slowdown", moe_json_number(ratio.likely)},
-        {"slowdown_low", moe_json_number(ratio.low)}, {"slowdown_high", moe_json_number(ratio.high)});
+    const moe_model_options *model = &step->model;
+    return MOE_JSON_ADD(moe_add_layout_json(moe_json_object(), model),
+                        {"wire", moe_json_string(moe_wire_name(model->wire))},
+                        {"overlap", moe_json_integer(model->overlap)},
+                        {"gradient_wire", moe_json_string(moe_gradient_wire_name(model->gradient_wire))},
+                        {"step_seconds", moe_json_number(step->price.seconds)},
+                        {"memory_bytes", moe_json_number(step->memory_bytes)});
 }
 
-static json_object *choice_json(const moe_workload *work, const moe_candidate *choice)
+/* Adds what moe_predict_range found. */
+static json_object *add_range(json_object *object, const moe_answer *answer, const moe_prediction *step)
+{
+    const moe_range speed = moe_time_ratio(moe_alone_at(&answer->baseline, step->model.batch), step);
+    return MOE_JSON_ADD(
+        object, {"low", moe_json_number(step->step_seconds.low)},
+        {"high", moe_json_number(step->step_seconds.high)}, {"comm_share", moe_json_number(step->comm_share)},
+        {"bubble_share", moe_json_number(step->bubble_share)},
+        {"link_share", moe_json_number(step->link_share)},
+        {"hours_per_billion_tokens", moe_json_number(step->hours_per_billion_tokens)},
+        {"speedup", moe_json_number(speed.likely)}, {"speedup_low", moe_json_number(speed.low)},
+        {"speedup_high", moe_json_number(speed.high)});
+}
+
+static json_object *row_json(const moe_answer *answer, const moe_row *row)
+{
+    const moe_prediction *step = &row->step;
+    const moe_row *fastest = moe_fastest_row(&answer->table, step->model.batch, NULL, 0);
+    const moe_range ratio = fastest ? moe_time_ratio(step, &fastest->step) : (moe_range){NAN, NAN, NAN};
+    const double *bytes = step->price.bytes;
+    return MOE_JSON_ADD(
+        add_range(likely_json(step), answer, step), {"link", moe_json_string(step->link->name)},
+        {"ranks", moe_json_integer(moe_step_ranks(step))},
+        {"exchange_bytes", moe_json_number(round(bytes[MOE_BYTES_TOKENS]))},
+        {"stage_bytes", moe_json_number(round(bytes[MOE_BYTES_STAGES]))},
+        {"allreduce_bytes", moe_json_number(round(bytes[MOE_BYTES_GRADIENTS] + bytes[MOE_BYTES_WEIGHTS]))},
+        {"fits", moe_json_boolean(step->fits)}, {"best", moe_json_boolean(row->is_best)},
+        {"slowdown", moe_json_number(ratio.likely)}, {"slowdown_low", moe_json_number(ratio.low)},
+        {"slowdown_high", moe_json_number(ratio.high)});
+}
+
+static json_object *choice_json(const moe_answer *answer, const moe_ranking *ranking,
+                                const moe_candidate *choice)
 {
     if (!choice)
         return NULL;
-    const moe_setting setting = choice->setting;
-    return MOE_JSON_OBJECT({"flags", moe_json_string(moe_candidate_flags(work, choice).text)},
-                           {"expert_ranks", moe_json_integer(setting.expert_ranks)},
-                           {"wire", moe_json_string(moe_wire_name(setting.wire))},
-                           {"overlap", moe_json_integer(setting.overlap)},
-                           {"micro_batch", moe_json_integer(setting.micro_batch)},
-                           {"gradient_wire", moe_json_string(moe_gradient_wire_name(setting.gradient_wire))},
-                           {"recompute", moe_json_boolean(setting.recompute)},
-                           {"step_seconds", moe_json_number(choice->step_seconds)},
-                           {"memory_bytes", moe_json_number(choice->memory_bytes)},
-                           {"keeps_loss", moe_json_boolean(choice->keeps_loss)});
+    char *flags = moe_train_flags(&answer->question.subject, &choice->step.model);
+    json_object *object = MOE_JSON_ADD(likely_json(&choice->step), {"flags", moe_json_string(flags)},
+                                       {"keeps_loss", moe_json_boolean(choice->keeps_loss)});
+    free(flags);
+    return choice == ranking->best || choice == ranking->same_loss ? add_range(object, answer, &choice->step)
+                                                                   : object;
 }
 
-static json_object *advice_json(const moe_advice *advice)
+static json_object *advice_json(const moe_answer *answer)
 {
-    const moe_workload *work = advice->answer->work;
+    const moe_advice *advice = &answer->advice;
     json_object *list = moe_json_array();
     for (const moe_ranking *one = advice->rankings; one < advice->rankings + advice->count; one++) {
         json_object *choices = moe_json_array();
         for (int index = 0; index < one->count; index++)
-            moe_json_append(choices, choice_json(work, &one->choices[index]));
+            moe_json_append(choices, choice_json(answer, one, &one->choices[index]));
         moe_json_append(
             list, MOE_JSON_OBJECT(
                       {"link", moe_json_string(one->link->name)}, {"ranks", moe_json_integer(one->ranks)},
-                      {"batch", moe_json_integer(one->batch)}, {"best", choice_json(work, one->best)},
-                      {"same_loss", choice_json(work, one->same_loss)}, {"ranking", choices}));
+                      {"batch", moe_json_integer(one->batch)}, {"best", choice_json(answer, one, one->best)},
+                      {"same_loss", choice_json(answer, one, one->same_loss)}, {"ranking", choices}));
     }
     return list;
 }
 
-static json_object *links_json(const moe_answer *answer)
+static json_object *alone_json(const moe_answer *answer)
 {
     json_object *list = moe_json_array();
-    for (moe_used_link used = {0}; moe_next_used_link(answer, &used);) {
+    for (int index = 0; index < answer->question.batches.count; index++) {
+        const moe_prediction *alone = &answer->baseline.alone[index];
+        moe_json_append(list, add_range(likely_json(alone), answer, alone));
+    }
+    return list;
+}
+
+static json_object *links_json(const moe_question *question)
+{
+    json_object *list = moe_json_array();
+    for (moe_used_link used = {0}; moe_next_used_link(question, &used);) {
         const moe_link *link = used.link;
         const double pace = link->pace[MOE_LIKELY] / 1e9;
         moe_json_append(
@@ -81,9 +111,9 @@ static json_object *links_json(const moe_answer *answer)
 }
 
 /* What `write` writes, as a list of lines. */
-static json_object *lines_json(const moe_advice *advice, void (*write)(FILE *, const moe_advice *))
+static json_object *lines_json(const moe_answer *answer, void (*write)(FILE *, const moe_answer *))
 {
-    char *text = moe_prediction_text(advice, write);
+    char *text = moe_prediction_text(answer, write);
     json_object *lines = moe_json_array();
     for (const char *line = text; *line; line += strcspn(line, "\n") + 1) {
         line += strspn(line, " ");
@@ -93,15 +123,16 @@ static json_object *lines_json(const moe_advice *advice, void (*write)(FILE *, c
     return lines;
 }
 
-json_object *moe_prediction_as_json(const moe_advice *advice)
+json_object *moe_prediction_as_json(const moe_answer *answer)
 {
-    const moe_answer *answer = advice->answer;
+    const int fewest = answer->baseline.fewest_ranks;
     json_object *rows = moe_json_array();
-    for (int index = 0; index < answer->count; index++)
-        moe_json_append(rows, row_json(answer, &answer->rows[index]));
-    return MOE_JSON_OBJECT({"predictions", rows}, {"advice", advice_json(advice)},
-                           {"links", links_json(answer)},
-                           {"measured", lines_json(advice, moe_write_measured)},
-                           {"assumed", lines_json(advice, moe_write_assumed)},
-                           {"verdict", lines_json(advice, moe_write_verdict)});
+    for (int index = 0; index < answer->table.count; index++)
+        moe_json_append(rows, row_json(answer, &answer->table.rows[index]));
+    return MOE_JSON_OBJECT(
+        {"predictions", rows}, {"advice", advice_json(answer)}, {"one_card", alone_json(answer)},
+        {"fewest_ranks", fewest > 0 ? moe_json_integer(fewest) : NULL},
+        {"links", links_json(&answer->question)}, {"measured", lines_json(answer, moe_write_measured)},
+        {"assumed", lines_json(answer, moe_write_assumed)},
+        {"verdict", lines_json(answer, moe_write_verdict)});
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "experiments/rig/predict/advice.h"
+#include "experiments/rig/predict/answer.h"
 #include "experiments/support/json.h"
 
-json_object *moe_prediction_as_json(const moe_advice *advice);
+json_object *moe_prediction_as_json(const moe_answer *answer);

@@ -1,136 +1,80 @@
 #include "experiments/rig/predict/prediction.h"
 
-#include "experiments/support/memory.h"
+#include "experiments/pricing/sources.h"
+#include "experiments/training/footprint.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-bool moe_next_used_link(const moe_answer *answer, moe_used_link *used)
+size_t moe_rank_room(const moe_workload *work, int ranks)
 {
-    for (used->most_ranks = 0; used->most_ranks == 0;) {
-        used->index += used->link && !used->link->alternative;
-        if (used->index == answer->links.count)
-            return false;
-        const moe_link *first = &answer->links.items[used->index];
-        used->link = used->link && used->link->alternative ? used->link->alternative : first;
-        for (int index = 0; index < answer->setting_count; index++)
-            if (moe_link_on(first, answer->settings[index].ranks) == used->link)
-                used->most_ranks = MAX(used->most_ranks, answer->settings[index].ranks);
-    }
-    return true;
+    const bool is_bound = work->memory_bytes > 0 && isfinite(work->memory_bytes);
+    return is_bound ? MAX(1, moe_card_room(work->device, ranks, (size_t)work->memory_bytes)) : SIZE_MAX;
 }
 
-moe_model_options moe_setting_shape(const moe_workload *work, moe_setting setting)
+moe_status moe_predict_likely(moe_setup setup, const moe_model_options *model, moe_prediction *step)
 {
-    const moe_mesh mesh = moe_mesh_in_order(setting.ranks, 1, setting.expert_ranks);
-    return (moe_model_options){.config = work->config,
-                               .use = MOE_USE_TRAINING,
-                               .layout = moe_layout_of(mesh, work->config.layers),
-                               .batch = setting.batch,
-                               .sequences = setting.micro_batch,
-                               .spare_bytes = MOE_SPARE_BYTES,
-                               .recompute = setting.recompute,
-                               .gradient_wire = setting.gradient_wire,
-                               .wire = setting.wire,
-                               .overlap = setting.overlap};
-}
-
-int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting)
-{
-    const moe_model_options run = moe_setting_shape(work, setting);
-    return work->memory_bytes > 0 ? moe_model_most_sequences(&run, work->device,
-                                                             moe_card_room(work->device, setting.ranks,
-                                                                           (size_t)work->memory_bytes))
-                                  : setting.micro_batch;
-}
-
-/* Lowers the micro-batch to the largest that the card holds. If it holds none, leaves it as it was asked. */
-static moe_status fit_card(const moe_workload *work, moe_prediction *row)
-{
-    moe_model_options run = moe_setting_shape(work, row->setting);
-    const int asked = run.sequences;
-    const int fitting = moe_fitting_micro_batch(work, row->setting);
-    row->fits = fitting > 0;
-    row->was_lowered = row->fits && fitting < asked;
-    if (row->was_lowered)
-        run.sequences = row->setting.micro_batch = fitting;
+    const moe_workload *work = setup.work;
     moe_footprint footprint;
-    MOE_TRY(moe_footprint_of(&run, work->device, &footprint));
-    row->memory_bytes = (double)footprint.peak_bytes;
-    return MOE_OK;
+    MOE_TRY(moe_footprint_of(model, work->device, &footprint));
+    *step = (moe_prediction){.link = setup.link,
+                             .model = *model,
+                             .memory_bytes = (double)footprint.peak_bytes,
+                             .fits = work->memory_bytes == 0 ||
+                                     (double)footprint.needed_bytes <= work->memory_bytes};
+    const moe_pricing by = moe_likely_pricing(work, setup.wiring);
+    return moe_price_step(&by, model, &step->price);
 }
 
-moe_status moe_price_setting(const moe_pricing *by, moe_setting setting, moe_price *price)
+moe_status moe_predict_range(moe_setup setup, moe_prediction *step)
 {
-    moe_model_options model = moe_setting_shape(by->work, setting);
-    return moe_price_step(by, &model, price);
-}
+    moe_pricing by = moe_likely_pricing(setup.work, NULL);
+    moe_price price;
+    MOE_TRY(moe_price_step(&by, &step->model, &price));
+    const double likely = step->price.seconds;
+    step->link_share = fmax(0, 1 - price.seconds / likely);
+    step->comm_share = step->price.exposed_seconds / likely;
+    step->bubble_share = step->price.bubble_seconds / likely;
+    step->hours_per_billion_tokens = likely / 3600 * 1e9 / step->model.batch / step->model.config.context;
 
-static moe_status predict_row(const moe_answer *answer, moe_prediction *row)
-{
-    const moe_workload *work = answer->work;
-    moe_wiring wiring;
-    moe_wiring_make(&wiring, row->link, answer->topology, row->setting.ranks);
-    moe_pricing by = moe_likely_pricing(work, &wiring);
-    moe_price price, likely = {0};
+    by.wiring = setup.wiring;
     for (by.compute = 0; by.compute < MOE_OUTLOOKS; by.compute++)
         for (by.link = 0; by.link < MOE_OUTLOOKS; by.link++) {
-            MOE_TRY(moe_price_setting(&by, row->setting, &price));
-            row->seconds[by.compute][by.link] = price.seconds;
-            if (by.compute == MOE_LIKELY && by.link == MOE_LIKELY)
-                likely = price;
+            MOE_TRY(moe_price_step(&by, &step->model, &price));
+            step->seconds[by.compute][by.link] = price.seconds;
         }
-    by = moe_likely_pricing(work, NULL);
-    MOE_TRY(moe_price_setting(&by, row->setting, &price));
-
-    row->step_seconds =
-        (moe_range){likely.seconds, row->seconds[MOE_FAST][MOE_FAST], row->seconds[MOE_SLOW][MOE_SLOW]};
-    row->comm_share = row->setting.ranks > 1 ? likely.exposed_seconds / likely.seconds : 0;
-    row->link_share = 1 - price.seconds / likely.seconds;
-    row->hours_per_billion_tokens = likely.seconds / 3600 * 1e9 / row->setting.batch / work->config.context;
-    row->exchange_bytes = likely.bytes[MOE_BYTES_TOKENS];
-    row->sum_bytes = likely.bytes[MOE_BYTES_GRADIENTS] + likely.bytes[MOE_BYTES_WEIGHTS];
+    step->step_seconds =
+        (moe_range){likely, step->seconds[MOE_FAST][MOE_FAST], step->seconds[MOE_SLOW][MOE_SLOW]};
     return MOE_OK;
 }
 
-moe_status moe_predict(moe_answer *answer)
+moe_status moe_predict_best(moe_setup setup, const moe_model_options *start, unsigned freedom,
+                            moe_prediction *step)
 {
-    answer->rows = moe_allocate((size_t)answer->setting_count * answer->links.count, sizeof *answer->rows);
-    for (int index = 0; index < answer->setting_count; index++) {
-        moe_prediction start = {.setting = answer->settings[index]};
-        MOE_TRY(fit_card(answer->work, &start));
-        for (int link = 0; link < answer->links.count; link++) {
-            moe_prediction *row = &answer->rows[answer->count++];
-            *row = start;
-            row->link = &answer->links.items[link];
-            MOE_TRY(predict_row(answer, row));
-        }
-    }
-    for (moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
-        row->is_best = row == moe_fastest(answer, row->setting.batch, row->link, row->setting.ranks);
-    return MOE_OK;
+    const moe_workload *work = setup.work;
+    moe_search search = {.model = *start, .free = freedom, .work = work, .wiring = setup.wiring};
+    search.bytes = moe_rank_room(work, start->layout.mesh.ranks);
+    if (work->memory_bytes == 0) /* a micro-batch must not grow where nothing is known to bound it */
+        search.most_sequences = moe_usual_micro_batch(
+            0, start->batch, moe_mesh_stage_ranks(&start->layout.mesh), work->config.context);
+    moe_priced_layouts found;
+    moe_status status = moe_search_layouts(&search, &found);
+    if (status == MOE_OK)
+        status = moe_predict_likely(setup, found.count > 0 ? &found.items[0].model : start, step);
+    free(found.items);
+    return status;
 }
 
-moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base)
+moe_range moe_time_ratio(const moe_prediction *step, const moe_prediction *base)
 {
-    moe_range ratio = {.likely = row->step_seconds.likely / base->step_seconds.likely, .low = INFINITY};
+    const double likely = step->step_seconds.likely / base->step_seconds.likely;
+    moe_range ratio = {likely, likely, likely};
     for (moe_outlook compute = 0; compute < MOE_OUTLOOKS; compute++)
         for (moe_outlook link = 0; link < MOE_OUTLOOKS; link++) {
-            const double here = row->seconds[compute][link] / base->seconds[compute][link];
+            const double here = step->seconds[compute][link] / base->seconds[compute][link];
             ratio.low = fmin(ratio.low, here);
             ratio.high = fmax(ratio.high, here);
         }
     return ratio;
-}
-
-const moe_prediction *moe_fastest(const moe_answer *answer, int batch, const moe_link *link, int ranks)
-{
-    const moe_prediction *fastest = NULL;
-    for (const moe_prediction *row = answer->rows; row < answer->rows + answer->count; row++)
-        if (row->fits && row->setting.batch == batch && (!link || row->link == link) &&
-            (ranks == 0 || row->setting.ranks == ranks) &&
-            (!fastest || row->step_seconds.likely < fastest->step_seconds.likely))
-            fastest = row;
-    return fastest;
 }

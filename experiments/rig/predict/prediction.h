@@ -1,70 +1,49 @@
-/* Step times for each of some settings on each of some links, with their ranges. */
+/* The step of one model and layout on one link, with its range. */
 #pragma once
 
-#include "experiments/pricing/price.h"
-#include "experiments/training/footprint.h"
-
-typedef struct {
-    int ranks, expert_ranks;
-    int batch, micro_batch;
-    moe_wire_format wire;
-    int overlap;
-    moe_gradient_wire gradient_wire;
-    bool recompute;
-} moe_setting;
+#include "experiments/pricing/search.h"
 
 typedef struct {
     double likely, low, high;
 } moe_range;
 
 typedef struct {
-    const moe_link *link;
-    moe_setting setting; /* its micro-batch is lowered if the card would not hold it */
-    bool was_lowered, fits;
+    const moe_link *link; /* NULL on one card by itself */
+    moe_model_options model;
     double memory_bytes; /* of the fullest rank */
+    bool fits;
+    moe_price price; /* the likely one */
 
+    /* moe_predict_range fills these. */
     double seconds[MOE_OUTLOOKS][MOE_OUTLOOKS]; /* by the outlook of the compute, and of the link */
     moe_range step_seconds;
-    double comm_share; /* all the time that compute stands still, as `train` reports it */
-    double link_share; /* what a link that took no time would save; the rest is waiting for busier ranks */
+    double comm_share, bubble_share; /* the two reasons for which compute stands still, as `train` has them */
+    double link_share;               /* what a link that took no time would save */
     double hours_per_billion_tokens;
-    double exchange_bytes, sum_bytes; /* a step, sent by all ranks */
-    bool is_best;                     /* of those that fit, on its link, ranks and batch */
 } moe_prediction;
 
+/* What is priced, and where. */
 typedef struct {
-    /* The question, which the caller sets. */
     const moe_workload *work;
-    const moe_topology *topology; /* may be NULL */
-    moe_links links;
-    moe_setting *settings;
-    int setting_count;
+    const moe_link *link;     /* these two are NULL for one card */
+    const moe_wiring *wiring; /* of that link */
+} moe_setup;
 
-    moe_prediction *rows; /* [settings, links]; the caller frees it, even after a failure */
-    int count;
-} moe_answer;
+/* What a rank has for the memory that moe_model_plan counts. */
+size_t moe_rank_room(const moe_workload *work, int ranks);
 
-/* Goes through the links and their alternatives, but only those that some setting uses. It begins with all
- * zeros. */
-typedef struct {
-    int index; /* in the answer's links */
-    const moe_link *link;
-    int most_ranks; /* that it is used for */
-} moe_used_link;
+moe_status moe_predict_likely(moe_setup setup, const moe_model_options *model, moe_prediction *step);
+moe_status moe_predict_range(moe_setup setup, moe_prediction *step);
 
-bool moe_next_used_link(const moe_answer *answer, moe_used_link *used);
+/* The likely step of the best that fits, where `freedom` has the moe_freedom's that may depart from `start`.
+ * If none fits, it is the step of `start`. */
+moe_status moe_predict_best(moe_setup setup, const moe_model_options *start, unsigned freedom,
+                            moe_prediction *step);
 
-moe_status moe_predict(moe_answer *answer);
+/* How many times as long `step` takes as `base`. Both get the same outlook at a time, as on one machine. */
+moe_range moe_time_ratio(const moe_prediction *step, const moe_prediction *base);
 
-moe_model_options moe_setting_shape(const moe_workload *work, moe_setting setting);
-
-/* The largest, up to the setting's, that a rank's memory holds; 0 if it holds none. */
-int moe_fitting_micro_batch(const moe_workload *work, moe_setting setting);
-
-moe_status moe_price_setting(const moe_pricing *by, moe_setting setting, moe_price *price);
-
-/* How many times as long `row` takes as `base`. Both get the same outlook at a time, as on one machine. */
-moe_range moe_time_ratio(const moe_prediction *row, const moe_prediction *base);
-
-/* The fastest that fits at a batch; `link` may be NULL and `ranks` 0, for any. NULL if none fits. */
-const moe_prediction *moe_fastest(const moe_answer *answer, int batch, const moe_link *link, int ranks);
+static inline int moe_step_ranks(const moe_prediction *step)
+{
+    return step->model.layout.mesh.ranks;
+}

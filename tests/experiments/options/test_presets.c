@@ -10,7 +10,8 @@ static const struct {
     const char *name;
     int cards, step_tokens, micro_batches;
 } presets[] = {{"cpu", 1, 768, 1}, {"tiny", 1, 16384, 1}, {"base", 1, 16384, 1}, {"1b", 8, 524288, 4}};
-enum { PRESETS = sizeof presets / sizeof *presets };
+/* Those with stages are in tests/experiments/rig/predict/test_recipes.py. */
+enum { PRESETS = sizeof presets / sizeof *presets, PRESETS_WITH_STAGES = 2 };
 
 /* It runs from the project's root. */
 static void no_preset_is_left_out_of_these_tests(void **state)
@@ -20,7 +21,7 @@ static void no_preset_is_left_out_of_these_tests(void **state)
     assert_int_equal(glob("experiments/options/presets/*.ini", 0, NULL, &files), 0);
     const size_t count = files.gl_pathc;
     globfree(&files);
-    assert_int_equal(count, PRESETS);
+    assert_int_equal(count, PRESETS + PRESETS_WITH_STAGES);
 }
 
 /* Room is left for CUDA's context, cuBLAS and a desktop. */

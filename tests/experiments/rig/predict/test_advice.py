@@ -13,6 +13,8 @@ from tests.support.predicting import APART, H100, Make, Predictor, with_option
 from tests.support.reporting import Reporter, make_run
 
 SLOW, FREE = "--link 0.1MB/s --ranks 2", "--link 100000GB/s --ranks 2"
+PLAIN = "--stages 1 --in-flight 1"
+DEFAULT = "--ranks 2 --stages 1 --expert-ranks 2 --micro-batch 4 --in-flight 1"
 
 
 def advice(predict: Predictor, options: str) -> dict[str, Any]:
@@ -25,40 +27,49 @@ def test_on_a_fast_link_the_defaults_win_the_tie(make: Make) -> None:
     predict = make(APART, attention=10, experts=10)
     found = advice(predict, "--link 1GB/s --ranks 2")
     assert found["best"] == found["same_loss"] == found["ranking"][0]
-    assert found["best"]["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 4"
+    assert found["best"]["flags"] == DEFAULT
     assert min(choice["step_seconds"] for choice in found["ranking"]) < found["best"]["step_seconds"]
     assert predict.text("--link 1GB/s --ranks 2").count("--micro-batch") == 1
 
 
 def test_on_a_slow_link_the_fewest_bytes_win_and_a_second_choice_keeps_the_loss(make: Make) -> None:
     predict = make(APART)
-    found = advice(predict, SLOW)
-    assert (
-        found["best"]["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 4 --wire fp8 --gradient-wire bf16"
-    )
-    assert found["same_loss"]["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 4"
-    text = predict.text(SLOW)
+    found = advice(predict, f"{SLOW} {PLAIN}")
+    assert found["best"]["flags"] == f"{DEFAULT} --wire fp8 --gradient-wire bf16"
+    assert found["same_loss"]["flags"] == DEFAULT
+    text = predict.text(f"{SLOW} {PLAIN}")
     assert all(found[key]["flags"] + "\n" in text for key in ("best", "same_loss"))
 
-    large = advice(predict, f"{SLOW} --batch 800")
-    assert (
-        large["best"]["flags"]
-        == "--ranks 2 --expert-ranks 1 --batch 800 --micro-batch 400 --gradient-wire bf16"
+    large = advice(predict, f"{SLOW} {PLAIN} --batch 800")
+    assert large["best"]["flags"] == (
+        "--ranks 2 --batch 800 --stages 1 --expert-ranks 1 --micro-batch 400 --in-flight 1 "
+        "--gradient-wire bf16"
     )
     parameters = small.DENSE_PARAMETERS + small.EXPERT_PARAMETERS
     assert large["best"]["step_seconds"] == pytest.approx(6 * parameters / 2 / 1e5, rel=0.01)
     assert large["same_loss"]["step_seconds"] == pytest.approx(8 * parameters / 2 / 1e5, rel=0.01)
 
 
+def test_stages_are_advised_on_a_slow_link_with_flags_that_train_follows(moerig: Moerig, make: Make) -> None:
+    predict = make(APART, attention=4)
+    choice = advice(predict, SLOW)["same_loss"]
+    assert choice["stages"] == 2 and choice["flags"].endswith(" --balance-scope step")
+    plan = moerig.json(f"train --config {predict.run}/config.ini --device cpu --dry-run {choice['flags']}")
+    keys = ("stages", "expert_ranks", "micro_batch", "in_flight", "slack", "stage_layers")
+    assert [plan[key] for key in (*keys, "peak_bytes")] == [choice[key] for key in (*keys, "memory_bytes")]
+
+
 def test_overlap_is_advised_where_experts_can_hide_the_wire(make: Make) -> None:
-    assert advice(make(APART, experts=4), SLOW)["same_loss"]["overlap"] > 1
+    assert advice(make(APART, experts=4), f"{SLOW} {PLAIN}")["same_loss"]["overlap"] > 1
 
 
 def test_options_narrow_the_search_and_its_times_are_the_tables(make: Make) -> None:
-    answer = make(APART, experts=4).answer(f"{SLOW} --expert-ranks 2 --wire fp8 --overlap 3 --micro-batch 2")
+    answer = make(APART, experts=4).answer(
+        f"{SLOW} --expert-ranks 2 --wire fp8 --overlap 3 --micro-batch 2 {PLAIN}"
+    )
     (row,), (found,) = answer["predictions"], answer["advice"]
     assert [choice["gradient_wire"] for choice in found["ranking"]] == ["bf16", "native"]
-    keys = ("expert_ranks", "wire", "overlap", "micro_batch", "step_seconds", "memory_bytes")
+    keys = ("expert_ranks", "wire", "overlap", "micro_batch", "in_flight", "step_seconds")
     assert [found["ranking"][1][key] for key in keys] == [row[key] for key in keys]
     assert found["same_loss"] is None
 
@@ -71,7 +82,7 @@ def test_the_flags_undo_what_the_traced_run_used_in_vain(make: Make) -> None:
 
 
 def test_there_is_a_ranking_for_each_link_rank_count_and_batch(make: Make) -> None:
-    found = make(APART).answer("--link pcie3x1,pcie4x16 --ranks 1,3,16 --batch 48,480")["advice"]
+    found = make(APART).answer("--link pcie3x1,pcie4x16 --ranks 1,3,4 --batch 48,96")["advice"]
     assert len({(one["link"], one["ranks"], one["batch"]) for one in found}) == len(found) == 12
     assert all(one["best"]["flags"].startswith(f"--ranks {one['ranks']} ") for one in found)
 
@@ -84,28 +95,25 @@ def test_as_memory_shrinks_the_micro_batch_falls_then_it_recomputes_then_nothing
     def plan(flags: str) -> dict[str, Any]:
         planned: dict[str, Any] = json.loads(
             moerig.output(
-                f"train --config {predict.run}/config.ini --device cpu --dry-run --json --in-flight 1 {flags}"
+                f"train --config {predict.run}/config.ini --device cpu --dry-run --json {PLAIN} {flags}"
             )
         )
         return planned
 
     def best(size: int) -> Any:
-        return advice(predict, f"{FREE} --gpu-memory {size}")["best"]
+        return advice(predict, f"{FREE} {PLAIN} --gpu-memory {size}")["best"]
 
     three, one, least = (
-        plan(f"--ranks 2 --micro-batch {more}")["peak_bytes"] for more in (3, 1, "1 --recompute")
+        plan(f"--ranks 2 --balance-scope step --micro-batch {more}")["peak_bytes"]
+        for more in (3, 1, "1 --recompute")
     )
-    assert best(three)["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 2"
-    assert best(one)["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 1"
-    assert best(least)["flags"] == "--ranks 2 --expert-ranks 2 --micro-batch 1 --recompute"
-    for choice in advice(predict, f"{SLOW} --gpu-memory {one}")["ranking"][:4]:
+    choices = [best(size) for size in (three, one, least)]
+    assert [(one["micro_batch"], one["recompute"]) for one in choices] == [(2, False), (1, False), (1, True)]
+    for choice in advice(predict, f"{SLOW} {PLAIN} --gpu-memory {one}")["ranking"][:4]:
         assert plan(choice["flags"])["peak_bytes"] == choice["memory_bytes"] <= one
-    assert best(least - 1) is None
-    assert "nothing fits in" in predict.text(f"{FREE} --gpu-memory {least - 1}")
-    assert "give more --ranks" in predict.text(f"{FREE} --gpu-memory {least - 1}")
-    assert "raise --expert-ranks" in predict.text(
-        f"--link 1GB/s --ranks 2 --expert-ranks 1 --gpu-memory {least // 2}"
-    )
+    assert best(least - 1024) is None
+    assert "leave out the options that narrow" in predict.text(f"{FREE} {PLAIN} --gpu-memory {least - 1024}")
+    assert "give other --ranks" in predict.text(f"{FREE} --gpu-memory {least // 4}")
     assert "gpu-memory" in predict.refusal(f"{FREE} --gpu-memory lots")
 
 

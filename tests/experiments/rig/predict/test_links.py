@@ -246,11 +246,13 @@ def test_each_rank_count_takes_the_run_on_as_many_gpus_or_the_next_above(
 ) -> None:
     runs = {2: nccl_run("all_reduce", 2, 40), 4: nccl_run("all_reduce", 4, 4)}
     (tmp_path / "log").write_text(runs[2] + runs[4])
-    rows = predict.answer("--ranks 2,3,4,8 --expert-ranks 1 --link", tmp_path / "log")["predictions"]
+    rows = predict.answer("--ranks 2,3,4,8 --stages 1 --expert-ranks 1 --link", tmp_path / "log")[
+        "predictions"
+    ]
     for row, gpus in zip(rows, (2, 4, 4, 4), strict=True):
         (tmp_path / "alone").write_text(runs[gpus])
         assert row["step_seconds"] == predict.seconds(
-            f"--ranks {row['ranks']} --expert-ranks 1 --link", tmp_path / "alone"
+            f"--ranks {row['ranks']} --stages 1 --expert-ranks 1 --link", tmp_path / "alone"
         )
 
 

@@ -40,7 +40,8 @@ def test_bridges_and_shared_uplinks(make: Make, tmp_path: Path) -> None:
         """A further micro-batch, in units of a rank's tokens on its own link. GPUs 0 and 2 are near."""
         cells = [["X" if a == b else near if a % 2 == b % 2 else "PHB" for b in range(4)] for a in range(4)]
         (tmp_path / "topo.txt").write_text(small.topology(cells))
-        question = f"--link {link} --expert-ranks {group} --micro-batch 2 --topology {tmp_path / 'topo.txt'}"
+        question = f"--link {link} --stages 1 --expert-ranks {group} --micro-batch 2 --in-flight 1"
+        question += f" --topology {tmp_path / 'topo.txt'}"
         more = predict.seconds(question, "--batch", 16) - predict.seconds(question, "--batch", 8)
         return more / (2 * small.CONTEXT * journey_bytes() / 1e4)
 
@@ -77,8 +78,8 @@ def in_pairs(ranks: int, partners: str, others: str) -> list[list[str]]:
 
 def token_rate(predict: Predictor, link: object, ranks: int, group: int) -> float:
     """The GB/s at which a rank sends its tokens, in micro-batches so large that nothing else counts."""
-    question = f"--ranks {ranks} --expert-ranks {group} --batch {ranks}000000 --micro-batch 100000 --link"
-    row = predict.row(question, link)
+    question = f"--ranks {ranks} --stages 1 --expert-ranks {group} --batch {ranks}000000 --micro-batch 100000"
+    row = predict.row(question, "--link", link)
     return float(row["exchange_bytes"] / ranks / row["step_seconds"] / 1e9)
 
 
@@ -149,22 +150,41 @@ def test_what_does_not_fit_the_card_is_said(make: Make) -> None:
     # At a width of 768, the experts' 2.4 billion parameters take 27 GiB on each of two replicas.
     config = config.replace("width = 32", "width = 65536").replace("\nwidth = 64", "\nwidth = 768")
     small.set_attributes(predict.run, config=config)
-    rows = predict.answer("--link pcie4x16 --ranks 2 --card rtx3090")["predictions"]
+    rows = predict.answer("--link pcie4x16 --ranks 2 --stages 1 --card rtx3090")["predictions"]
     assert [(row["fits"], row["best"]) for row in rows] == [(False, False), (True, True)]
     assert "no setting fits" in predict.text("--link pcie4x16 --ranks 1 --card rtx3090")
 
 
-def test_every_sensible_group_is_listed_and_a_sentence_ends_it(make: Make) -> None:
+def test_every_layout_that_can_work_is_listed_and_the_text_shows_the_best_and_the_default(make: Make) -> None:
     predict = make(APART, attention=0.01)
-    question = "--link pcie3x1 --link pcie4x16 --ranks 3,4,16 --batch 48,4800"
+    question = "--link pcie3x1 --link 1MB/s --ranks 3,4 --batch 48,96"
     answer = predict.answer(question)
     rows = answer["predictions"]
-    groups = [(3, 1), (3, 3), (4, 1), (4, 2), (4, 4), (16, 1), (16, 2), (16, 4), (16, 8)]
-    assert sorted((row["ranks"], row["expert_ranks"]) for row in rows) == sorted(4 * groups)
+    meshes = [(3, 1, 1), (3, 1, 3), (4, 1, 1), (4, 1, 2), (4, 1, 4), (4, 2, 1), (4, 2, 2)]  # of 2 layers
+    assert sorted((row["ranks"], row["stages"], row["expert_ranks"]) for row in rows) == sorted(4 * meshes)
     assert {(row["wire"], row["overlap"]) for row in rows} == {("native", 1)}
-    assert sum(row["best"] for row in rows) == 2 * 3 * 2
-    assert predict.text(question).splitlines()[-1] == answer["verdict"][-1]
-    assert "pcie4x16 in place of pcie3x1 saves" in answer["verdict"][-1]
+    assert sum(row["best"] for row in rows) == 2 * 2 * 2
+
+    def listed(text: str) -> int:
+        return sum(line[2:].startswith(("pcie3x1  ", "1MB/s  ")) for line in text.splitlines())
+
+    text = predict.text(question)
+    assert listed(text) == sum(row["best"] or row["expert_ranks"] == row["ranks"] for row in rows) < len(rows)
+    assert listed(predict.text(f"{question} --stages 1,2")) == len(rows)
+    assert text.splitlines()[-2:] == answer["verdict"]
+    assert all(
+        words in answer["verdict"][0] for words in ("from 4 CPU ranks on pcie3x1", "On 1MB/s it", "On 3 CPU")
+    )
+
+
+def test_stages_send_the_residual_and_wait_in_a_bubble_that_is_not_communication(make: Make) -> None:
+    """Each of two equal stages idles for over a forward, and under a whole, of its 4 micro-batches."""
+    question = "--link 100000GB/s --ranks 2 --stages 2 --micro-batch 2 --slack 0"
+    row = make(APART, attention=800).row(question)
+    assert (row["stage_layers"], row["micro_batch"], row["in_flight"], row["slack"]) == ([1, 1], 2, 1, 0)
+    assert row["step_seconds"] * (1 - row["bubble_share"]) == pytest.approx(400, rel=1e-3)
+    assert 400 + 100 / 4 < row["step_seconds"] < 500 and row["comm_share"] < 1e-3
+    assert (row["stage_bytes"], row["exchange_bytes"]) == (2 * small.TOKENS * small.WIDTH * 4, 0)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +201,8 @@ def test_every_sensible_group_is_listed_and_a_sentence_ends_it(make: Make) -> No
         ("--link pcie4x4 --ranks 3,,4", "whole numbers"),
         ("--link pcie4x4 --ranks 65", "from 1 to 64"),
         ("--link pcie4x4 --ranks 4 --expert-ranks 3", "must divide"),
+        ("--link pcie4x4 --ranks 3 --stages 2", "must divide the 3 ranks"),
+        ("--link pcie4x4 --stages 4", "not exceed the 2 layers"),
         ("--link pcie4x4 --card gtx1080", "rtx3090"),
         ("--link pcie4x4 --card rtx3090", "the CPU"),
     ],
@@ -232,7 +254,7 @@ def test_a_run_on_one_rank_predicts_the_bytes_of_runs_on_more(
     for ranks, expert_ranks in groups:
         moerig.output(f"{train} --ranks {ranks} --expert-ranks {expert_ranks} --out many --force")
         row = Predictor(moerig.program, moerig.folder / "one").row(
-            f"--link 1GB/s --ranks {ranks} --expert-ranks {expert_ranks}"
+            f"--link 1GB/s --ranks {ranks} --stages 1 --expert-ranks {expert_ranks}"
         )
         with h5py.File(moerig.folder / "many/trace.h5") as trace:
             sent, summed = (trace[f"comm/{name}"][...].sum() / 12 for name in ("bytes", "allreduce_bytes"))

@@ -1,0 +1,118 @@
+#include "experiments/rig/predict/basis.h"
+
+#include "experiments/model/parameters.h"
+#include "experiments/rig/predict/words.h"
+
+static void write_trace(FILE *stream, const moe_workload *work)
+{
+    const moe_trace_digest *trace = work->trace;
+    fprintf(stream,
+            "  compute and expert load: %d of steps %lld to %lld, on %s (%s) at batch %d; a step took %s\n",
+            trace->steps, (long long)trace->first_step, (long long)trace->last_step,
+            moe_ranks_words(work, trace->shape.ranks).text, trace->device_name, trace->options.batch,
+            moe_seconds_words(trace->step_seconds).text);
+    fprintf(stream, "  routing: the experts of %d held-out tokens in each layer\n",
+            trace->shape.sample_tokens);
+    if (work->jitter > 1.005)
+        fprintf(stream, "  waits between ranks that load does not explain: %s of compute\n",
+                moe_percent_words(work->jitter - 1).text);
+}
+
+void moe_write_measured(FILE *stream, const moe_answer *answer)
+{
+    const moe_question *question = &answer->question;
+    if (question->subject.work.trace)
+        write_trace(stream, &question->subject.work);
+    for (moe_used_link used = {0}; moe_next_used_link(question, &used);)
+        if (*used.link->measured)
+            fprintf(stream, "  %s: %s\n", used.link->name, used.link->measured);
+}
+
+static double token_seconds(const moe_workload *work, const moe_costs *costs)
+{
+    const double tokens = (double)work->timed.sequences * work->config.context;
+    return work->config.layers * moe_layer_token_seconds(costs, &work->config, tokens) +
+           moe_head_token_seconds(costs, tokens);
+}
+
+static void write_traced_compute(FILE *stream, const moe_workload *work)
+{
+    if (work->is_scaled) {
+        double factors[MOE_OUTLOOKS];
+        for (moe_outlook outlook = 0; outlook < MOE_OUTLOOKS; outlook++)
+            factors[outlook] =
+                token_seconds(work, &work->costs[outlook]) / token_seconds(work, &work->measured);
+        fprintf(stream,
+                "  %s: scaled by its rating, not measured; a token takes %.2g times as long (%.2g to %.2g), "
+                "and the optimiser %.2g\n",
+                work->card->title, factors[MOE_LIKELY], factors[MOE_FAST], factors[MOE_SLOW],
+                work->costs[MOE_LIKELY].of[MOE_COST_OPTIMISER].row /
+                    work->measured.of[MOE_COST_OPTIMISER].row);
+    }
+    fprintf(stream,
+            "  compute grows with the tokens, but for a micro-batch's launches and reading of weights\n");
+    fprintf(stream, "  routing stays as traced\n");
+    if (work->trace->has_mixed_devices)
+        fprintf(stream, "  every rank is like the mean of the trace's, whose devices differ\n");
+}
+
+static void write_rated_compute(FILE *stream, const moe_subject *subject)
+{
+    const moe_workload *work = &subject->work;
+    const moe_model_config *config = &work->config;
+    const moe_model_size size = moe_count_parameters(config);
+    fprintf(stream,
+            "  the model: %s parameters (%s active), %d layers, a context of %d and a vocabulary of %d\n",
+            moe_count_words((double)size.total).text, moe_count_words((double)size.active).text,
+            config->layers, config->context, config->vocab);
+    fprintf(stream,
+            "  %s%s: no run was timed, so compute rests on the card's rating, and the ranges are wide\n",
+            work->card->title, subject->card_is_assumed ? " (as no --card is given)" : "");
+    if (config->experts > 1)
+        fprintf(stream, "  routing is random, and a layer's busiest expert has %g times the mean load\n",
+                work->imbalance);
+}
+
+static void write_assumed_links(FILE *stream, const moe_question *question)
+{
+    const bool has_topology = question->topology.gpus > 0;
+    bool limits_host = false, has_bridges = false, follows_topology = false;
+    for (moe_used_link used = {0}; moe_next_used_link(question, &used);) {
+        const moe_link *link = used.link;
+        const bool is_beyond = link->measured_ranks > 0 && used.most_ranks > link->measured_ranks;
+        fprintf(stream, "  %s: %s%s%s\n", link->name, link->assumed,
+                is_beyond ? "; further ranks get the same rate" : "",
+                link->measured_ranks > 0 && has_topology
+                    ? "; its figures hold their own machine's wiring, so --topology is not applied"
+                    : "");
+        limits_host |= link->is_through_host && (link->was_timed_alone || is_beyond);
+        has_bridges |= link->has_bridges;
+        follows_topology |= has_topology && link->measured_ranks == 0;
+    }
+    if (limits_host)
+        fprintf(stream, "  host memory passes 50 GB/s for all cards together (14 to 100)\n");
+    if (has_bridges)
+        fprintf(stream, "  +nvlink joins neighbours in pairs, at 42 GB/s each way (31 to 50)\n");
+    if (follows_topology)
+        fprintf(stream,
+                "  in the topology, NVLink reaches 0.75 of its rating (0.55 to 0.9), a switch's "
+                "uplink is as wide as a card's link, and 30 GB/s pass between processors (14 to 60)\n");
+}
+
+void moe_write_assumed(FILE *stream, const moe_answer *answer)
+{
+    const moe_subject *subject = &answer->question.subject;
+    const moe_workload *work = &subject->work;
+    if (work->trace)
+        write_traced_compute(stream, work);
+    else
+        write_rated_compute(stream, subject);
+    if (work->memory_bytes == 0)
+        fprintf(stream, "  every setting fits in memory\n");
+    else if (work->device == MOE_DEVICE_CPU)
+        fprintf(stream, "  a rank has %s\n", moe_bytes_words(work->memory_bytes).text);
+    else
+        fprintf(stream, "  a card has %s, less 1 GiB for CUDA and NCCL\n",
+                moe_bytes_words(work->memory_bytes).text);
+    write_assumed_links(stream, &answer->question);
+}

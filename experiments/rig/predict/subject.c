@@ -1,0 +1,119 @@
+#include "experiments/rig/predict/subject.h"
+
+#include "experiments/pricing/sources.h"
+#include "experiments/support/folders.h"
+#include "experiments/training/init.h"
+#include "experiments/training/plan.h"
+
+#include <stdlib.h>
+
+static const char usual_card[] = "rtx3090";
+
+static bool is_run(const char *path)
+{
+    return moe_folder_holds(path, "trace.h5");
+}
+
+static bool is_published_model(const char *path)
+{
+    return !is_run(path) && (moe_is_hf_folder(path) || moe_is_hf_config(path));
+}
+
+/* The first option that describes a model, of those that were given; NULL if there is none. */
+static const char *find_model_option(const moe_options *options)
+{
+    if (options->preset || options->config)
+        return options->config ? "config" : "preset";
+    for (const moe_option *field = NULL; moe_next_shape_field(&field);)
+        if (moe_options_given(options, field->name))
+            return field->name;
+    return NULL;
+}
+
+void moe_take_run_from_links(moe_options *options)
+{
+    moe_strings *links = &options->link;
+    if (options->arguments.count > 0 || links->count < 2)
+        return;
+    char *last = links->items[links->count - 1];
+    if (find_model_option(options) && !is_run(last) && !is_published_model(last))
+        return;
+    moe_strings_add(&options->arguments, last);
+    free(last);
+    links->count--;
+}
+
+/* It is read as `train --dry-run --init` reads it, so --context applies, and --experts upcycles a dense one.
+ */
+static moe_status take_published_model(moe_options *options)
+{
+    MOE_TRY(
+        moe_option_set(options, moe_option_find("init"), options->arguments.items[0], MOE_SOURCE_FLAG, NULL));
+    moe_strings_clear(&options->arguments);
+    return MOE_OK;
+}
+
+moe_status moe_settle_subject(moe_options *options)
+{
+    moe_take_run_from_links(options);
+    const char *path = options->arguments.count > 0 ? options->arguments.items[0] : NULL;
+    const char *model_option = find_model_option(options);
+    if (!path && !model_option)
+        return MOE_REFUSE(
+            "predict needs a run's folder, a Hugging Face model, --preset or a model's options, "
+            "as in: moerig predict --preset base --link pcie4x4");
+    if (path && !is_published_model(path))
+        return model_option ? MOE_REFUSE("--%s describes a model, but %s is taken for a run, whose trace "
+                                         "has its own; leave out one of the two",
+                                         model_option, path)
+                            : MOE_OK;
+    if (path)
+        MOE_TRY(take_published_model(options));
+    options->dry_run = true;
+    if (options->init)
+        MOE_TRY(moe_init_options(options));
+    if (options->model.experts == 0)
+        return MOE_REFUSE("experts is auto, which would give each number of ranks another model; give "
+                          "--experts");
+    moe_choose_shape(options);
+    options->model.vocab = options->model.vocab ? options->model.vocab : MOE_BYTE_VOCAB;
+    return MOE_OK;
+}
+
+static moe_status read_rating(const moe_options *options, const moe_card *card, moe_subject *subject)
+{
+    moe_model_config config;
+    MOE_TRY(moe_options_locate(options, moe_model_config_from_options(options, &config)));
+    subject->card_is_assumed = !card;
+    if (!card)
+        MOE_TRY(moe_card_named(usual_card, &card));
+    moe_workload_of_rating(&subject->work, &config, MOE_DEVICE_CUDA, card);
+    subject->run = options;
+    subject->ranks = options->ranks;
+    return MOE_OK;
+}
+
+static moe_status read_trace(const char *run, const moe_card *card, moe_subject *subject)
+{
+    MOE_TRY(moe_trace_digest_read(run, &subject->trace));
+    subject->run = &subject->trace.options;
+    subject->ranks = subject->trace.shape.ranks;
+    return moe_workload_of_trace(&subject->work, &subject->trace, card);
+}
+
+moe_status moe_subject_read(const moe_options *options, const char *run, moe_subject *subject)
+{
+    *subject = (moe_subject){0};
+    const moe_card *card = NULL;
+    if (options->card)
+        MOE_TRY(moe_card_named(options->card, &card));
+    MOE_TRY(run ? read_trace(run, card, subject) : read_rating(options, card, subject));
+    if (options->predicted_gpu_bytes > 0)
+        subject->work.memory_bytes = (double)options->predicted_gpu_bytes;
+    return MOE_OK;
+}
+
+void moe_subject_free(moe_subject *subject)
+{
+    moe_trace_digest_free(&subject->trace);
+}

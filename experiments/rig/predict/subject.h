@@ -1,0 +1,23 @@
+/* What a prediction is about: a traced run, or a model that has not run. */
+#pragma once
+
+#include "experiments/pricing/workload.h"
+
+/* Its parts point at each other, so it stays where it is made. */
+typedef struct {
+    moe_trace_digest trace;
+    const moe_options *run; /* train's: the trace's, or the command's own */
+    int ranks;              /* that the run had, or that a preset or a config names; else 1 */
+    moe_workload work;
+    bool card_is_assumed;
+} moe_subject;
+
+/* --link takes all the words after it, so in `--link LINK RUN` it took the run. */
+void moe_take_run_from_links(moe_options *options);
+
+/* Leaves a run as the only argument. Any other subject leaves none, and its whole shape in the options. */
+moe_status moe_settle_subject(moe_options *options);
+
+/* `run` is NULL for the model of the options. moe_subject_free follows, even after a failure. */
+moe_status moe_subject_read(const moe_options *options, const char *run, moe_subject *subject);
+void moe_subject_free(moe_subject *subject);
