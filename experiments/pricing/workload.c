@@ -4,6 +4,7 @@
 #include "router/placement.h"
 
 #include <math.h>
+#include <sys/param.h>
 
 static moe_placement placement_of(const moe_workload *work, int expert_ranks)
 {
@@ -41,21 +42,27 @@ static int median_step(const moe_workload *work, int expert_ranks)
     return nearest;
 }
 
-/* The step's own load says how many rows an expert rank had. The sample says how often rows share a journey.
- */
+/* The step's own load says how many rows an expert rank had. Tokens from all steps' samples in turn say how
+ * often rows share a journey. */
 static void route_as_traced(const moe_workload *work, int step, int layer, int expert_ranks,
                             moe_layer_routing *routing)
 {
-    const moe_trace_shape shape = work->trace->shape;
-    const int32_t *sample =
-        work->trace->samples + ((size_t)step * shape.layers + layer) * shape.sample_tokens * shape.top_k;
+    enum { ENOUGH_TOKENS = 1024 };
+    const moe_trace_digest *trace = work->trace;
+    const moe_trace_shape shape = trace->shape;
+    const int passes =
+        expert_ranks > 1 ? MIN(trace->steps, howmany(ENOUGH_TOKENS, MAX(1, shape.sample_tokens))) : 0;
     int owners[MOE_MAX_EXPERTS], rows[MOE_MAX_RANKS] = {0}, visits[MOE_MAX_RANKS] = {0};
     for (int expert = 0; expert < shape.experts; expert++)
         owners[expert] = moe_placement_owner(placement_of(work, expert_ranks), expert);
-    for (int token = 0; expert_ranks > 1 && token < shape.sample_tokens; token++) {
+    for (int index = 0; index < passes * shape.sample_tokens; index++) {
+        const size_t token = index % shape.sample_tokens;
+        const size_t sampled = (token + index / shape.sample_tokens) % trace->steps;
+        const int32_t *choices =
+            trace->samples + ((sampled * shape.layers + layer) * shape.sample_tokens + token) * shape.top_k;
         uint64_t visited = 0;
         for (int choice = 0; choice < shape.top_k; choice++) {
-            const int expert = sample[token * shape.top_k + choice];
+            const int expert = choices[choice];
             if (expert < 0)
                 continue;
             const int expert_rank = owners[expert];
