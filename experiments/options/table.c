@@ -324,7 +324,7 @@ const moe_option moe_option_table[] = {
              "of nccl-tests, p2pBandwidthLatencyTest or nvbandwidth; it repeats",
      .group = "prediction"},
     {"ranks", TEXT(ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
-     .help = "GPU counts; else those of the topology, the run, the preset or the link, or 2,4,8"},
+     .help = "GPU counts; else those of the topology, the run, the preset, --stages or the link, or 2,4,8"},
     {"stages", TEXT(stages_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),
      .help = "numbers of pipeline stages; else all that divide the ranks"},
     {"expert-ranks", TEXT(expert_ranks_list, PATH, "N,N..."), USE(NULL, PREDICT, UNSAVED),

@@ -9,8 +9,8 @@
 
 _Static_assert((int)MOE_CURVE_POINTS >= MOE_PROFILE_SIZES, "room");
 
-/* A link that saves up a burst passes small sizes faster than it can keep up. The simulator gives a transfer that
- * gain where it has been earned, so here no size is faster than the largest. */
+/* A link that saves up a burst passes small sizes faster than it can keep up. The simulator gives a transfer
+ * that gain where it has been earned, so here no size is faster than the largest. */
 static void take_out_burst(moe_curve *curve)
 {
     for (int i = 0; i < curve->points; i++)

@@ -36,13 +36,29 @@ int moe_list_meshes(const moe_question *question, int ranks, moe_mesh meshes[MOE
     return count;
 }
 
-/* Those of the topology, the subject or the first link; else a few usual ones, or one rank for each stage. */
+/* The fewest ranks on which every listed count of stages works with every listed group; 0 if there are none.
+ */
+static int ranks_for_all(const moe_question *question)
+{
+    const moe_number_list *stages = &question->stages, *groups = &question->groups;
+    for (int ranks = 1; ranks <= MOE_MAX_RANKS; ranks++) {
+        bool suits = true;
+        for (int stage = 0; stage < stages->count; stage++)
+            for (int group = 0; group < MAX(1, groups->count); group++)
+                suits = suits && ranks % (stages->values[stage] * MAX(1, groups->values[group])) == 0;
+        if (suits)
+            return ranks;
+    }
+    return 0;
+}
+
+/* Those of the topology, the subject, the listed stages or the first link; else a few usual ones. */
 static void choose_ranks(moe_question *question)
 {
     moe_number_list *list = &question->ranks;
-    if (question->topology.gpus > 0 || question->subject.ranks > 1) {
-        *list = (moe_number_list){
-            {question->topology.gpus ? question->topology.gpus : question->subject.ranks}, 1};
+    const int own = question->subject.ranks > 1 ? question->subject.ranks : ranks_for_all(question);
+    if (question->topology.gpus > 0 || own > 1) {
+        *list = (moe_number_list){{question->topology.gpus > 0 ? question->topology.gpus : own}, 1};
         return;
     }
     for (int ranks = 2; ranks <= MOE_MAX_RANKS && list->count < MOE_MOST_LISTED; ranks++)
@@ -50,11 +66,8 @@ static void choose_ranks(moe_question *question)
             list->values[list->count++] = ranks;
     if (list->count > 0)
         return;
+    *list = (moe_number_list){{2, 4, 8}, 3};
     question->ranks_are_guessed = question->stages.count == 0 && question->groups.count == 0;
-    *list =
-        question->stages.count > 0 && question->groups.count == 0 && !moe_list_allows(&question->stages, 1)
-            ? question->stages
-            : (moe_number_list){{2, 4, 8}, 3};
 }
 
 static moe_status check_ranks(const moe_options *options, const moe_question *question, int ranks)

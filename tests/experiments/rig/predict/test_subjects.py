@@ -75,6 +75,18 @@ def test_a_model_that_is_too_large_is_priced_from_the_first_count_that_holds_it(
 
 
 @pytest.mark.parametrize(
+    ("question", "ranks"),
+    [
+        ("--preset cpu --stages 1,3", 3),
+        ("--preset cpu --stages 2 --expert-ranks 2", 4),
+        ("--preset base-risers", 3),
+    ],
+)
+def test_the_ranks_follow_from_the_preset_or_the_stages(moerig: Moerig, question: str, ranks: int) -> None:
+    assert [one["ranks"] for one in moerig.json(f"predict {question} --link pcie4x4")["advice"]] == [ranks]
+
+
+@pytest.mark.parametrize(
     ("subject", "reason"),
     [
         ("", "needs a run's folder, a Hugging Face model, --preset"),
