@@ -32,9 +32,9 @@ typedef struct {
 /* Whether `path` is meant as such a file by itself, under any name. */
 bool moe_is_hf_config(const char *path);
 
-/* Reads a folder's config.json, or that file, as transformers does. A key that would change what the model computes, in a
- * way that moerig lacks, is refused by name. Some do so only in training, or only in a long context: the two
- * checks refuse those. `name` is the model's, and `fix` says how to shorten the context. */
+/* Reads a folder's config.json, or that file, as transformers does. A key that would change what the model
+ * computes, in a way that moerig lacks, is refused by name. Some do so only in training, or only in a long
+ * context: the two checks refuse those. `name` is the model's, and `fix` says how to shorten the context. */
 moe_status moe_hf_config_read(const char *folder, moe_hf_config *config);
 moe_status moe_hf_check_training(const char *folder);
 moe_status moe_hf_check_context(const moe_hf_reach *reach, int context, const char *name, const char *fix);

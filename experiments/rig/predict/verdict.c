@@ -41,9 +41,9 @@ static moe_prediction adapted(const moe_table *table, const moe_prediction *advi
     return step;
 }
 
-static moe_range time_ratio(const moe_answer *answer, const moe_prediction *step, const moe_prediction *base)
+static moe_range time_ratio(const moe_answer *answer, const moe_prediction *over, const moe_prediction *under)
 {
-    const moe_prediction first = adapted(&answer->table, step), second = adapted(&answer->table, base);
+    const moe_prediction first = adapted(&answer->table, over), second = adapted(&answer->table, under);
     return moe_time_ratio(&first, &second);
 }
 
