@@ -155,17 +155,17 @@ static moe_price try_bundles(searcher *self, moe_model_options model)
  * ends when that alone is too much, or two have been slower. */
 static void try_micro_batches(searcher *self, moe_model_options model)
 {
-    const int share = howmany(model.batch, moe_mesh_stage_ranks(&model.layout.mesh));
+    const int64_t share = howmany((int64_t)model.batch, moe_mesh_stage_ranks(&model.layout.mesh));
     if (!is_free(self, MOE_FREE_MICRO_BATCH)) {
-        model.sequences = MIN(model.sequences, share);
+        model.sequences = (int)MIN(model.sequences, share);
         try_bundles(self, model);
         return;
     }
     const int64_t kept_quarters = model.layout.mesh.ranks > MOST_RANKS_SEARCHED_FINELY ? 2 : 3;
-    int most = howmany(share, model.layout.mesh.stages);
+    int64_t most = howmany(share, model.layout.mesh.stages);
     most = self->asked->most_sequences > 0 ? MIN(most, self->asked->most_sequences) : most;
     for (int misses = 0; most > 0 && misses < 2 && howmany(share, most) <= MOST_MICRO_BATCHES;) {
-        model.sequences = howmany(share, howmany(share, most));
+        model.sequences = (int)howmany(share, howmany(share, most));
         const double before = self->best_seconds;
         const moe_price price = try_bundles(self, model);
         if (!isinf(price.seconds)) {
@@ -173,7 +173,7 @@ static void try_micro_batches(searcher *self, moe_model_options model)
             if (is_hopeless(self, price) || model.layout.mesh.ranks == 1)
                 return;
         }
-        most = (int)MIN(model.sequences - 1, (kept_quarters * model.sequences + 2) / 4);
+        most = MIN(model.sequences - 1, (kept_quarters * model.sequences + 2) / 4);
     }
 }
 

@@ -248,7 +248,7 @@ moe_status moe_workload_of_trace(moe_workload *work, const moe_trace_digest *tra
     paces fitted;
     MOE_TRY(fit_paces(work, &step, &fitted));
     set_measured(work, &step.model, fitted);
-    for (moe_outlook outlook = 0; work->is_scaled && outlook < MOE_OUTLOOKS; outlook++)
+    for (moe_outlook outlook = 0; card && outlook < MOE_OUTLOOKS; outlook++)
         work->costs[outlook] =
             moe_costs_at(&config, work->device, scale_paces(fitted, traced, card, outlook).of);
 

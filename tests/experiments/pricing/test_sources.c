@@ -99,6 +99,34 @@ static void an_h200s_rating_is_within_an_eighth_of_its_measured_steps(void **sta
     }
 }
 
+static void another_card_scales_products_by_its_tensor_cores_and_the_rest_by_its_memory(void **state)
+{
+    (void)state;
+    const moe_model_options model = on_one_rank(1, 1, 1);
+    const double flops = 6.0 * CONTEXT * WIDTH * VOCAB;
+    int64_t loads[EXPERTS] = {CONTEXT, CONTEXT};
+    moe_trace_digest trace = {.is_on_gpus = true,
+                              .device_name = "NVIDIA H100 80GB HBM3",
+                              .shape = {.ranks = 1, .layers = 1, .experts = EXPERTS},
+                              .layout = model.layout,
+                              .steps = 1,
+                              .part_seconds = {[MOE_PART_HEAD] = 1, [MOE_PART_OPTIMISER] = 1e-12},
+                              .loads = loads};
+    moe_options_init(&trace.options);
+    trace.options.model = model.config;
+    trace.options.batch = 1;
+    moe_workload traced, scaled;
+    EXPECT_OK(moe_workload_of_trace(&traced, &trace, NULL));
+    EXPECT_OK(moe_workload_of_trace(&scaled, &trace, moe_card_of_device("RTX 3090")));
+    EXPECT_NEAR(1e12 * price_of(&scaled, &model, NULL).part_seconds[MOE_PART_OPTIMISER], 3350.0 / 936, 1e-3);
+    /* At so small a share of its rating, the traced card says only that the other reaches 0.55 to 0.9. */
+    const double token_seconds = flops / CONTEXT / 71e12;
+    EXPECT_NEAR(scaled.costs[MOE_LIKELY].of[MOE_COST_HEAD].row / token_seconds, 1 / 0.725, 1e-3);
+    EXPECT_NEAR(scaled.costs[MOE_FAST].of[MOE_COST_HEAD].row / token_seconds, 1 / 0.9, 1e-3);
+    EXPECT_SAME(price_of(&traced, &model, NULL).part_seconds[MOE_PART_HEAD], 1);
+    moe_options_destroy(&trace.options);
+}
+
 /* Of two experts among eight, both miss four with a chance of 4/8 x 3/7. */
 static void with_no_trace_tokens_choose_at_random_but_for_a_favourite(void **state)
 {
@@ -123,6 +151,7 @@ int main(void)
         cmocka_unit_test(two_sizes_give_the_fixed_cost_of_a_micro_batch_for_a_deeper_model),
         cmocka_unit_test(noise_that_favours_the_smaller_size_gives_no_negative_cost),
         cmocka_unit_test(an_h200s_rating_is_within_an_eighth_of_its_measured_steps),
+        cmocka_unit_test(another_card_scales_products_by_its_tensor_cores_and_the_rest_by_its_memory),
         cmocka_unit_test(with_no_trace_tokens_choose_at_random_but_for_a_favourite),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
