@@ -58,7 +58,7 @@ def measure(program: Path, text: Path, folder: Path) -> float:
     ranks = ("--device", "cpu", "--ranks", 2)
 
     def train(name: str, hosts: tuple[object, ...], *more: object) -> Run:
-        length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint")
+        length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint", "--in-flight", 1)
         words = ("--data", text, "--out", folder / name, *ranks, *length, *MODEL.split(), *more)
         output(*hosts, program, "train", *words)
         return read_run(folder / name)
@@ -82,7 +82,7 @@ def measure(program: Path, text: Path, folder: Path) -> float:
     for wire, overlap in [("native", 1), ("native", 2), ("native", 4), ("native", 8), ("fp8", 1), ("fp8", 4)]:
         setting = ("--wire", wire, "--overlap", overlap)
         run = runs[wire, overlap] = train(f"{wire}-{overlap}", hosts, *setting)
-        link = ("--link", folder / "profile", "--expert-ranks", 2)
+        link = ("--link", folder / "profile", "--stages", 1, "--expert-ranks", 2, "--in-flight", 1)
         (row,) = json.loads(output(program, "predict", fast.folder, *link, *setting, "--json"))["predictions"]
         times = [
             f"{seconds * 1e3:.0f}" for seconds in (run.seconds, run.compute_seconds, run.exposed_seconds)

@@ -15,9 +15,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
+
 from tests.speed.running import print_heading, print_row
 from tests.speed.validate_predict import (
     MEDIAN_BAR,
+    ONE_STAGE,
     REPEATS,
     TRIES,
     WORST_BAR,
@@ -103,15 +106,18 @@ def check(rig: Rig, name: str, case: Case) -> Outcome:
     profile = rig.profile(case.rate)
     trials = [Trial(f"{name}-fast", None, case), *(slow_trial(name, case, setting) for setting in SPREAD)]
     fast, *slow = rig.fastest(trials)
-    answer = json.loads(rig.run(None, "predict", fast, "--link", profile, "--json"))
-    (advice,) = answer["advice"]
+    question = ("predict", fast, "--link", profile, *ONE_STAGE, "--json")
+    with h5py.File(fast / "trace.h5") as trace:
+        usual = int(trace.attrs["micro_batch"])
+    (advice,) = json.loads(rig.run(None, *question))["advice"]
+    (as_traced,) = json.loads(rig.run(None, *question, "--micro-batch", usual))["advice"]
 
     def setting_of(choice: dict[str, Any]) -> Setting:
         setting = Setting(*(choice[field] for field in Setting._fields))
-        is_usual = setting.micro_batch == answer["predictions"][0]["micro_batch"]
-        return setting._replace(micro_batch=0) if is_usual else setting
+        return setting._replace(micro_batch=0) if setting.micro_batch == usual else setting
 
-    predicted = {setting_of(choice): choice["step_seconds"] for choice in advice["ranking"]}
+    ranking = advice["ranking"] + as_traced["ranking"]
+    predicted = {setting_of(choice): choice["step_seconds"] for choice in ranking}
     choices = setting_of(advice["best"]), setting_of(advice["same_loss"])
     further = [setting for setting in dict.fromkeys(choices) if setting not in SPREAD]
     calm = min(map(attention_seconds, [fast, *slow]))

@@ -1,4 +1,4 @@
-"""Checks `moerig predict` against training on slowed links, and prints a table.
+"""Checks `moerig predict` against training on slowed links in one stage; validate_stages.py has more.
 
 Each case trains twice on two CPU ranks: through shared memory, and as two hosts on a link that tc slows.
 predict sees only the first run's trace and a profile of the slow link. It needs root, and two idle cores.
@@ -25,6 +25,7 @@ MEDIAN_BAR, WORST_BAR = 0.10, 0.20
 STEPS, WARM_STEPS = 16, 2
 REPEATS, TRIES = 2, 8
 DISTURBED = 0.10
+ONE_STAGE = ("--stages", 1, "--in-flight", 1)
 
 MODELS = {
     "small": "--layers 4 --width 128 --heads 4 --context 64 --batch 12",
@@ -143,7 +144,7 @@ class Rig:
 
     def train(self, trial: Trial, number: int) -> Path:
         length = ("--steps", STEPS, "--eval-tokens", 1025, "--no-checkpoint")
-        words = ("train", "--data", self.text, *length, *trial.case.options())
+        words = ("train", "--data", self.text, *length, *ONE_STAGE, *trial.case.options())
         return self.once(trial.name + (f"-{number}" if number > 1 else ""), trial.rate, *words)
 
     def fastest(self, trials: list[Trial], calm: float = math.inf) -> list[Path]:
@@ -170,7 +171,8 @@ class Rig:
             seconds = trace["train/seconds"][WARM_STEPS:]
             share = trace["comm/exposed_seconds"][WARM_STEPS:].mean() / seconds.mean()
             groups = int(trace.attrs["expert_ranks"])
-        answer = self.run(None, "predict", fast, "--link", profile, "--expert-ranks", groups, "--json")
+        layout = (*ONE_STAGE, "--expert-ranks", groups)
+        answer = self.run(None, "predict", fast, "--link", profile, *layout, "--json")
         (row,) = json.loads(answer)["predictions"]
         predicted = (row[key] for key in ("step_seconds", "low", "high", "comm_share"))
         return Result(step_seconds(slow), share, *predicted)

@@ -38,10 +38,12 @@ class Case:
     stages: int
     expert_ranks: int
     micro_batch: int
+    more: str = ""
 
     @property
     def options(self) -> str:
-        return f"--stages {self.stages} --expert-ranks {self.expert_ranks} --micro-batch {self.micro_batch}"
+        mesh = f"--stages {self.stages} --expert-ranks {self.expert_ranks}"
+        return f"{mesh} --micro-batch {self.micro_batch} {self.more}"
 
 
 FOUR_IN_PAIRS = Link(4, 150, ("0,2", "1,3"))
@@ -65,6 +67,8 @@ STAGED = [
     Case("tied", FOUR_IN_PAIRS, 2, 1, 2),
     Case("deep", EIGHT_IN_PAIRS, 4, 2, 1),
     Case("tied", EIGHT_IN_PAIRS, 2, 2, 2),
+    Case("deep", Link(4, 600), 2, 2, 2, "--in-flight 2"),
+    Case("wide", Link(4, 600), 2, 2, 4, "--in-flight 3"),
 ]
 LOOPBACK = [
     Case("unseen", Link(2, megabits, is_loopback=True), 1, expert_ranks, 8)
