@@ -16,7 +16,7 @@ static const double REPEAT_SECONDS = 0.15;       /* for one size */
 static const double COLD_START_SECONDS = 0.25;   /* a first transfer that is longer counts as a repeat */
 static const double LONG_MESSAGE_SECONDS = 0.03; /* beside which a link's latency and burst vanish */
 static const double ALL_PAIRS_SECONDS = 1, REPLAY_SECONDS = 10;
-static const double BURST_SECONDS = 0.002;
+static const double BURST_SECONDS = 0.002, SLOWEST_MEMORY_RATE = 5e8;
 static const double WAKING_SECONDS = 0.001; /* for the exchange's thread to begin and end a transfer */
 
 /* An all-to-all, or without `pairs` an all-reduce. */
@@ -96,27 +96,43 @@ static moe_status measure_sizes(moe_probe *probe, const moe_measure_options *opt
     }
 }
 
-/* Training's exchanges follow compute, not each other. The size is the first that outlasts most bursts. */
-static moe_status measure_head_start(moe_probe *probe, moe_path_profile *profile)
+static moe_status time_after_rests(moe_probe *probe, const moe_timing *busy, double *seconds)
 {
     enum { REPEATS = 9 };
-    const moe_world *world = probe->rank->world;
-    const moe_timing *busy = profile->even;
-    while (busy->seconds < BURST_SECONDS && busy < profile->even + profile->sizes - 1)
-        busy++;
-    profile->head_start_seconds = 0;
-    if (world->host_ranks == world->ranks || busy->seconds > REPEAT_SECONDS)
-        return MOE_OK;
     double samples[REPEATS];
     moe_pair_bytes pairs;
-    share_out(busy->bytes, world->ranks, 1, &pairs);
+    share_out(busy->bytes, probe->rank->world->ranks, 1, &pairs);
     for (int index = 0; index < REPEATS; index++) {
         /* It spins, as a core that slept is slow to start. */
         for (const double end = moe_seconds() + 2 * busy->seconds; moe_seconds() < end;)
             sched_yield();
         MOE_TRY(moe_probe_all_to_all(probe, &pairs, &samples[index]));
     }
-    profile->head_start_seconds = fmax(0, busy->seconds - moe_median(samples, REPEATS));
+    *seconds = moe_median(samples, REPEATS);
+    return MOE_OK;
+}
+
+/* Training's exchanges follow compute, not each other. The size is the first that outlasts the burst. CPU
+ * ranks of one host have a network between them if they are too slow for memory. */
+static moe_status measure_head_start(moe_probe *probe, moe_path_profile *profile)
+{
+    const moe_world *world = probe->rank->world;
+    const moe_timing *busy = profile->even, *last = profile->even + profile->sizes - 1;
+    const double rate = (double)last->bytes / last->seconds;
+    profile->head_start_seconds = 0;
+    if (world->host_ranks == world->ranks &&
+        (probe->rank->device->kind != MOE_DEVICE_CPU || rate > SLOWEST_MEMORY_RATE))
+        return MOE_OK;
+    while ((double)busy->bytes / rate < BURST_SECONDS && busy < last)
+        busy++;
+    for (; busy <= last && busy->seconds <= REPEAT_SECONDS; busy++) {
+        const double unrested = fmax(busy->seconds, (double)busy->bytes / rate);
+        double rested = 0;
+        MOE_TRY(time_after_rests(probe, busy, &rested));
+        profile->head_start_seconds = fmax(0, unrested - rested);
+        if (rested > unrested / 2)
+            break;
+    }
     return MOE_OK;
 }
 
