@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.experiments.training.test_timeline import Span, read_spans, select
 from tests.support import predicting
 from tests.support.command import Moerig
 from tests.support.predicting import Predictor, rewrite_trace, train_small
+from tests.support.timelines import Span, read_spans, select
 from tests.support.training_runs import PHASES, Runner
 
 
