@@ -9,7 +9,12 @@
 #include <math.h>
 #include <sys/param.h>
 
-enum { CUT_LAYERS = 2, MOST_STEPS = 15, MOST_TOKENS = 8192 };
+enum {
+    MOST_STEPS = 15,
+    MOST_GPU_TOKENS = 8192,
+    MOST_CPU_TOKENS = 512, /* more leave the caches, and their slowness would hide a micro-batch's fixed cost */
+    UNCACHED_PARAMETERS = 1 << 24,
+};
 
 static const double ENOUGH_SECONDS = 0.4; /* for one size */
 static const double WARM_SECONDS = 2;     /* beside a step this long, warming up is nothing */
@@ -29,9 +34,18 @@ static moe_model_options with_layers(moe_model_options cut, int layers)
     return cut;
 }
 
+/* A micro-batch's fixed cost is mostly the moving of weights, so the cut's must be no more in the caches than
+ * those of a rank in the run. */
+static int layers_to_time(const moe_model_options *model)
+{
+    const int layers = model->config.layers;
+    const int64_t uncached = howmany((int64_t)layers * UNCACHED_PARAMETERS, moe_count_parameters(&model->config).total);
+    return (int)MIN(layers, MAX(2, MIN(uncached, layers / model->layout.mesh.ranks)));
+}
+
 static moe_model_options cut_to_fit(const moe_model_options *model, moe_device_kind device, size_t bytes)
 {
-    moe_model_options cut = with_sequences(with_layers(*model, MIN(CUT_LAYERS, model->config.layers)), 2);
+    moe_model_options cut = with_sequences(with_layers(*model, layers_to_time(model)), 2);
     moe_model_config *config = &cut.config;
     const int fewest_experts = MAX(2, config->top_k);
     if (moe_model_most_sequences(&cut, device, bytes) < cut.sequences)
@@ -87,8 +101,9 @@ static moe_status time_sizes(moe_session *session, moe_rank *alone, const moe_mo
     double seconds = 0;
     for (int part = 0; part < MOE_PARTS; part++)
         seconds += steps[0].part_seconds[part];
-    const int most = MIN(model->batch, MOST_TOKENS / cut.config.context);
-    steps[1].model = with_sequences(cut, (int)fmax(2, fmin(most, ENOUGH_SECONDS / 2 / seconds)));
+    const int most_tokens = device == MOE_DEVICE_CPU ? MOST_CPU_TOKENS : MOST_GPU_TOKENS;
+    const int most = MIN(model->batch, most_tokens / cut.config.context);
+    steps[1].model = with_sequences(cut, (int)fmax(2, fmin(most, ENOUGH_SECONDS / seconds)));
     steps[1].model = with_sequences(cut, moe_model_most_sequences(&steps[1].model, device, bytes));
     const int sizes = steps[1].model.sequences > 1 ? 2 : 1;
     if (sizes == 2)
