@@ -1,8 +1,7 @@
-/* The thread sleeps on an alarm, which gives the caller time to take a transfer itself. Setting it takes some
- * microseconds, and so does a waking, which may take a rank's core. So nothing clears it, and a post puts it
- * off only once half its time has gone: in a tight loop of awaited transfers it is seldom set, and never
- * rings.
- */
+/* The thread sleeps on an alarm, which gives a caller that has been awaiting its transfers at once the time
+ * to take the next itself. Setting it takes some microseconds, and so does a waking, which may take a rank's
+ * core. So nothing clears it, and a post puts it off only once half its time has gone: in a tight loop of
+ * awaited transfers it is seldom set, and never rings. */
 #include "runtime/exchange/progress_thread.h"
 
 #include "runtime/pause.h"
@@ -13,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
@@ -32,6 +32,9 @@ struct moe_progress_thread {
     int64_t posted, begun, ended;
     bool should_stop;
     double rings_seconds; /* when the alarm does, or did */
+    double posted_seconds;
+    bool
+        is_left_to_thread; /* the caller did not await its latest transfer at once, so it will not the next */
     char failure[MOE_MESSAGE_BYTES];
 };
 
@@ -65,9 +68,27 @@ static void run_next(moe_progress_thread *progress)
     pthread_cond_signal(&progress->ending);
 }
 
+/* Where it shares a core with compute, Linux lets it run as soon as it wakes only if its time slice is the
+ * shorter. Kernels before 6.12 ignore the request. */
+static void ask_for_short_slices(void)
+{
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_nanoseconds, deadline, period;
+    } attributes = {0};
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0)
+        return;
+    attributes.slice_nanoseconds = 100000;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 static void *run_transfers(void *argument)
 {
     moe_progress_thread *progress = argument;
+    ask_for_short_slices();
     moe_pause_in_background(&progress->background);
     const moe_status adopted = moe_device_adopt_thread(progress->device);
     pthread_mutex_lock(&progress->lock);
@@ -129,9 +150,10 @@ moe_status moe_progress_thread_post(moe_progress_thread *progress, int64_t ticke
 {
     pthread_mutex_lock(&progress->lock);
     const bool is_first = progress->begun == progress->posted; /* a later one must not put an earlier off */
-    if (is_urgent)
+    progress->posted_seconds = moe_seconds();
+    if (is_urgent || (progress->is_left_to_thread && progress->ended == progress->posted))
         set_alarm(progress, AT_ONCE_SECONDS);
-    else if (is_first && progress->rings_seconds - moe_seconds() < ALARM_SECONDS / 2)
+    else if (is_first && progress->rings_seconds - progress->posted_seconds < ALARM_SECONDS / 2)
         set_alarm(progress, ALARM_SECONDS);
     progress->posted = ticket;
     return unlock_and_report(progress);
@@ -142,6 +164,8 @@ moe_status moe_progress_thread_wait(moe_progress_thread *progress, int64_t ticke
     pthread_mutex_lock(&progress->lock);
     ticket = ticket < progress->posted ? ticket : progress->posted;
     *has_waited = progress->ended < ticket;
+    progress->is_left_to_thread =
+        ticket < progress->posted || moe_seconds() - progress->posted_seconds > ALARM_SECONDS / 2;
     progress->background.is_awaited = true;
     if (*has_waited && progress->begun > progress->ended)
         sem_post(&progress->background.alert);

@@ -14,7 +14,7 @@ from tests.speed.slow_ranks import Machine, run_parts
 BAR = 0.10
 GPU_CASES = ("cuda-stage-x1", "cuda-stage", "cuda-pair-1", "cuda-pair-2")
 CPU_CASES = ("cpu-stage", "cpu-pair-1", "cpu-pair-2")
-TIMES = ("compute", "link", "free step", "step", "simulated step", "hidden", "simulated hidden")
+TIMES = ("compute", "link", "free compute", "step", "simulated step", "hidden", "simulated hidden")
 
 
 def measure_case(machine: Machine, case: str, held: str) -> float:
@@ -24,10 +24,18 @@ def measure_case(machine: Machine, case: str, held: str) -> float:
     except RuntimeError as failure:
         print(f"{case} failed: {failure}", flush=True)
         return math.inf
-    compute, link = row["compute_seconds"], row["bytes"] / row["bytes_per_second"]
+    compute, link = row["slowed_compute_seconds"], row["bytes"] / row["bytes_per_second"]
     hidden, simulated = (compute + link - row[step] for step in ("seconds", "simulated_seconds"))
     miss = (hidden - simulated) / max(simulated, min(compute, link) / 2)
-    times = (compute, link, row["free_seconds"], row["seconds"], row["simulated_seconds"], hidden, simulated)
+    times = (
+        compute,
+        link,
+        row["compute_seconds"],
+        row["seconds"],
+        row["simulated_seconds"],
+        hidden,
+        simulated,
+    )
     rate = f"{row['bytes_per_second'] / 1e9:.3g}"
     print_row(case, rate, *(f"{1e3 * seconds:.1f}" for seconds in times), f"{miss:+.1%}")
     machine.write_row(case=case, held=held, miss=miss, **row)

@@ -12,7 +12,8 @@
 enum {
     MOST_STEPS = 15,
     MOST_GPU_TOKENS = 8192,
-    MOST_CPU_TOKENS = 512, /* more leave the caches, and their slowness would hide a micro-batch's fixed cost */
+    MOST_CPU_TOKENS =
+        512, /* more leave the caches, and their slowness would hide a micro-batch's fixed cost */
     UNCACHED_PARAMETERS = 1 << 24,
 };
 
@@ -39,7 +40,8 @@ static moe_model_options with_layers(moe_model_options cut, int layers)
 static int layers_to_time(const moe_model_options *model)
 {
     const int layers = model->config.layers;
-    const int64_t uncached = howmany((int64_t)layers * UNCACHED_PARAMETERS, moe_count_parameters(&model->config).total);
+    const int64_t uncached =
+        howmany((int64_t)layers * UNCACHED_PARAMETERS, moe_count_parameters(&model->config).total);
     return (int)MIN(layers, MAX(2, MIN(uncached, layers / model->layout.mesh.ranks)));
 }
 

@@ -36,7 +36,7 @@ TO_ONE_RANK = replace(PLAIN, experts=16, force=lambda case: np.array([14, 15]))
 def in_some_micro_batches(case: Case) -> Array:
     """Even routing, but that the second and the last micro-batch go all to one rank."""
     token = np.arange(case.batch * case.context)[:, np.newaxis]
-    is_skewed = np.isin(token // (case.micro_batch_sequences * case.context), (1, 5))
+    is_skewed = np.isin(token // (PLAIN.micro_batch_sequences * case.context), (1, 5))
     return np.where(is_skewed, [14, 15], (2 * token + [0, 9]) % case.experts)
 
 

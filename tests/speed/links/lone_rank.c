@@ -1,6 +1,7 @@
-/* `lone_rank CASE stream|host` runs one rank's schedule among stood-in peers: on a free link, which gives the
- * simulator its costs, and then on a slow one. It prints both, and the simulator's step, as a line of JSON.
- * The second word is what a finish holds up. */
+/* `lone_rank CASE stream|host` runs one rank's schedule among stood-in peers: on a free link, which sets the
+ * rate, and then on a slow one. It prints both, and the simulator's step, as a line of JSON. The second word
+ * is what a finish holds up. A GPU at its power limit computes faster after each wait, so the simulator takes
+ * its costs from the slowed run. */
 #include "experiments/pricing/price.h"
 #include "experiments/pricing/sources.h"
 #include "experiments/support/json.h"
@@ -88,7 +89,7 @@ static moe_status time_steps(moe_trainer *trainer, moe_device *device, int64_t f
     return MOE_OK;
 }
 
-static moe_status simulate(moe_model *model, const timing *unslowed, double rate, bool blocks_host,
+static moe_status simulate(moe_model *model, const timing *run, double rate, bool blocks_host,
                            moe_price *price)
 {
     static moe_workload work;
@@ -96,7 +97,7 @@ static moe_status simulate(moe_model *model, const timing *unslowed, double rate
     static moe_wiring wiring;
     const moe_model_options *options = moe_model_options_of(model);
     moe_timed_step timed = {.model = *options, .is_of_one_rank = true, .rank = RANK};
-    memcpy(timed.part_seconds, unslowed->part_seconds, sizeof timed.part_seconds);
+    memcpy(timed.part_seconds, run->part_seconds, sizeof timed.part_seconds);
     MOE_TRY(moe_workload_of_timings(&work, &options->config, moe_model_rank(model)->device->kind, &timed, 1));
     work.imbalance = work.jitter = 1; /* a mirror image has the same load, at the same time */
     link.is_mpi = blocks_host;
@@ -122,7 +123,7 @@ static moe_status measure(const lone_case *chosen, moe_model *model, moe_trainer
     MOE_TRY(time_steps(trainer, device, 1 + WARM_UPS + STEPS, &slowed));
 
     moe_price price;
-    MOE_TRY(simulate(model, &unslowed, rate, blocks_host, &price));
+    MOE_TRY(simulate(model, &slowed, rate, blocks_host, &price));
     json_object *row = MOE_JSON_OBJECT(
         {"device_name", moe_json_string(device->name)}, {"bytes_per_second", moe_json_number(rate)},
         {"free_seconds", moe_json_number(unslowed.seconds)},
