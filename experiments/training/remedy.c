@@ -12,7 +12,7 @@
 
 static const double HIGH_SHARE = 0.25, UNEVEN = 0.1, WORTHWHILE_BYTES = 0.75;
 
-__attribute__((format(printf, 2, 3))) static void say(moe_remedy *remedy, const char *format, ...)
+void moe_suggest(moe_remedy *remedy, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -51,14 +51,15 @@ static void suggest_layouts(moe_remedy *remedy, const moe_communication *run)
         least = fmin(least, bytes);
     }
     if (best > 0)
-        say(remedy, "--expert-ranks %d would send %s a step in place of %s%s.", best,
-            moe_bytes_words(least).text, moe_bytes_words(sent).text,
-            best < run->expert_ranks ? ", if its further experts fit in memory" : "");
+        moe_suggest(remedy, "--expert-ranks %d would send %s a step in place of %s%s.", best,
+                    moe_bytes_words(least).text, moe_bytes_words(sent).text,
+                    best < run->expert_ranks ? ", if its further experts fit in memory" : "");
     const int stages = moe_nearest_stages(run->ranks, run->ranks, config->layers);
     const double staged =
         run->options->stages == 1 && stages > 1 ? bytes_in_layout(run, stages, 0) : INFINITY;
     if (staged < WORTHWHILE_BYTES * sent)
-        say(remedy,
+        moe_suggest(
+            remedy,
             "--stages %d would send %s a step in place of %s; --layout auto finds the fastest layout.",
             stages, moe_bytes_words(staged).text, moe_bytes_words(sent).text);
 }
@@ -66,35 +67,37 @@ static void suggest_layouts(moe_remedy *remedy, const moe_communication *run)
 static void lower_waits(moe_remedy *remedy, const moe_communication *run)
 {
     if (!(run->imbalance >= UNEVEN)) {
-        say(remedy, "The experts' load is even, so look for a slow or busy %s.",
-            run->is_on_gpus ? "card, with moerig doctor" : "core");
+        moe_suggest(remedy, "The experts' load is even, so look for a slow or busy %s.",
+                    run->is_on_gpus ? "card, with moerig doctor" : "core");
         return;
     }
     if (moe_gate_selection(run->options->model.routing.gate) == MOE_BY_HASH)
-        say(remedy, "The experts' imbalance is %.2f; only a --router that learns can even the load.",
-            run->imbalance);
+        moe_suggest(remedy, "The experts' imbalance is %.2f; only a --router that learns can even the load.",
+                    run->imbalance);
     else
-        say(remedy, "The experts' imbalance is %.2f; %s evens the load.", run->imbalance,
-            run->options->balance_loss > 0 ? "a higher --balance-loss" : "--balance-loss 0.01");
+        moe_suggest(remedy, "The experts' imbalance is %.2f; %s evens the load.", run->imbalance,
+                    run->options->balance_loss > 0 ? "a higher --balance-loss" : "--balance-loss 0.01");
     if (run->expert_ranks > 1)
-        say(remedy, "--expert-ranks 1 gives every rank the same work, if all experts fit in its memory.");
+        moe_suggest(remedy,
+                    "--expert-ranks 1 gives every rank the same work, if all experts fit in its memory.");
 }
 
 static void lower_tokens(moe_remedy *remedy, const moe_communication *run)
 {
     if (run->options->overlap <= 1)
-        say(remedy, "--overlap 4 sends them while the experts compute.");
+        moe_suggest(remedy, "--overlap 4 sends them while the experts compute.");
     if (run->options->wire != MOE_WIRE_FP8)
-        say(remedy, "--wire fp8 sends about %s of their bytes, and changes the loss slightly.",
-            run->is_on_gpus || run->options->wire == MOE_WIRE_BF16 ? "half" : "a quarter");
+        moe_suggest(remedy, "--wire fp8 sends about %s of their bytes, and changes the loss slightly.",
+                    run->is_on_gpus || run->options->wire == MOE_WIRE_BF16 ? "half" : "a quarter");
     suggest_layouts(remedy, run);
 }
 
 static void lower_gradients(moe_remedy *remedy, const moe_communication *run)
 {
     if (run->options->gradient_wire != MOE_GRADIENT_WIRE_BF16)
-        say(remedy, "--gradient-wire bf16 halves the gradients' bytes, and changes the loss slightly.");
-    say(remedy, "A larger --batch spreads their cost, as they travel once a step.");
+        moe_suggest(remedy,
+                    "--gradient-wire bf16 halves the gradients' bytes, and changes the loss slightly.");
+    moe_suggest(remedy, "A larger --batch spreads their cost, as they travel once a step.");
     suggest_layouts(remedy, run);
 }
 
@@ -109,12 +112,13 @@ moe_remedy moe_find_remedy(const moe_communication *run)
     const double tokens = (run->share - waits) * run->token_bytes / sent,
                  gradients = run->share - waits - tokens;
     const bool is_waits = waits > fmax(tokens, gradients), is_tokens = tokens > gradients;
-    say(&remedy, "Communication takes %.0f%% of a step, and its largest part is %s.", 100 * run->share,
-        is_waits    ? "waiting for a slower rank"
-        : is_tokens ? "the tokens"
-                    : "the gradients and new weights");
+    moe_suggest(&remedy, "Communication takes %.0f%% of a step, and its largest part is %s.",
+                100 * run->share,
+                is_waits    ? "waiting for a slower rank"
+                : is_tokens ? "the tokens"
+                            : "the gradients and new weights");
     (is_waits ? lower_waits : is_tokens ? lower_tokens : lower_gradients)(&remedy, run);
-    say(&remedy, "moerig predict RUN --link LINK ranks all the settings for a link.");
+    moe_suggest(&remedy, "moerig predict RUN --link LINK ranks all the settings for a link.");
     return remedy;
 }
 

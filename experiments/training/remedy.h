@@ -18,6 +18,9 @@ typedef struct {
     int count;
 } moe_remedy;
 
+/* Adds a sentence. */
+__attribute__((format(printf, 2, 3))) void moe_suggest(moe_remedy *remedy, const char *format, ...);
+
 moe_remedy moe_find_remedy(const moe_communication *run);
 
 /* What to do when no micro-batch fits in memory, as a clause. */

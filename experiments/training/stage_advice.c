@@ -1,19 +1,10 @@
 #include "experiments/training/stage_advice.h"
 
 #include <math.h>
-#include <stdarg.h>
 #include <stdio.h>
 
 static const double UNEVEN = 1.15, WORTHWHILE = 0.95, LARGE_BUBBLE = 0.15, HIGH_SHARE = 0.25,
                     FULL_LINK = 0.75;
-
-__attribute__((format(printf, 2, 3))) static void say(moe_remedy *remedy, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(remedy->lines[remedy->count++], sizeof *remedy->lines, format, arguments);
-    va_end(arguments);
-}
 
 /* The time of a stage that does not depend on the others. */
 static double work_seconds(const moe_stage_time *stage)
@@ -75,18 +66,18 @@ moe_remedy moe_advise_on_split(const moe_staged_run *run)
     const stage_sums sums = add_up(run);
     if (stages == 1 || !(sums.most_work * stages > UNEVEN * sums.work))
         return remedy;
-    say(&remedy, "Stage %d has %.2f times the work of a mean stage, so the others wait for it.", sums.slowest,
-        sums.most_work * stages / sums.work);
+    moe_suggest(&remedy, "Stage %d has %.2f times the work of a mean stage, so the others wait for it.",
+                sums.slowest, sums.most_work * stages / sums.work);
     int layers[MOE_MAX_RANKS] = {0};
     const double gain = split_again(run, layers) / sums.most_work;
     char list[MOE_MAX_RANKS * sizeof ",1024"] = "";
     for (int stage = 0, length = 0; stage < stages; stage++)
         length += snprintf(list + length, sizeof list - length, "%s%d", stage > 0 ? "," : "", layers[stage]);
     if (gain < WORTHWHILE)
-        say(&remedy, "--stage-layers %s would give the slowest %.0f%% less, if it fits in memory.", list,
-            100 * (1 - gain));
+        moe_suggest(&remedy, "--stage-layers %s would give the slowest %.0f%% less, if it fits in memory.",
+                    list, 100 * (1 - gain));
     else
-        say(&remedy, "No other --stage-layers is much more even; fewer --stages may be.");
+        moe_suggest(&remedy, "No other --stage-layers is much more even; fewer --stages may be.");
     return remedy;
 }
 
@@ -95,9 +86,10 @@ static void suggest_slack(moe_remedy *remedy, const moe_staged_run *run, bool is
 {
     const int slack = run->layout->slack;
     if (slack == 0 && !is_for_links && !run->options->recompute)
-        say(remedy, "--slack 1 fills it with weight gradients, if they fit in memory.");
+        moe_suggest(remedy, "--slack 1 fills it with weight gradients, if they fit in memory.");
     else if (slack < 2 && is_for_links)
-        say(remedy, "--slack 2 runs more forwards ahead to cover the links' delay, if they fit in memory.");
+        moe_suggest(remedy,
+                    "--slack 2 runs more forwards ahead to cover the links' delay, if they fit in memory.");
 }
 
 moe_remedy moe_advise_on_bubble(const moe_staged_run *run)
@@ -108,15 +100,15 @@ moe_remedy moe_advise_on_bubble(const moe_staged_run *run)
     if (layout->mesh.stages == 1 || !(sums.bubble > LARGE_BUBBLE * sums.step))
         return remedy;
     const int count = moe_count_micro_batches(layout, run->options->batch, run->micro_batch);
-    say(&remedy, "The bubble takes %.0f%% of a step, with %d micro-batch%s in %d stages.",
-        100 * sums.bubble / sums.step, count, count == 1 ? "" : "es", layout->mesh.stages);
+    moe_suggest(&remedy, "The bubble takes %.0f%% of a step, with %d micro-batch%s in %d stages.",
+                100 * sums.bubble / sums.step, count, count == 1 ? "" : "es", layout->mesh.stages);
     if (2 * (sums.most_work * layout->mesh.stages - sums.work) > sums.bubble) {
-        say(&remedy, "Most of it is waiting for stage %d, which has the most work.", sums.slowest);
+        moe_suggest(&remedy, "Most of it is waiting for stage %d, which has the most work.", sums.slowest);
         return remedy;
     }
-    say(&remedy, "%s larger --batch shrinks it%s.",
-        run->micro_batch > 1 ? "A smaller --micro-batch or a" : "A",
-        layout->in_flight > 1 ? ", and so does a lower --in-flight" : "");
+    moe_suggest(&remedy, "%s larger --batch shrinks it%s.",
+                run->micro_batch > 1 ? "A smaller --micro-batch or a" : "A",
+                layout->in_flight > 1 ? ", and so does a lower --in-flight" : "");
     suggest_slack(&remedy, run, sums.between > sums.bubble / 4);
     return remedy;
 }
@@ -132,20 +124,21 @@ moe_remedy moe_advise_on_communication(const moe_staged_run *run, moe_communicat
     moe_remedy remedy = {0};
     if (communication.shares_gpu || !(communication.share >= HIGH_SHARE))
         return remedy;
-    say(&remedy, "Communication takes %.0f%% of a step, and its largest part is %s.",
-        100 * communication.share, is_between ? "between stages" : "the sums at a step's end");
+    moe_suggest(&remedy, "Communication takes %.0f%% of a step, and its largest part is %s.",
+                100 * communication.share, is_between ? "between stages" : "the sums at a step's end");
     if (!is_between) {
-        say(&remedy, "A larger --batch spreads their cost%s.",
-            communication.gradient_bytes > 0 ? "; the first and last stages exchange the tied embedding"
-                                             : "");
+        moe_suggest(&remedy, "A larger --batch spreads their cost%s.",
+                    communication.gradient_bytes > 0
+                        ? "; the first and last stages exchange the tied embedding"
+                        : "");
         return remedy;
     }
     const double busy = sums.busiest_link * mesh->stages / sums.step;
-    say(&remedy, "The busiest link between them works for %.0f%% of a step.", 100 * busy);
+    moe_suggest(&remedy, "The busiest link between them works for %.0f%% of a step.", 100 * busy);
     if (busy < FULL_LINK)
         suggest_slack(&remedy, run, true);
     if (run->options->wire != MOE_WIRE_FP8)
-        say(&remedy, "--wire fp8 sends fewer bytes between them, and changes the loss slightly.");
-    say(&remedy, "moerig predict RUN --link LINK ranks all the settings for a link.");
+        moe_suggest(&remedy, "--wire fp8 sends fewer bytes between them, and changes the loss slightly.");
+    moe_suggest(&remedy, "moerig predict RUN --link LINK ranks all the settings for a link.");
     return remedy;
 }
