@@ -132,12 +132,21 @@ static moe_status check_exists(const char *name)
         name, strerror(errno), name);
 }
 
+static moe_status check_has_weights(const char *name)
+{
+    if (moe_is_hf_config(name) && moe_file_exists(name))
+        return MOE_REFUSE("%s holds no weights; give the folder of the whole model. A config alone serves "
+                          "only predict, bench step and train --dry-run",
+                          name);
+    return check_exists(name);
+}
+
 /* Rank 0 says what kind of model it is, as a run's folder need be only on its host. */
 static moe_status open_model(moe_session *session, moe_trained *trained, moe_options *stored)
 {
     moe_world *world = session->world;
     const bool leads = world->rank == 0;
-    MOE_TRY(moe_session_agree(session, leads ? check_exists(trained->name) : MOE_OK));
+    MOE_TRY(moe_session_agree(session, leads ? check_has_weights(trained->name) : MOE_OK));
     MOE_TRY(moe_world_broadcast(world, MOE_TEAM_ALL, 0, &trained->is_folder, sizeof trained->is_folder));
     if (trained->is_folder) {
         MOE_TRY(moe_session_agree(session, read_folder(trained, leads)));

@@ -95,4 +95,7 @@ def test_options_override_a_named_shape_and_a_config_alone_is_one(moerig: Moerig
         row = json.loads(moerig.output(f"bench step {words} --batch 2 --repeats 1"))
         assert (row["stage_layers"], row["batch"]) == ([3], 2)
     assert "give only one" in moerig.refusal("bench step cpu --init config.json")
+    (moerig.folder / "data.txt").write_text("some text " * 1000)
+    for command in ("train --data data.txt --out run --init", "generate"):
+        assert "holds no weights; give the folder" in moerig.refusal(f"{command} config.json")
     assert "leave out --stages" in moerig.refusal("bench layer --stages 2")
