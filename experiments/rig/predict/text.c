@@ -118,6 +118,9 @@ void moe_print_prediction(FILE *stream, const moe_answer *answer)
             shows_every_layout(question)
                 ? ""
                 : ", beside the default; --stages, --expert-ranks or --json lists others");
+    fputs(
+        "A row has the micro-batch that train takes without timing the links, so the advice may be faster.\n",
+        stream);
     fputs("comm includes waiting for busier ranks. In the bubble, a stage waits for another's compute.\n\n",
           stream);
     write_advice(stream, answer);

@@ -1,5 +1,6 @@
 """The presets for two rigs of RTX 3090s, and the predictions that docs/rig.md gives for them."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,11 @@ def test_by_the_supplied_trace_stages_make_x1_risers_pay_as_far_as_the_middle_on
     middle_seconds = 2 * 96 * 1024 * 768 * 2 / (0.29 * 0.985e9)  # it sends the residual both ways, in bf16
     assert middle_seconds < exact["step_seconds"] < 1.1 * middle_seconds
     assert all(row["speedup"] < 1 for row in answer["predictions"] if (row["ranks"], row["stages"]) == (3, 1))
+
+
+def test_advice_that_beats_the_best_row_is_explained_and_train_takes_its_flags(moerig: Moerig) -> None:
+    text = moerig.output("predict --preset base --batch 96 --ranks 3 --link pcie3x1").decode()
+    assert "without timing the links, so the advice may be faster" in text
+    (flags,) = re.findall(r"same loss .* s  (--.*)", text)
+    plan = moerig.json(f"train --preset base --batch 96 --device cuda --dry-run {flags}")
+    assert plan["fits"] and f"--stages 3 --expert-ranks 1 --micro-batch {plan['micro_batch']} " in flags
