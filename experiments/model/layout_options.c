@@ -60,18 +60,29 @@ static bool read_numbers(const char *text, int count, int most, int *numbers)
     return true;
 }
 
-static moe_status read_stage_layers(const char *text, moe_layout *layout)
+/* Whether `text` gives each of the stages some of the layers, and leaves none over. */
+static bool read_split(const char *text, int stages, int layers, moe_layout *layout)
 {
-    const int stages = layout->mesh.stages, layers = layout->first_layers[stages];
-    const moe_list_words even = moe_stage_layers_words(layout);
     int counts[MOE_MAX_RANKS] = {0};
     bool is_sound = read_numbers(text, stages, layers, counts);
     for (int stage = 0; stage < stages; stage++) {
         is_sound = is_sound && counts[stage] > 0;
         layout->first_layers[stage + 1] = layout->first_layers[stage] + counts[stage];
     }
-    if (is_sound && layout->first_layers[stages] == layers)
+    return is_sound && layout->first_layers[stages] == layers;
+}
+
+static moe_status read_stage_layers(const char *text, moe_layout *layout)
+{
+    const int stages = layout->mesh.stages, layers = layout->first_layers[stages];
+    const moe_list_words even = moe_stage_layers_words(layout);
+    if (read_split(text, stages, layers, layout))
         return MOE_OK;
+    for (int listed = 1; listed <= layout->mesh.ranks; listed++)
+        if (layout->mesh.ranks % listed == 0 && read_split(text, listed, layers, layout))
+            return MOE_REFUSE("stage-layers is '%s', but the run has %d stage%s; give --stages %d, or "
+                              "--stage-layers auto",
+                              text, stages, moe_plural(stages), listed);
     return MOE_REFUSE("stage-layers is '%s', but with --stages %d it takes %d number%s above 0, for %d "
                       "layer%s in all; give auto, or a list such as --stage-layers %s",
                       text, stages, stages, moe_plural(stages), layers, moe_plural(layers), even.text);

@@ -95,9 +95,26 @@ moe_status moe_options_recall_choices(moe_options *options)
     return MOE_OK;
 }
 
-void moe_options_imply_scope(moe_options *options)
+/* A run's config spells out every default, and these have no "auto" to show that nobody asked for them. */
+static void forget_weaker_defaults(moe_options *options)
+{
+    static const char *const names[] = {"stages", "recompute", "balance-scope"};
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++) {
+        const moe_option *option = moe_option_find(names[index]);
+        char text[MOE_OPTION_TEXT_BYTES];
+        moe_option_format(options, option, text);
+        if (moe_options_source(options, option->name) < moe_options_source(options, "layout") &&
+            strcmp(text, option->type == MOE_OPTION_SWITCH ? "false" : option->initial) == 0)
+            moe_option_reset(options, option);
+    }
+}
+
+void moe_options_follow_layout(moe_options *options)
 {
     const bool was_auto = options->chosen_for && strstr(options->chosen_for, BY_TIMINGS);
-    if (options->layout == MOE_LAYOUT_AUTO && !was_auto && !moe_options_given(options, "balance-scope"))
+    if (options->layout != MOE_LAYOUT_AUTO || was_auto)
+        return;
+    forget_weaker_defaults(options);
+    if (!moe_options_given(options, "balance-scope"))
         options->balance_scope = MOE_BALANCE_STEP;
 }

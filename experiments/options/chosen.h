@@ -16,5 +16,6 @@ bool moe_option_was_chosen(const moe_options *options, const moe_option *option)
  * it returns them to their defaults, to be made anew. */
 moe_status moe_options_recall_choices(moe_options *options);
 
-/* Makes the balance scope a step under --layout auto, unless it was given, now or when that began. */
-void moe_options_imply_scope(moe_options *options);
+/* Where --layout auto is new to a run, it overrides the defaults in a weaker source, and makes the balance
+ * scope a step unless that was given. */
+void moe_options_follow_layout(moe_options *options);

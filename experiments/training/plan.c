@@ -109,7 +109,7 @@ static moe_status check_options(moe_session *session, moe_training_plan *plan)
     if (options->min_lr > options->lr)
         return MOE_REFUSE("min-lr is %g, above the peak of %g; lower --min-lr or raise --lr", options->min_lr,
                           options->lr);
-    moe_options_imply_scope(options);
+    moe_options_follow_layout(options);
     MOE_TRY(moe_options_recall_choices(options));
     MOE_TRY(drop_misfits(session));
     return moe_plan_model(options, &plan->model);

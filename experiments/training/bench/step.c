@@ -34,7 +34,7 @@ static void take_shape(moe_options *options, const moe_bench_shape *shape)
 static moe_status create(moe_session *session, const moe_bench_shape *shape, moe_bench_work *work,
                          void **state)
 {
-    moe_options_imply_scope(&session->options);
+    moe_options_follow_layout(&session->options);
     MOE_TRY(moe_options_recall_choices(&session->options));
     moe_options options = session->options; /* it borrows their strings */
     if (shape)

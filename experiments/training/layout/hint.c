@@ -44,7 +44,8 @@ moe_status moe_word_layout_hint(moe_layout_hint *hint, const moe_options *option
                  "Note: this run waits %.0f%% of a step. By its timings, it would be about %.1f times as "
                  "fast with\n"
                  "  %s --balance-scope step\n"
-                 "  or with --layout auto, which measures the links. Stop it, and add either to --resume.",
+                 "  Stop it, and add those to --resume. Or add --layout auto, which measures the links, but "
+                 "keeps any layout options that the run was given.",
                  100 * waiting_share, now.seconds / best_seconds, moe_layout_flags(&ranking.best.model).text);
     return MOE_OK;
 }

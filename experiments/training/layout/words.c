@@ -111,4 +111,7 @@ void moe_print_ranking(FILE *stream, const moe_layout_ranking *ranking, const mo
         print_row(stream, "default", &ranking->usual);
     else
         fprintf(stream, "  %-10sdoes not fit\n", "default");
+    if (ranking->runner_up.price.seconds > 0 &&
+        ranking->runner_up.price.seconds < ranking->best.price.seconds)
+        fputs("  The first two are too close to tell apart, so the simpler is chosen\n", stream);
 }

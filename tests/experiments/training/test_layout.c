@@ -102,6 +102,8 @@ static void a_layout_that_cannot_work_is_refused_with_the_nearest_that_can(void 
         {MODEL "--ranks 3 --stages 3 --stage-layers 4,4,0", "--stage-layers 3,3,2"},
         {MODEL "--ranks 3 --stages 3 --stage-layers 3,3,3", "--stage-layers 3,3,2"},
         {MODEL "--ranks 3 --stages 3 --stage-layers 9,-2,1", "--stage-layers 3,3,2"},
+        {MODEL "--ranks 3 --stage-layers 3,3,2", "give --stages 3"},
+        {MODEL "--ranks 4 --stages 4 --stage-layers 4,4", "give --stages 2"},
         {MODEL "--ranks 3 --rank-order 1,0,2", "--rank-order 0,1,2"},
         {MODEL "--ranks 3 --rank-order 0,2,2", "--rank-order 0,1,2"},
         {MODEL "--ranks 3 --rank-order 0,1,99999999999999999999", "--rank-order 0,1,2"},
@@ -215,7 +217,7 @@ static char *save_run(const char *stages)
 {
     moe_options options;
     read_flags(&options, "--ranks 4 --layout auto --slack 1");
-    moe_options_imply_scope(&options);
+    moe_options_follow_layout(&options);
     assert_int_equal(moe_options_choose(&options, "stages", stages), MOE_OK);
     assert_int_equal(moe_options_choose(&options, "micro-batch", "3"), MOE_OK);
     moe_options_seal_choices(&options);
@@ -304,9 +306,48 @@ static void layout_auto_balances_by_step_unless_a_scope_is_or_was_given(void **s
         moe_options options;
         read_flags(&options, cases[index].flags);
         assert_int_equal(moe_options_resume(&options, cases[index].stored, "config.ini"), MOE_OK);
-        moe_options_imply_scope(&options);
+        moe_options_follow_layout(&options);
         assert_int_equal(options.balance_scope, cases[index].scope);
         moe_options_destroy(&options);
+    }
+}
+
+static void layout_auto_overrides_the_defaults_that_a_config_spells_out(void **state)
+{
+    (void)state;
+#define DEFAULTS "stages = 1\nrecompute = false\nbalance-scope = micro-batch\n"
+    static const struct {
+        const char *flags, *config;
+        bool is_open;
+    } cases[] = {
+        {"--layout auto", DEFAULTS "layout = manual", true},
+        {"--layout auto --stages 1 --recompute=false --balance-scope micro-batch", DEFAULTS, false},
+        {"", DEFAULTS "layout = auto", false},
+    };
+    for (size_t index = 0; index < sizeof cases / sizeof *cases; index++) {
+        moe_options options;
+        read_flags(&options, cases[index].flags);
+        assert_int_equal(
+            moe_options_read_text(&options, cases[index].config, "config.ini", MOE_SOURCE_CONFIG), MOE_OK);
+        moe_options_follow_layout(&options);
+        const unsigned both = MOE_FREE_STAGES | MOE_FREE_RECOMPUTE;
+        assert_int_equal(moe_layout_freedom(&options, NULL) & both, cases[index].is_open ? both : 0);
+        assert_int_equal(options.balance_scope == MOE_BALANCE_STEP, cases[index].is_open);
+        moe_options_destroy(&options);
+    }
+}
+
+static void a_choice_that_is_slower_than_its_runner_up_says_why(void **state)
+{
+    (void)state;
+    moe_layout_ranking ranking = rank_layouts(MODEL "--ranks 4 --layout auto", 0.5, 0);
+    for (int is_slower = 0; is_slower < 2; is_slower++) {
+        char text[2048] = "";
+        FILE *stream = fmemopen(text, sizeof text, "w");
+        ranking.runner_up.price.seconds = ranking.best.price.seconds * (is_slower ? 0.99 : 1.01);
+        moe_print_ranking(stream, &ranking, &(moe_link_timings){0}, MOE_FREE_ALL);
+        fclose(stream);
+        assert_int_equal(strstr(text, "the simpler") != NULL, is_slower);
     }
 }
 
@@ -327,6 +368,8 @@ int main(void)
         cmocka_unit_test(a_choice_that_was_edited_in_the_config_counts_as_given),
         cmocka_unit_test(runs_that_chose_differently_are_alike_but_for_their_steps),
         cmocka_unit_test(layout_auto_balances_by_step_unless_a_scope_is_or_was_given),
+        cmocka_unit_test(layout_auto_overrides_the_defaults_that_a_config_spells_out),
+        cmocka_unit_test(a_choice_that_is_slower_than_its_runner_up_says_why),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,11 +2,15 @@
 
 import configparser
 import json
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
 from tests.support.command import Moerig
-from tests.support.training_runs import Runner, assert_same_bits, rewind
+from tests.support.training_runs import PATIENCE_SECONDS, Runner, assert_same_bits, rewind
 
 TIMING = "Timing the links"
 
@@ -91,3 +95,31 @@ def test_layout_auto_times_a_model_of_which_one_rank_cannot_hold_a_layer(moerig:
     assert done.returncode == 0, done.stderr.decode()
     assert "Kept as given: --expert-ranks 2" in done.stderr.decode()
     assert json.loads(done.stdout)["expert_ranks"] == 2
+
+
+@pytest.mark.slow
+def test_layout_auto_over_a_manual_run_s_config_is_free_in_a_sweep_too(
+    runner: Runner, moerig: Moerig
+) -> None:
+    runner.train("manual", ranks=2)
+    moerig.json("sweep --vary layout=manual,auto --out sweep --config", runner.folder / "manual/config.ini")
+    (folder,) = (moerig.folder / "sweep").glob("layout=auto*")
+    config = saved(runner, str(folder))
+    assert "stages=" in config["chosen"] and config["balance-scope"] == "step"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("megabits", "steps"), [(4, 6), (0.28, 1)], ids=["third step", "long first step"])
+def test_a_run_on_slow_links_names_stages_with_which_it_resumes(
+    runner: Runner, mpirun: Callable[[int], list[str]], megabits: float, steps: int
+) -> None:
+    """A rank sends about 400 kB a step, which takes over ten seconds on the slower link."""
+    limit = Path(runner.program).parent / "tests/speed/links/rate_limit.so"
+    slowed = [*mpirun(2), "env", f"LD_PRELOAD={limit}", f"LINK_MBIT={megabits}"]
+    command = runner.command("run", ranks=2, batch=48, steps=steps)
+    done = subprocess.run([*slowed, *command], capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert done.returncode == 0, done.stderr
+    (flags,) = re.findall(r"times as fast with\n  (--stages 2 .*)", done.stderr)
+    resume = runner.command("run", resume=True, steps=steps + 1)
+    subprocess.run([*resume, *flags.split()], check=True, capture_output=True, timeout=PATIENCE_SECONDS)
+    assert [saved(runner, "run")[name] for name in ("stages", "balance-scope")] == ["2", "step"]
