@@ -8,14 +8,12 @@
 static bool fits(const moe_options *options, moe_split_terms room, moe_model_options *model)
 {
     moe_layout layout;
-    moe_model_memory memory = {0};
     if (moe_layout_from_options(options, &model->config, &layout) != MOE_OK)
         return false;
     model->layout = layout;
     if (!options->stage_layers)
         moe_model_split_layers(model, room);
-    return moe_model_plan(model, room.device, &memory) == MOE_OK &&
-           memory.parameter_bytes + memory.activation_bytes <= room.bytes;
+    return moe_model_fits(model, room.device, room.bytes);
 }
 
 bool moe_spread(const moe_options *options, moe_split_terms room, moe_model_options *model)

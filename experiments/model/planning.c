@@ -32,16 +32,19 @@ moe_status moe_model_plan(const moe_model_options *options, moe_device_kind devi
     return MOE_OK;
 }
 
-/* A micro-batch that is refused for its size does not fit either. */
+bool moe_model_fits(const moe_model_options *options, moe_device_kind device, size_t bytes)
+{
+    moe_model_memory memory;
+    return moe_model_plan(options, device, &memory) == MOE_OK && all_bytes(memory) <= bytes;
+}
+
 int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, size_t bytes)
 {
     int fitting = 0;
     for (int too_many = options->sequences + 1; too_many - fitting > 1;) {
         moe_model_options smaller = *options;
-        moe_model_memory memory = {0};
         smaller.sequences = (fitting + too_many) / 2;
-        const bool is_planned = moe_model_plan(&smaller, device, &memory) == MOE_OK;
-        *(is_planned && all_bytes(memory) <= bytes ? &fitting : &too_many) = smaller.sequences;
+        *(moe_model_fits(&smaller, device, bytes) ? &fitting : &too_many) = smaller.sequences;
     }
     return fitting;
 }

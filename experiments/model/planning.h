@@ -4,15 +4,17 @@
 #include "experiments/model/options.h"
 #include "experts/rank.h"
 
-/* The memory of the fullest rank. */
-moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, moe_model_memory *memory);
-
 /* Raises `memory` to that of one stage's fullest rank. */
 moe_status moe_model_plan_stage(const moe_model_options *options, moe_device_kind device, int stage,
                                 moe_model_memory *memory);
 
-/* The most sequences a micro-batch, up to options->sequences, with which that memory is within `bytes`; or 0.
- */
+/* The memory of the fullest rank. */
+moe_status moe_model_plan(const moe_model_options *options, moe_device_kind device, moe_model_memory *memory);
+
+/* Whether that memory is within `bytes`. A micro-batch that is refused for its size does not fit either. */
+bool moe_model_fits(const moe_model_options *options, moe_device_kind device, size_t bytes);
+
+/* The most sequences a micro-batch, up to options->sequences, with which it does; or 0. */
 int moe_model_most_sequences(const moe_model_options *options, moe_device_kind device, size_t bytes);
 
 typedef struct {
