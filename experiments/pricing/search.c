@@ -18,7 +18,7 @@ static const double least_gain = 1.005;
 /* A link counts as faster than another if it is by more than a measurement's noise. */
 static const double clear_gain = 1.2;
 
-enum { MOST_MICRO_BATCHES = 1 << 16, MOST_FREE_IN_FLIGHT = 4, MOST_RANKS_SEARCHED_FINELY = 8 };
+enum { MOST_FREE_IN_FLIGHT = 4, MOST_RANKS_SEARCHED_FINELY = 8 };
 
 typedef struct {
     const moe_search *asked;
@@ -164,7 +164,7 @@ static void try_micro_batches(searcher *self, moe_model_options model)
     const int64_t kept_quarters = model.layout.mesh.ranks > MOST_RANKS_SEARCHED_FINELY ? 2 : 3;
     int64_t most = howmany(share, model.layout.mesh.stages);
     most = self->asked->most_sequences > 0 ? MIN(most, self->asked->most_sequences) : most;
-    for (int misses = 0; most > 0 && misses < 2 && howmany(share, most) <= MOST_MICRO_BATCHES;) {
+    for (int misses = 0; most > 0 && misses < 2 && howmany(share, most) <= MOE_MOST_MICRO_BATCHES;) {
         model.sequences = (int)howmany(share, howmany(share, most));
         const double before = self->best_seconds;
         const moe_price price = try_bundles(self, model);

@@ -5,7 +5,11 @@
 
 #include <stdbool.h>
 
-enum { MOE_MOST_IN_FLIGHT = 8, MOE_MOST_SLACK = 8 };
+enum {
+    MOE_MOST_IN_FLIGHT = 8,
+    MOE_MOST_SLACK = 8,
+    MOE_MOST_MICRO_BATCHES = 1 << 16, /* of a step; each leaves its routers' statistics in host memory */
+};
 
 typedef struct {
     moe_mesh mesh;

@@ -7,8 +7,7 @@
 
 enum {
     UNREAD_STEPS = 2,
-    NAN_BYTE = 0xff,              /* four of them are a float that is not a number */
-    MOST_MICRO_BATCHES = 1 << 16, /* each leaves its routers' statistics in host memory */
+    NAN_BYTE = 0xff, /* four of them are a float that is not a number */
 };
 
 static const float beta1 = 0.9F;
@@ -82,10 +81,10 @@ moe_status moe_trainer_check_batch(int batch, int micro_batch, int stage_ranks, 
     if (batch < 1 || (int64_t)batch * context > INT32_MAX)
         return MOE_REFUSE("batch is %d, but a step has from 1 to %d tokens; lower --batch", batch, INT32_MAX);
     const int micro_batches = (batch - 1) / micro_batch / stage_ranks + 1;
-    if (micro_batches > MOST_MICRO_BATCHES)
+    if (micro_batches > MOE_MOST_MICRO_BATCHES)
         return MOE_REFUSE(
             "a step would take %d micro-batches, but the limit is %d; raise --micro-batch or lower --batch",
-            micro_batches, MOST_MICRO_BATCHES);
+            micro_batches, MOE_MOST_MICRO_BATCHES);
     return MOE_OK;
 }
 
