@@ -137,9 +137,7 @@ void moe_stack_put_off_gradients(moe_stack *stack, void *room);
  * last forward. */
 moe_status moe_stack_measure_entropy(moe_stack *stack, int tokens);
 
-/* Starts summing the routers' statistics over the stage, after the last forward. The first backward needs
- * them.
- */
+/* Starts summing the routers' statistics over the stage, after the last forward. Backward needs them. */
 moe_status moe_stack_start_statistics(moe_stack *stack, moe_ticket *ticket);
 
 /* The same, with its finish. */

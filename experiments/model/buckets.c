@@ -99,11 +99,6 @@ void moe_buckets_destroy(moe_buckets *buckets)
     *buckets = (moe_buckets){0};
 }
 
-static void *skip(void *memory, size_t count, size_t item_bytes)
-{
-    return memory ? (char *)memory + count * item_bytes : NULL;
-}
-
 static void point_tensors(const moe_bucket *bucket, size_t real_bytes)
 {
     const moe_shard *shard = &bucket->shard;
@@ -111,18 +106,18 @@ static void point_tensors(const moe_bucket *bucket, size_t real_bytes)
     for (moe_tensor *tensor = bucket->tensors; tensor < bucket->tensors + bucket->tensor_count;
          offset += moe_bucket_room(moe_tensor_count(tensor++))) {
         tensor->format = bucket->format;
-        tensor->values = skip(bucket->values, offset, moe_float_bytes(bucket->format));
-        tensor->operand = skip(bucket->operand, offset, real_bytes);
-        tensor->gradient = skip(bucket->gradient, offset, sizeof(float));
+        tensor->values = moe_skip(bucket->values, offset, moe_float_bytes(bucket->format));
+        tensor->operand = moe_skip(bucket->operand, offset, real_bytes);
+        tensor->gradient = moe_skip(bucket->gradient, offset, sizeof(float));
         const moe_extent own =
             moe_extent_overlap(shard->extent, (moe_extent){offset, offset + moe_tensor_count(tensor)});
         if (moe_extent_count(own) == 0)
             continue;
         const size_t before = own.begin - shard->extent.begin;
         tensor->shard = (moe_shard){.extent = {own.begin - offset, own.end - offset},
-                                    .weights = skip(shard->weights, before, sizeof(float)),
-                                    .first_moments = skip(shard->first_moments, before, sizeof(float)),
-                                    .second_moments = skip(shard->second_moments, before, sizeof(float))};
+                                    .weights = moe_skip(shard->weights, before, sizeof(float)),
+                                    .first_moments = moe_skip(shard->first_moments, before, sizeof(float)),
+                                    .second_moments = moe_skip(shard->second_moments, before, sizeof(float))};
     }
 }
 
@@ -132,7 +127,7 @@ static void lay_out_training(moe_bucket *bucket, moe_arena *arena, moe_bucket_me
     const size_t count = moe_extent_count(shard->extent), start = arena->used_bytes;
     bucket->gradient = moe_arena_take(arena, bucket->count, sizeof(float));
     const size_t state_start = arena->used_bytes;
-    shard->weights = bucket->format == MOE_FP32 ? skip(bucket->values, shard->extent.begin, sizeof(float))
+    shard->weights = bucket->format == MOE_FP32 ? moe_skip(bucket->values, shard->extent.begin, sizeof(float))
                                                 : moe_arena_take(arena, count, sizeof(float));
     shard->first_moments = moe_arena_take(arena, count, sizeof(float));
     shard->second_moments = moe_arena_take(arena, count, sizeof(float));

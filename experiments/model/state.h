@@ -154,8 +154,7 @@ moe_status moe_boundary_unpack(const moe_pass *pass, moe_channel channel);
 moe_status moe_boundary_start(const moe_pass *pass, moe_channel channel);
 moe_status moe_boundary_finish(const moe_pass *pass, moe_channel channel);
 
-/* reduction.c: for the buckets of a layer, or of -1; but reductions are finished all at once. The bytes are
- * those of this rank's shards. */
+/* reduction.c: for the buckets of a layer, or of -1; but reductions are finished all at once. */
 void moe_reductions_lay_out(moe_model *model, moe_arena *arena);
 moe_status moe_reductions_start(moe_model *model, int layer);
 moe_status moe_reductions_finish(moe_model *model);

@@ -254,7 +254,7 @@ moe_status moe_probe_all_reduce(moe_probe *probe, size_t bytes, double *seconds)
 moe_status moe_probe_round_trips(moe_probe *probe, int first, int second, int trips, double *seconds)
 {
     const int me = probe->rank->world->rank, peer = me == first ? second : first;
-    const int expert_rank = peer % probe->rank->world->mesh.expert_ranks;
+    const int expert_rank = moe_mesh_team_index(&probe->rank->world->mesh, peer, MOE_TEAM_GROUP);
     const bool takes_part = me == first || me == second;
     const bool is_on_host = strcmp(moe_exchange_transport_name(probe->rank->exchange), "mpi") == 0;
     const size_t bytes = SMALL_VALUES * sizeof(float), shift = shift_of(probe);
