@@ -93,9 +93,11 @@ static moe_status record_step(loop *run, const moe_step_result *result)
     return MOE_OK;
 }
 
+/* `times` are the latest step's, or NULL before the first. */
 static moe_status hint_at_layout(loop *run, const moe_page *times)
 {
-    MOE_TRY(moe_layout_hint_add(&run->hint, run->job, times));
+    MOE_TRY(times ? moe_layout_hint_add(&run->hint, run->job, times)
+                  : moe_layout_hint_foresee(&run->hint, run->job));
     if (run->hint.text[0]) {
         moe_progress_end(&run->progress);
         moe_say(run->session, "%s", run->hint.text);
@@ -190,6 +192,8 @@ static moe_status run_to_end(loop *run)
     const moe_run_state *state = &run->tally->state;
     if (state->step > 0)
         MOE_TRY(complete_resumed_step(run));
+    if (state->step < options->steps)
+        MOE_TRY(hint_at_layout(run, NULL));
     while (state->step < options->steps && run->tally->signal == 0) {
         MOE_TRY(run_steps(run));
         if (moe_evaluates_after(options, state->step))

@@ -29,13 +29,6 @@ unsigned moe_layout_freedom(const moe_options *options, const moe_model_options 
     return can_hide ? of_steps & MOE_FREE_IN_FLIGHT : 0;
 }
 
-static bool fits(const moe_model_options *model, moe_device_kind device, size_t bytes)
-{
-    moe_model_memory memory;
-    return moe_model_plan(model, device, &memory) == MOE_OK &&
-           memory.parameter_bytes + memory.activation_bytes <= bytes;
-}
-
 static void make_small(moe_model_options *model, unsigned free, moe_device_kind device, size_t bytes)
 {
     if (free & MOE_FREE_MICRO_BATCH)
@@ -82,7 +75,7 @@ moe_status moe_choose_layout(const moe_options *options, moe_device_kind device,
         return MOE_OK;
     if (options->layout == MOE_LAYOUT_MANUAL && options->stages == 1) {
         model->layout.in_flight = 2;
-        if (!fits(model, device, bytes))
+        if (!moe_model_fits(model, device, bytes))
             model->layout.in_flight = 1;
         return MOE_OK;
     }
@@ -103,6 +96,7 @@ moe_status moe_rank_layouts(const moe_options *options, const moe_model_options 
     moe_model_options *usual = &ranking->usual.model;
     MOE_TRY(moe_plan_model(&plain, usual));
     MOE_TRY(moe_choose_layout(&plain, rig.work->device, rig.bytes, usual));
-    return fits(usual, rig.work->device, rig.bytes) ? moe_price_step(&pricing, usual, &ranking->usual.price)
-                                                    : MOE_OK;
+    return moe_model_fits(usual, rig.work->device, rig.bytes)
+               ? moe_price_step(&pricing, usual, &ranking->usual.price)
+               : MOE_OK;
 }

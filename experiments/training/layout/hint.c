@@ -11,6 +11,7 @@ enum { STEPS = 3 };
 static const double PATIENCE_SECONDS = 10;
 
 static const double SHORT_RUN_SECONDS = 2; /* it is over before anyone could act */
+static const double LONG_STEP_SECONDS = 20, LONG_STEP_BYTES = 1 << 24; /* a rank's, on the slowest of links */
 static const double MOSTLY = 0.5, CLEARLY_FASTER = 1.2;
 
 /* The figures of a step, summed over the ranks: the timeline's parts, and then these. */
@@ -41,8 +42,8 @@ moe_status moe_word_layout_hint(moe_layout_hint *hint, const moe_options *option
     const double best_seconds = ranking.best.price.seconds;
     if (best_seconds > 0 && now.seconds >= CLEARLY_FASTER * best_seconds)
         snprintf(hint->text, sizeof hint->text,
-                 "Note: this run waits %.0f%% of a step. By its timings, it would be about %.1f times as "
-                 "fast with\n"
+                 "Note: this run waits about %.0f%% of a step. By its timings, it would be about %.1f times "
+                 "as fast with\n"
                  "  %s --balance-scope step\n"
                  "  Stop it, and add those to --resume. Or add --layout auto, which measures the links, but "
                  "keeps any layout options that the run was given.",
@@ -70,23 +71,29 @@ static void read_page(const moe_page *page, int ranks, double figures[FIGURES])
     }
 }
 
-/* A step shows only the links that it uses, so all are taken to be like those. */
-static moe_status advise(moe_layout_hint *hint, const moe_job *job, const double figures[FIGURES])
+/* Transfers show only the links that they use, so all are taken to be like those. */
+static void wire_evenly(const moe_rank *rank, double rate, double latency_seconds, moe_link *link,
+                        moe_wiring *wiring)
 {
-    const moe_rank *rank = &job->session->rank;
     const int ranks = rank->world->ranks;
     moe_link_timings timings;
     moe_describe_links(rank, &timings);
-    timings.even_gb_per_s = figures[SENT_BYTES] / figures[SENDING] / 1e9;
-    timings.latency_seconds = figures[LATENCY] / ranks;
+    timings.even_gb_per_s = rate / 1e9;
+    timings.latency_seconds = latency_seconds;
     for (int source = 0; source < ranks; source++)
         for (int destination = 0; destination < ranks; destination++)
             timings.pair_gb_per_s[source][destination] = timings.even_gb_per_s;
+    moe_link_of_timings(link, &timings);
+    moe_wiring_make(wiring, link, NULL, ranks);
+}
+
+static moe_status advise(moe_layout_hint *hint, const moe_job *job, const double figures[FIGURES])
+{
+    const moe_rank *rank = &job->session->rank;
     moe_link link;
     moe_wiring wiring;
-    moe_link_of_timings(&link, &timings);
-    moe_wiring_make(&wiring, &link, NULL, ranks);
-
+    wire_evenly(rank, figures[SENT_BYTES] / figures[SENDING], figures[LATENCY] / rank->world->ranks, &link,
+                &wiring);
     moe_timed_step step = {.model = job->plan.model};
     for (int part = 0; part < MOE_PARTS; part++)
         step.part_seconds[part] = figures[part];
@@ -95,6 +102,64 @@ static moe_status advise(moe_layout_hint *hint, const moe_job *job, const double
     return moe_word_layout_hint(hint, &job->session->options, &step.model,
                                 (moe_rig_figures){&work, &wiring, job->settled.bytes},
                                 figures[WAITING] / figures[SECONDS]);
+}
+
+/* A gather of the weights changes nothing, and needs no memory. */
+static moe_status time_gather(const moe_job *job, double *seconds)
+{
+    const moe_rank *rank = &job->session->rank;
+    MOE_TRY(moe_device_finish(rank->device));
+    MOE_TRY(moe_world_barrier(rank->world));
+    const double start_seconds = moe_seconds();
+    for (int layer = -1; layer < job->plan.model.config.layers; layer++)
+        MOE_TRY(moe_model_run(
+            job->model, (moe_operation){MOE_OP_GATHER, .layer = (int16_t)layer, .micro_batch = -1}, NULL));
+    MOE_TRY(moe_device_finish(rank->device));
+    *seconds = moe_seconds() - start_seconds;
+    return moe_world_max(rank->world, MOE_TEAM_ALL, seconds, 1);
+}
+
+static moe_status advise_ahead(moe_layout_hint *hint, const moe_job *job, const moe_workload *work,
+                               double rate)
+{
+    moe_link link;
+    moe_wiring wiring;
+    moe_price price;
+    wire_evenly(&job->session->rank, rate, 0, &link, &wiring);
+    const moe_pricing pricing = moe_likely_pricing(work, &wiring);
+    MOE_TRY(moe_price_step(&pricing, &job->plan.model, &price));
+    const double waiting_share = 1 - price.compute_seconds / price.seconds;
+    if (price.seconds < LONG_STEP_SECONDS || waiting_share <= MOSTLY)
+        return MOE_OK;
+    return moe_word_layout_hint(hint, &job->session->options, &job->plan.model,
+                                (moe_rig_figures){work, &wiring, job->settled.bytes}, waiting_share);
+}
+
+/* The links' rate is that of a gather, and compute's is the card's rating. Rank 0 decides. */
+moe_status moe_layout_hint_foresee(moe_layout_hint *hint, const moe_job *job)
+{
+    const moe_rank *rank = &job->session->rank;
+    const int ranks = rank->world->ranks;
+    moe_workload work;
+    moe_price sent = {0};
+    if (hint->steps_left == 0)
+        return MOE_OK;
+    moe_workload_of_rating(&work, &job->plan.model.config, rank->device->kind,
+                           moe_card_of_device(rank->device->name));
+    const moe_pricing unwired = moe_likely_pricing(&work, NULL);
+    double bytes = 0, seconds = 0;
+    if (rank->world->rank == 0 && moe_price_step(&unwired, &job->plan.model, &sent) == MOE_OK)
+        for (moe_bytes_kind kind = 0; sent.bytes[MOE_BYTES_WEIGHTS] > 0 && kind < MOE_BYTES_KINDS; kind++)
+            bytes += sent.bytes[kind] / ranks;
+    MOE_TRY(moe_world_max(rank->world, MOE_TEAM_ALL, &bytes, 1));
+    if (bytes < LONG_STEP_BYTES)
+        return MOE_OK;
+    MOE_TRY(time_gather(job, &seconds));
+    if (rank->world->rank == 0 &&
+        advise_ahead(hint, job, &work, sent.bytes[MOE_BYTES_WEIGHTS] / ranks / seconds) == MOE_OK &&
+        hint->text[0])
+        hint->steps_left = 0;
+    return moe_world_broadcast(rank->world, MOE_TEAM_ALL, 0, &hint->steps_left, sizeof hint->steps_left);
 }
 
 moe_status moe_layout_hint_add(moe_layout_hint *hint, const moe_job *job, const moe_page *page)

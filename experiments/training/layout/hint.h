@@ -1,4 +1,4 @@
-/* A run that mostly waits says, once and from its first steps, which layout would be faster. */
+/* A run that mostly waits says, once and early, which layout would be faster. */
 #pragma once
 
 #include "experiments/training/job.h"
@@ -12,7 +12,8 @@ typedef struct {
 
 moe_layout_hint moe_layout_hint_begin(const moe_job *job);
 
-/* Collective. */
+/* Before the first step, for one that would take too long to wait for; and after each. Collective. */
+moe_status moe_layout_hint_foresee(moe_layout_hint *hint, const moe_job *job);
 moe_status moe_layout_hint_add(moe_layout_hint *hint, const moe_job *job, const moe_page *page);
 
 /* Writes the hint for a run of `model`, if another layout is clearly faster. */

@@ -123,3 +123,23 @@ def test_a_run_on_slow_links_names_stages_with_which_it_resumes(
     resume = runner.command("run", resume=True, steps=steps + 1)
     subprocess.run([*resume, *flags.split()], check=True, capture_output=True, timeout=PATIENCE_SECONDS)
     assert [saved(runner, "run")[name] for name in ("stages", "balance-scope")] == ["2", "step"]
+
+
+@pytest.mark.slow
+def test_a_step_that_would_take_minutes_is_not_waited_for(
+    runner: Runner, mpirun: Callable[[int], list[str]]
+) -> None:
+    """A rank would send about 70 MB a step, at 2 Mbit/s."""
+    limit = Path(runner.program).parent / "tests/speed/links/rate_limit.so"
+    slowed = [*mpirun(2), "env", f"LD_PRELOAD={limit}", "LINK_MBIT=2"]
+    command = [
+        "timeout",
+        str(PATIENCE_SECONDS),
+        *slowed,
+        *runner.command("run", ranks=2, batch=8192, steps=1),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        news = next((line for line in process.stderr if line.startswith(("step", "  --"))), "")
+        process.terminate()
+    assert news.startswith("  --"), news
