@@ -20,6 +20,7 @@ from tests.experiments.model.driver import (
     Case,
     Launch,
     Launcher,
+    Tensors,
     assert_close,
     assert_same_bits,
     relative_error,
@@ -28,8 +29,18 @@ from tests.experiments.model.driver import (
 ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
 TOLERANCE = 2e-2 if ON_GPU else 1e-5
 
+
+def shrink_branches(weights: Tensors, tokens: Array) -> None:
+    """As a new model's are, for its depth. Or else five layers miss the tolerance on one GPU too."""
+    for name, values in weights.items():
+        if name.endswith(("attention_out", "down")):
+            values /= np.sqrt(2 * 5)
+
+
 # Six micro-batches, the last of them short.
-PLAIN = Case(layers=5, batch=23, micro_batch_sequences=4, context=12, dropout=0.1, slack=1)
+PLAIN = Case(
+    layers=5, batch=23, micro_batch_sequences=4, context=12, dropout=0.1, slack=1, edit=shrink_branches
+)
 TO_ONE_RANK = replace(PLAIN, experts=16, force=lambda case: np.array([14, 15]))
 
 
@@ -59,7 +70,9 @@ TRAINED = {
     "by_step": replace(PLAIN, balances_by_step=True, steps=2, learning_rate=1e-4),
     "reordered": replace(PLAIN, is_reordered=True, tied_embeddings=True),
     **{
-        name: replace(ROUTERS[name], layers=5, batch=11, micro_batch_sequences=4, slack=1)
+        name: replace(
+            ROUTERS[name], layers=5, batch=11, micro_batch_sequences=4, slack=1, edit=shrink_branches
+        )
         for name in ("sigmoid", "softmax_with_bias", "sinkhorn", "expert_choice", "hash", "dense")
     },
 }
@@ -217,7 +230,7 @@ def test_the_last_stage_gives_the_loss_and_the_logits(staged: Launch, reference:
 def test_the_balance_loss_of_a_step_takes_the_shares_of_the_one_before(launcher: Launcher) -> None:
     """With the same data twice and no learning, those are the second step's own."""
 
-    def repeat(weights: dict[str, Array], tokens: Array) -> None:
+    def repeat(weights: Tensors, tokens: Array) -> None:
         tokens[1] = tokens[0]
 
     twice = Case(steps=2, edit=repeat)
