@@ -4,16 +4,16 @@ Run it from the root, as `python -m tests.speed.time_stages build`. A part that 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tests.speed.running import print_heading, print_row
 from tests.speed.slow_ranks import Link, Machine, Run, Steps, run_parts
 
-# The model, the rates and the layouts were fixed before any run on several ranks was timed.
-MODEL = "--layers 24 --width 64 --heads 2 --context 128 --experts 8 --top-k 2 --expert-width 256 --batch 48"
+MODEL = "--layers 24 --width 64 --heads 2 --context 128 --experts 8 --expert-width 256 --batch 48"
 TRIAL_MODEL = "--layers 8 --width 32 --heads 1 --context 16 --experts 8 --expert-width 32 --batch 48"
-SEARCH, FINAL = Steps(1, 3), Steps(2, 7)
+SEARCH, FINAL, LINK_BOUND = Steps(1, 3), Steps(1, 5), Steps(1, 1)
+FINAL_RUNS = 3
 ONE_RANK_MICRO_BATCHES = (4, 8, 16, 48)
 AUTO_BAR, EXPOSED_BAR = 0.05, 0.10
 SHARE_TOLERANCE, RATE_TRIES = 0.05, 3
@@ -28,6 +28,7 @@ class Line:
     megabytes: float
     layouts: tuple[str, ...]
     fast_pairs: tuple[str, ...] = ()
+    top_k: int = 2
 
     @property
     def order(self) -> str:
@@ -54,16 +55,26 @@ LINES = {
         fast_pairs=("0,5", "1,4", "2,7", "3,6"),
     ),
 }
+# With twice the rows for each expert, micro-batches can be half the size, and so can the bubble.
+LINES["eight-top-4"] = replace(
+    LINES["eight"],
+    top_k=4,
+    layouts=staged(4, 2, (1, 2), (1, 3), (2, 3)) + staged(4, 2, (1, 2), in_flight=2),
+)
 
 
-def model_of(machine: Machine) -> str:
-    return TRIAL_MODEL if machine.is_trial else MODEL
+def model_of(machine: Machine, top_k: int = 2) -> str:
+    return f"{TRIAL_MODEL if machine.is_trial else MODEL} --top-k {top_k}"
 
 
-def time_layouts(machine: Machine, link: Link, layouts: Iterable[str], steps: Steps, one_rank: float) -> Run:
+def time_layouts(
+    machine: Machine, line: Line, link: Link, layouts: Iterable[str], steps: Steps, one_rank: float
+) -> Run:
     """Prints a row for each, and gives the fastest."""
     runs = []
-    for run in machine.side_by_side(partial(machine.train, link, model_of(machine), steps=steps), layouts):
+    for run in machine.side_by_side(
+        partial(machine.train, link, model_of(machine, line.top_k), steps=steps), layouts
+    ):
         times = (
             f"{1e3 * seconds:.0f}" for seconds in (run.seconds, run.compute_seconds, run.exposed_seconds)
         )
@@ -77,19 +88,17 @@ def print_headings() -> None:
     print_heading("ranks", "layout", "steps", "step, ms", "compute", "exposed", "over one rank", "")
 
 
-ONE_RANK: list[float] = []
+ONE_RANK: dict[int, float] = {}
 
 
-def one_rank_seconds(machine: Machine) -> float:
-    """At its best micro-batch, timed again with the machine to itself. The faster of the two counts."""
-    if not ONE_RANK:
+def one_rank_seconds(machine: Machine, line: Line) -> float:
+    """The fastest of two runs at each micro-batch."""
+    if line.top_k not in ONE_RANK:
         print_headings()
-        layouts = [f"--micro-batch {sequences}" for sequences in ONE_RANK_MICRO_BATCHES]
-        best = time_layouts(machine, Link(1), layouts, SEARCH, 0)
-        again = time_layouts(machine, Link(1), [best.options], Steps(1, 5), 0)
-        ONE_RANK.append(min(best.seconds, again.seconds))
+        layouts = [f"--micro-batch {sequences}" for sequences in 2 * ONE_RANK_MICRO_BATCHES]
+        ONE_RANK[line.top_k] = time_layouts(machine, line, Link(1), layouts, SEARCH, 0).seconds
         print()
-    return ONE_RANK[0]
+    return ONE_RANK[line.top_k]
 
 
 def best_of_one_stage(machine: Machine, line: Line, link: Link, one_rank: float) -> Run:
@@ -101,25 +110,35 @@ def best_of_one_stage(machine: Machine, line: Line, link: Link, one_rank: float)
         return f"{mesh} --overlap {overlap if expert_ranks > 1 else 1} --micro-batch {sequences}{line.order}"
 
     sizes = {layout(size, 4, whole): size for size in range(1, line.ranks + 1) if line.ranks % size == 0}
-    best = time_layouts(machine, link, sizes, SEARCH, one_rank)
+    best = time_layouts(machine, line, link, sizes, LINK_BOUND, one_rank)
     size = sizes[best.options]
     others = sorted({layout(size, 1, whole), layout(size, 4, whole // 2)} - {best.options})
-    return min(best, time_layouts(machine, link, others, SEARCH, one_rank), key=lambda run: run.seconds)
+    return min(
+        best, time_layouts(machine, line, link, others, LINK_BOUND, one_rank), key=lambda run: run.seconds
+    )
 
 
 def measure_line(line: Line, machine: Machine) -> bool:
     if not machine.can_run(line.ranks):
         print(f"Left out: it needs {line.ranks} cores.")
         return True
-    one_rank = one_rank_seconds(machine)
+    one_rank = one_rank_seconds(machine, line)
     link = Link(line.ranks, round(8 * line.megabytes / one_rank), line.fast_pairs)
     pairs = f", and the pairs {' '.join(line.fast_pairs)} are not slowed" if line.fast_pairs else ""
     print(f"Each port has {link.megabits} Mbit/s{pairs}; by {machine.slowing}.\n")
     print_headings()
-    found = time_layouts(machine, link, [layout + line.order for layout in line.layouts], SEARCH, one_rank)
-    # Timed anew and alone, so that the luck that made it the fastest does not count.
-    best = time_layouts(machine, link, [found.options], FINAL, one_rank)
-    auto = time_layouts(machine, link, ["--layout auto"], FINAL, one_rank)
+    found = time_layouts(
+        machine, line, link, [layout + line.order for layout in line.layouts], SEARCH, one_rank
+    )
+    # Timed anew and in turn. A virtual core's speed can drift within seconds, so the fastest runs count.
+    finals = [
+        [
+            time_layouts(machine, line, link, [options], FINAL, one_rank)
+            for options in (found.options, "--layout auto")
+        ]
+        for _ in range(FINAL_RUNS)
+    ]
+    best, auto = (min(runs, key=lambda run: run.seconds) for runs in zip(*finals, strict=True))
     unstaged = best_of_one_stage(machine, line, link, one_rank)
     print(f"\n--layout auto chose `{auto.layout}`.")
     speed, gain, lag = one_rank / unstaged.seconds, one_rank / best.seconds, auto.seconds / best.seconds - 1

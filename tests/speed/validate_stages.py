@@ -69,6 +69,14 @@ STAGED = [
     Case("tied", EIGHT_IN_PAIRS, 2, 2, 2),
     Case("deep", Link(4, 600), 2, 2, 2, "--in-flight 2"),
     Case("wide", Link(4, 600), 2, 2, 4, "--in-flight 3"),
+    Case("unseen", Link(2, 50), 2, 1, 1),
+    Case("unseen", Link(2, 300), 2, 1, 4),
+    Case("deep", Link(2, 400), 2, 1, 3, "--slack 0"),
+    Case("deep", Link(2, 60), 2, 1, 4, "--in-flight 2"),
+    Case("wide", Link(2, 250), 2, 1, 6, "--slack 4"),
+    Case("wide", Link(2, 50), 2, 1, 8, "--wire bf16"),
+    Case("tied", Link(2, 60), 2, 1, 8),
+    Case("tied", Link(2, 200), 2, 1, 4, "--wire fp8"),
 ]
 LOOPBACK = [
     Case("unseen", Link(2, megabits, is_loopback=True), 1, expert_ranks, 8)
