@@ -132,6 +132,17 @@ typedef struct {
     float gradient_squares;
 } moe_step_totals;
 
+MOE_INLINE bool moe_totals_are_finite(moe_step_totals totals)
+{
+    return isfinite(totals.loss_sum) && isfinite(totals.gradient_squares);
+}
+
+/* What the step's gradients are multiplied by. */
+MOE_INLINE float moe_clip_scale(moe_step_totals totals, float clip)
+{
+    return clip > 0 ? fminf(1, clip / (sqrtf(totals.gradient_squares) + 1e-6F)) : 1;
+}
+
 /* One AdamW update, as PyTorch's, of gradients scaled by min(1, clip / (norm + 1e-6)). If either total is
  * not finite, or *halted is set, it sets *halted and changes nothing else. */
 typedef struct {

@@ -11,6 +11,7 @@
 #include "kernels/dense_args.h"
 #include "kernels/expert_args.h"
 #include "kernels/gate_args.h"
+#include "kernels/muon_args.h"
 #include "kernels/qk_norm_args.h"
 #include "kernels/wire_args.h"
 #include "runtime/device/device.h"
@@ -62,6 +63,7 @@ typedef struct {
     X(experts_up_gradient, moe_experts_args)             \
     X(sum, moe_sum_args)                                 \
     X(adamw, moe_adamw_args)                             \
+    X(muon, moe_muon_args)                               \
     X(to_bf16, moe_to_bf16_args)                         \
     X(add_bf16, moe_add_bf16_args)                       \
     X(draw, moe_draw_args)                               \

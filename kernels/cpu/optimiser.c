@@ -3,14 +3,13 @@
 
 moe_status moe_cpu_adamw(moe_backend *backend, const moe_adamw_args *args)
 {
-    if (*args->halted || !isfinite(args->totals->loss_sum) || !isfinite(args->totals->gradient_squares)) {
+    if (*args->halted || !moe_totals_are_finite(*args->totals)) {
         *args->halted = 1;
         return MOE_OK;
     }
     const float kept = 1.0F - args->learning_rate * args->weight_decay;
     const size_t count = args->count;
-    const float norm = sqrtf(args->totals->gradient_squares);
-    const float scale = args->clip > 0 ? fminf(1.0F, args->clip / (norm + 1e-6F)) : 1.0F;
+    const float scale = moe_clip_scale(*args->totals, args->clip);
     const float step = args->learning_rate / args->correction1;
     const float unbias = 1.0F / sqrtf(args->correction2);
     const float beta1 = args->beta1;

@@ -15,27 +15,6 @@ template <int STRIPS, int DEPTH, int STAGES> struct sm80_shape {
     static constexpr int stage_bytes = operand_bytes + DEPTH * 4; /* and a gradient's tokens */
 };
 
-/* A thread's share of copying a tile of LINES x COLUMNS: the same chunk of several lines. */
-template <int LINES, int COLUMNS, int THREADS> struct copy_share {
-    static constexpr int together = THREADS / (COLUMNS / 8);
-    static constexpr int count = LINES / together;
-
-    static __device__ __forceinline__ int line(int index)
-    {
-        return static_cast<int>(threadIdx.x) / (COLUMNS / 8) + index * together;
-    }
-
-    static __device__ __forceinline__ int column()
-    {
-        return static_cast<int>(threadIdx.x) % (COLUMNS / 8) * 8;
-    }
-
-    static __device__ __forceinline__ void start(uint32_t tile, int index, const bf16 *from, bool exists)
-    {
-        start_copy(shared_tile<COLUMNS>{tile}.address(line(index), column() / 8), from, exists);
-    }
-};
-
 /* An operand whose lines run along the depth, and stay the same from step to step. */
 template <class Shape, int LINES> struct long_lines {
     using share = copy_share<LINES, Shape::depth, Shape::threads>;

@@ -160,6 +160,27 @@ template <int COLUMNS> struct shared_tile {
     }
 };
 
+/* A thread's share of copying a tile of LINES x COLUMNS: the same chunk of several lines. */
+template <int LINES, int COLUMNS, int THREADS> struct copy_share {
+    static constexpr int together = THREADS / (COLUMNS / 8);
+    static constexpr int count = LINES / together;
+
+    static __device__ __forceinline__ int line(int index)
+    {
+        return static_cast<int>(threadIdx.x) / (COLUMNS / 8) + index * together;
+    }
+
+    static __device__ __forceinline__ int column()
+    {
+        return static_cast<int>(threadIdx.x) % (COLUMNS / 8) * 8;
+    }
+
+    static __device__ __forceinline__ void start(uint32_t tile, int index, const bf16 *from, bool exists)
+    {
+        start_copy(shared_tile<COLUMNS>{tile}.address(line(index), column() / 8), from, exists);
+    }
+};
+
 /* A quad holds 32 columns of a row as four accumulators' pairs. Gives each lane 8 consecutive columns
  * instead, from 8 * quad_lane() on, so that it can store 16 bytes. */
 __device__ __forceinline__ packed_reals<8> gather_octet(packed_reals<8> values)

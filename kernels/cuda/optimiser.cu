@@ -13,7 +13,7 @@ static __global__ void adamw_kernel(moe_adamw_args args)
     follow_earlier_kernels();
     const size_t first = 4 * grid_thread();
     const moe_step_totals totals = *args.totals;
-    if (!isfinite(totals.loss_sum) || !isfinite(totals.gradient_squares)) {
+    if (!moe_totals_are_finite(totals)) {
         if (first == 0)
             *args.halted = 1;
         return;
@@ -25,7 +25,7 @@ static __global__ void adamw_kernel(moe_adamw_args args)
     floats<4> means = load<4>(args.first_moments + first);
     floats<4> squares = load<4>(args.second_moments + first);
 
-    const float scale = args.clip > 0 ? fminf(1, args.clip / (sqrtf(totals.gradient_squares) + 1e-6F)) : 1;
+    const float scale = moe_clip_scale(totals, args.clip);
     const float kept = 1 - args.learning_rate * args.weight_decay;
     const float step = args.learning_rate / args.correction1;
     const float correction = rsqrtf(args.correction2);

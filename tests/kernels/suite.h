@@ -13,6 +13,9 @@
     X(sum_adds_to_its_total)                                \
     X(adamw_matches_reference)                              \
     X(adamw_changes_nothing_once_not_finite)                \
+    X(muon_matches_reference)                               \
+    X(muon_brings_singular_values_near_one)                 \
+    X(muon_changes_nothing_once_not_finite)                 \
     X(matmul_matches_reference)                             \
     X(embed_matches_reference)                              \
     X(embed_backward_matches_reference)                     \

@@ -1,0 +1,42 @@
+/* Arguments of Muon's kernel. See kernels.h for the conventions. */
+#pragma once
+
+#include "kernels/dense_args.h"
+
+/* One matrix of [rows, columns]: an expert's gate, up or down, or one of q, k and v. */
+typedef struct {
+    float *weights, *momenta;
+    const float *gradients;
+    void *operands; /* on a GPU, gets the new weights in bf16 unless it is NULL */
+} moe_muon_matrix;
+
+/* One Muon update of each matrix. With g its gradient, clipped as by `adamw`, which it also halts like:
+ *
+ *     momenta = momentum * momenta + (1 - momentum) g
+ *     direction = momentum * momenta + (1 - momentum) g
+ *     weights -= learning_rate (weight_decay weights + 0.2 sqrt(max(rows, columns)) orthogonal(direction))
+ *
+ * so that a step has the size of AdamW's. muon.h defines orthogonal(). A matrix's bits do not depend on the
+ * other matrices or on the scratch. It is quickest given all of a shape at once, from every layer. */
+typedef struct {
+    const moe_muon_matrix *matrices; /* [count], in host memory; read before the call returns */
+    int count;
+    int rows, columns; /* on a GPU, multiples of 8 */
+    /* A GPU takes as many matrices at a time as this holds, at moe_muon_scratch_bytes each. The CPU has its
+     * own: twice those bytes for each thread. */
+    void *scratch;
+    size_t scratch_bytes;
+    const moe_step_totals *totals;
+    int32_t *halted;
+    float learning_rate, momentum, weight_decay;
+    float clip; /* 0 for none */
+} moe_muon_args;
+
+enum { MOE_MUON_MOST_AT_ONCE = 96 }; /* scratch for more matrices is not used */
+
+/* Two copies of the matrix and three squares of its shorter side, all in fp16, and some partial sums. */
+static inline size_t moe_muon_scratch_bytes(int rows, int columns)
+{
+    const size_t side = rows < columns ? rows : columns, count = (size_t)rows * columns;
+    return 2 * (2 * count + 3 * side * side) + (count / 16384 + 1) * 128;
+}
