@@ -204,7 +204,7 @@ static void a_waiting_run_is_told_of_a_layout_only_if_that_is_faster(void **stat
     const moe_rig_figures rig = make_rig(&made, MODEL "--ranks 4", 0.5, 0);
     moe_layout_hint hint = {0}, none = {0};
     assert_int_equal(moe_word_layout_hint(&hint, &made.options, &made.model, rig, 0.9), MOE_OK);
-    assert_non_null(strstr(hint.text, "waits 90%"));
+    assert_non_null(strstr(hint.text, "waits about 90%"));
     assert_non_null(strstr(hint.text, "times as fast with\n  --stages 4 "));
     const moe_model_options best = rank_layouts(MODEL "--ranks 4 --layout auto", 0.5, 0).best.model;
     assert_int_equal(moe_word_layout_hint(&none, &made.options, &best, rig, 0.9), MOE_OK);
