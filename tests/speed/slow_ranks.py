@@ -186,7 +186,7 @@ class Machine:
 
     def train(self, link: Link, model: str, options: str, steps: Steps) -> Run:
         """The first run that is not disturbed, or else the least disturbed."""
-        steps = Steps(1, 1) if self.is_trial else steps
+        steps = Steps(min(1, steps.warm), 1) if self.is_trial else steps
         length = f"--steps {steps.warm + steps.timed} --eval-tokens 129 --no-checkpoint --trace-every 1"
         words = f"{model} {options} {length} --balance-scope step --ranks {link.ranks}".split()
         runs: list[Run] = []
