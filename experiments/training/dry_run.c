@@ -63,7 +63,8 @@ static moe_status find_other_layout(const moe_options *options, size_t room_byte
     MOE_TRY(moe_plan_model(&open, &model));
     plan->has_larger_group =
         options->stages == 1 && model.layout.mesh.expert_ranks > plan->model.layout.mesh.expert_ranks;
-    if ((size_t)plan->size.total / options->ranks * LEAST_PARAMETER_BYTES > room_bytes) /* no need to search */
+    if ((size_t)plan->size.total / options->ranks * LEAST_PARAMETER_BYTES >
+        room_bytes) /* no need to search */
         return MOE_OK;
     MOE_TRY(moe_choose_layout(&open, plan->device, room_bytes, &model));
     MOE_TRY(moe_footprint_of(&model, plan->device, &footprint));

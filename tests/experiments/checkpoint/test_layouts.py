@@ -152,7 +152,7 @@ def test_a_killed_run_resumes_to_the_same_bits(runner: Runner) -> None:
     ["nan 1", *(pytest.param(fault, marks=pytest.mark.slow) for fault in ("nan 0", "infinite-loss 2"))],
 )
 def test_a_step_that_is_not_finite_on_one_stage_changes_none(runner: Runner, fault: str) -> None:
-    options = RUN | THREE | {"tied_embeddings": True, "checkpoint_every": 0}
+    options: dict[str, Any] = RUN | THREE | {"tied_embeddings": True, "checkpoint_every": 0}
     message = complaint(attempt(runner, f"{fault} step 4,", **options))
     assert "not finite at step 4; the checkpoint of step 3 was saved first" in message
     runner.train("whole", **options, steps=3)
@@ -189,7 +189,7 @@ def test_a_run_saves_first_when_one_stage_cannot_read_its_data(
 
 @pytest.mark.slow
 def test_ends_that_disagree_on_a_tied_embedding_do_not_replace_the_checkpoint(runner: Runner) -> None:
-    options = RUN | THREE | {"tied_embeddings": True, "checkpoint_every": 2}
+    options: dict[str, Any] = RUN | THREE | {"tied_embeddings": True, "checkpoint_every": 2}
     message = complaint(attempt(runner, "flip 2 step 4, closing gather", **options))
     assert "embedding on rank 2 differs from that on rank 0" in message
     assert "the checkpoint of step 2 is untouched" in message

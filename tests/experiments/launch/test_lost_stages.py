@@ -48,7 +48,7 @@ def test_a_stage_whose_gpu_hangs_is_named(runner: Runner, fault: str, stage: int
 
 @pytest.mark.slow
 def test_a_hung_rank_of_a_stage_is_named_alone(runner: Runner, wait: float) -> None:
-    options = STAGES | {"ranks": 4, "stages": 2, "expert_ranks": 2}
+    options: dict[str, Any] = STAGES | {"ranks": 4, "stages": 2, "expert_ranks": 2}
     message = complaint(attempt(runner, f"hang 3 {WHERE}", wait_seconds=wait, **options))
     assert "of waiting for rank 3 in stage 1;" in message, message
 

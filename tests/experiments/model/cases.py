@@ -174,3 +174,7 @@ def on_one_rank(case: Case) -> Case:
         spare_bytes=0,
         is_poisoned=False,
     )
+
+
+def replaying(case: Case, routing: Array) -> Case:
+    return replace(case, force=lambda _: routing)

@@ -20,6 +20,7 @@ from tests.experiments.model.cases import (
     STARVED_EXPERT,
     in_turn,
     on_one_rank,
+    replaying,
 )
 from tests.experiments.model.driver import (
     Array,
@@ -49,10 +50,6 @@ def reference(launcher: Launcher) -> Launch:
         f"{name}_routing": replace(case, micro_batch_sequences=0) for name, case in cases.items()
     }
     return launcher(cases | in_one_micro_batch | {name: OTHERS[name] for name in ("drawn", "generation")})
-
-
-def replaying(case: Case, routing: Array) -> Case:
-    return replace(case, force=lambda _: routing)
 
 
 @pytest.fixture(scope="module", params=WORLDS)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.experiments.model.cases import ROUTERS
+from tests.experiments.model.cases import ROUTERS, replaying
 from tests.experiments.model.driver import (
     BF16,
     EVALUATION,
@@ -130,8 +130,7 @@ def trained(launcher: Launcher) -> dict[str, Case]:
     if not ON_GPU:
         return TRAINED
     whole = launcher({name: replace(alone(case), micro_batch_sequences=0) for name, case in TRAINED.items()})
-    routings = {name: whole[name].routing() for name in TRAINED}
-    return {name: replace(case, force=lambda _, name=name: routings[name]) for name, case in TRAINED.items()}
+    return {name: replaying(case, whole[name].routing()) for name, case in TRAINED.items()}
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,7 @@ def said(runner: Runner, out: str, **options: object) -> str:
     return done.stderr
 
 
+@pytest.mark.gpu_long
 def test_layout_auto_measures_once_and_a_resume_has_the_same_bits(runner: Runner) -> None:
     first = said(runner, "whole", ranks=2, layout="auto", keep_every=3)
     assert all(
