@@ -55,9 +55,7 @@ static void find_largest(const moe_options *options, size_t room_bytes, forecast
 
 static moe_status find_other_layout(const moe_options *options, size_t room_bytes, forecast *plan)
 {
-    moe_options open = moe_without_layout(options);
-    open.layout = MOE_LAYOUT_AUTO;
-    open.micro_batch = 0;
+    const moe_options open = moe_with_open_layout(options);
     moe_model_options model;
     moe_footprint footprint;
     MOE_TRY(moe_plan_model(&open, &model));

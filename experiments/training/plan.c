@@ -38,6 +38,14 @@ moe_options moe_without_layout(const moe_options *options)
     return plain;
 }
 
+moe_options moe_with_open_layout(const moe_options *options)
+{
+    moe_options open = moe_without_layout(options);
+    open.layout = MOE_LAYOUT_AUTO;
+    open.micro_batch = 0;
+    return open;
+}
+
 void moe_choose_shape(moe_options *options)
 {
     moe_model_config *model = &options->model;
@@ -66,9 +74,8 @@ moe_status moe_plan_model(const moe_options *options, moe_model_options *model)
     with_vocab.model.vocab = options->model.vocab ? options->model.vocab : MOE_BYTE_VOCAB;
     MOE_TRY(moe_model_config_from_options(&with_vocab, &model->config));
     MOE_TRY(moe_layout_from_options(options, &model->config, &model->layout));
-    const int stage_ranks = moe_mesh_stage_ranks(&model->layout.mesh), context = model->config.context;
-    model->sequences = moe_planned_micro_batch(options, stage_ranks);
-    return moe_trainer_check_batch(options->batch, model->sequences, stage_ranks, context);
+    model->sequences = moe_planned_micro_batch(options, moe_mesh_stage_ranks(&model->layout.mesh));
+    return moe_trainer_check_batch(model);
 }
 
 /* What a resumed run has from its config, and does not suit its ranks or stages now, gives way. Each is tried

@@ -30,6 +30,9 @@ moe_status moe_plan_model(const moe_options *options, moe_model_options *model);
 /* The options with none of the layout's, but for the micro-batch. It borrows their strings. */
 moe_options moe_without_layout(const moe_options *options);
 
+/* The same, but that --layout auto is to choose all of it, and the micro-batch too. */
+moe_options moe_with_open_layout(const moe_options *options);
+
 /* As moe_usual_micro_batch, but that an auto one leaves at least --in-flight micro-batches, where the batch
  * allows. */
 int moe_planned_micro_batch(const moe_options *options, int stage_ranks);

@@ -76,11 +76,12 @@ static moe_status allocate(moe_trainer *trainer)
     return moe_device_fill(device, trainer->state, 0, sizeof *trainer->state);
 }
 
-moe_status moe_trainer_check_batch(int batch, int micro_batch, int stage_ranks, int context)
+moe_status moe_trainer_check_batch(const moe_model_options *shape)
 {
-    if (batch < 1 || (int64_t)batch * context > INT32_MAX)
+    const int batch = shape->batch;
+    if (batch < 1 || (int64_t)batch * shape->config.context > INT32_MAX)
         return MOE_REFUSE("batch is %d, but a step has from 1 to %d tokens; lower --batch", batch, INT32_MAX);
-    const int micro_batches = (batch - 1) / micro_batch / stage_ranks + 1;
+    const int micro_batches = moe_count_micro_batches(&shape->layout, batch, shape->sequences);
     if (micro_batches > MOE_MOST_MICRO_BATCHES)
         return MOE_REFUSE(
             "a step would take %d micro-batches, but the limit is %d; raise --micro-batch or lower --batch",
@@ -92,8 +93,7 @@ moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *optio
 {
     const moe_model_options *shape = moe_model_options_of(model);
     moe_rank *rank = moe_model_rank(model);
-    MOE_TRY(moe_trainer_check_batch(shape->batch, shape->sequences, moe_mesh_stage_ranks(&shape->layout.mesh),
-                                    shape->config.context));
+    MOE_TRY(moe_trainer_check_batch(shape));
     const moe_schedule_shape step = moe_model_schedule_shape(shape, true);
     moe_trainer *made = moe_allocate(1, sizeof *made);
     *made = (moe_trainer){.model = model,

@@ -32,7 +32,7 @@ typedef struct {
 typedef struct moe_trainer moe_trainer;
 
 /* Refuses a step of too many tokens or micro-batches. moe_trainer_create does too. */
-moe_status moe_trainer_check_batch(int batch, int micro_batch, int stage_ranks, int context);
+moe_status moe_trainer_check_batch(const moe_model_options *shape);
 
 /* The model is one for training, and outlives the trainer. Destroying NULL does nothing. */
 moe_status moe_trainer_create(moe_model *model, const moe_trainer_options *options, moe_trainer **trainer);

@@ -2,6 +2,7 @@
 
 #include "experiments/pricing/sources.h"
 #include "experiments/probe/links.h"
+#include "experiments/training/footprint.h"
 #include "experiments/training/layout/words.h"
 
 #include <math.h>
@@ -29,9 +30,7 @@ moe_layout_hint moe_layout_hint_begin(const moe_job *job)
 moe_status moe_word_layout_hint(moe_layout_hint *hint, const moe_options *options,
                                 const moe_model_options *model, moe_rig_figures rig, double waiting_share)
 {
-    moe_options open = moe_without_layout(options);
-    open.layout = MOE_LAYOUT_AUTO;
-    open.micro_batch = 0;
+    const moe_options open = moe_with_open_layout(options);
     moe_model_options start;
     moe_layout_ranking ranking;
     moe_price now;
@@ -119,20 +118,22 @@ static moe_status time_gather(const moe_job *job, double *seconds)
     return moe_world_max(rank->world, MOE_TEAM_ALL, seconds, 1);
 }
 
-static moe_status advise_ahead(moe_layout_hint *hint, const moe_job *job, const moe_workload *work,
-                               double rate)
+static moe_status advise_ahead(moe_layout_hint *hint, const moe_job *job, double rate)
 {
+    const moe_device *device = job->session->rank.device;
+    moe_workload work;
     moe_link link;
     moe_wiring wiring;
     moe_price price;
     wire_evenly(&job->session->rank, rate, 0, &link, &wiring);
-    const moe_pricing pricing = moe_likely_pricing(work, &wiring);
+    moe_workload_of_rating(&work, &job->plan.model.config, device->kind, moe_card_of_device(device->name));
+    const moe_pricing pricing = moe_likely_pricing(&work, &wiring);
     MOE_TRY(moe_price_step(&pricing, &job->plan.model, &price));
     const double waiting_share = 1 - price.compute_seconds / price.seconds;
     if (price.seconds < LONG_STEP_SECONDS || waiting_share <= MOSTLY)
         return MOE_OK;
     return moe_word_layout_hint(hint, &job->session->options, &job->plan.model,
-                                (moe_rig_figures){work, &wiring, job->settled.bytes}, waiting_share);
+                                (moe_rig_figures){&work, &wiring, job->settled.bytes}, waiting_share);
 }
 
 /* The links' rate is that of a gather, and compute's is the card's rating. Rank 0 decides. */
@@ -140,24 +141,18 @@ moe_status moe_layout_hint_foresee(moe_layout_hint *hint, const moe_job *job)
 {
     const moe_rank *rank = &job->session->rank;
     const int ranks = rank->world->ranks;
-    moe_workload work;
-    moe_price sent = {0};
     if (hint->steps_left == 0)
         return MOE_OK;
-    moe_workload_of_rating(&work, &job->plan.model.config, rank->device->kind,
-                           moe_card_of_device(rank->device->name));
-    const moe_pricing unwired = moe_likely_pricing(&work, NULL);
-    double bytes = 0, seconds = 0;
-    if (rank->world->rank == 0 && moe_price_step(&unwired, &job->plan.model, &sent) == MOE_OK)
-        for (moe_bytes_kind kind = 0; sent.bytes[MOE_BYTES_WEIGHTS] > 0 && kind < MOE_BYTES_KINDS; kind++)
-            bytes += sent.bytes[kind] / ranks;
+    double sent[MOE_BYTES_KINDS] = {0}, bytes = 0, seconds = 0;
+    if (rank->world->rank == 0 && moe_count_step_bytes(&job->plan.model, rank->device->kind, sent) == MOE_OK)
+        for (moe_bytes_kind kind = 0; sent[MOE_BYTES_WEIGHTS] > 0 && kind < MOE_BYTES_KINDS; kind++)
+            bytes += sent[kind] / ranks;
     MOE_TRY(moe_world_max(rank->world, MOE_TEAM_ALL, &bytes, 1));
     if (bytes < LONG_STEP_BYTES)
         return MOE_OK;
     MOE_TRY(time_gather(job, &seconds));
     if (rank->world->rank == 0 &&
-        advise_ahead(hint, job, &work, sent.bytes[MOE_BYTES_WEIGHTS] / ranks / seconds) == MOE_OK &&
-        hint->text[0])
+        advise_ahead(hint, job, sent[MOE_BYTES_WEIGHTS] / ranks / seconds) == MOE_OK && hint->text[0])
         hint->steps_left = 0;
     return moe_world_broadcast(rank->world, MOE_TEAM_ALL, 0, &hint->steps_left, sizeof hint->steps_left);
 }

@@ -1,6 +1,7 @@
 """Writes cases for model_driver, starts it, and puts the ranks' results together."""
 
 import json
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
+
+ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
+TOLERANCE = 2e-2 if ON_GPU else 1e-5
 
 TRAINING, EVALUATION, GENERATION = range(3)
 NATIVE, BF16, FP8 = range(3)

@@ -5,7 +5,6 @@ rank, which tests/peers holds to transformers. A GPU replays the reference's rou
 """
 
 import math
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +22,8 @@ from tests.experiments.model.cases import (
     replaying,
 )
 from tests.experiments.model.driver import (
+    ON_GPU,
+    TOLERANCE,
     Array,
     Case,
     Launch,
@@ -34,8 +35,6 @@ from tests.experiments.model.driver import (
     relative_error,
 )
 
-ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
-TOLERANCE = 2e-2 if ON_GPU else 1e-5
 GPU_WORLDS = [
     *(pytest.param(world, marks=pytest.mark.gpu) for world in ("1-nccl", "3-nccl")),
     *(pytest.param(world, marks=pytest.mark.gpu_long) for world in ("2-nccl", "8-nccl", "2-mpi")),

@@ -3,7 +3,6 @@
 The reference is one CPU rank. Routing is forced wherever a GPU's rounding could flip a choice.
 """
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,9 @@ from tests.experiments.model.driver import (
     EVALUATION,
     FP8,
     GENERATION,
+    ON_GPU,
     QK_NORM_HEAD,
+    TOLERANCE,
     Array,
     Case,
     Launch,
@@ -25,9 +26,6 @@ from tests.experiments.model.driver import (
     assert_same_bits,
     relative_error,
 )
-
-ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
-TOLERANCE = 2e-2 if ON_GPU else 1e-5
 
 
 def shrink_branches(weights: Tensors, tokens: Array) -> None:

@@ -4,7 +4,6 @@ Each case is held to the same case on the same ranks without either, which test_
 rank. All replay one routing, so that rounding cannot flip a choice.
 """
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from tests.experiments.model.driver import (
     BF16,
     FP8,
     NATIVE,
+    ON_GPU,
     Case,
     Launch,
     Launcher,
@@ -23,7 +23,6 @@ from tests.experiments.model.driver import (
     relative_error,
 )
 
-ON_GPU = os.environ.get("MOERIG_TEST_DEVICE") == "cuda"
 GPU_WORLDS = [
     pytest.param("1-nccl", marks=pytest.mark.gpu),
     *(pytest.param(world, marks=pytest.mark.gpu_long) for world in ("3-nccl", "2-mpi")),
