@@ -29,7 +29,6 @@ static moe_status check_ranges(const moerig_layer_options *options, const moe_wo
          MIN(MOST_WIDTH / MAX(options->expert_width, 1), MOE_MAX_EXPERTS)},
         {"sequence_length", options->sequence_length, 0,
          options->borrows ? MOST_LENGTH : MIN(options->max_tokens, MOST_LENGTH)},
-        {"place", options->place, 0, MOE_MOST_LAYERS},
     };
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
         if (sizes[i].value < sizes[i].least || sizes[i].value > sizes[i].most)
@@ -192,16 +191,10 @@ static moe_status build(moerig_layer *layer, uint64_t seed)
     return moe_device_finish(device);
 }
 
-static moe_status find_number(const moerig_context *context, int place, int *number)
+static moe_status find_number(const moerig_context *context, int *number)
 {
     if (context->tracer)
         return MOE_REFUSE("a trace has no room for a new layer; create the layers before moerig_trace_start");
-    if (place > 0) {
-        *number = place - 1;
-        return context->layers[*number]
-                   ? MOE_REFUSE("place is %d, which another layer has; choose a free one", place)
-                   : MOE_OK;
-    }
     for (*number = 0; *number < MOE_MOST_LAYERS; ++*number)
         if (!context->layers[*number])
             return MOE_OK;
@@ -219,7 +212,7 @@ static moe_status create(moerig_context *context, const moerig_layer_options *gi
         proposal.status = layer ? find_shape(&context->rank, &options, &shape)
                                 : MOE_REFUSE("the place for the layer is NULL");
     if (proposal.status == MOE_OK)
-        proposal.status = find_number(context, options.place, &number);
+        proposal.status = find_number(context, &number);
     moe_propose(&proposal,
                 "call=layer_create layer=%d width=%d expert_width=%d experts=%d max_tokens=%d top_k=%d "
                 "shared_experts=%d router=%s capacity_factor=%.17g bias_rate=%.17g seed=%llu "

@@ -105,8 +105,7 @@ typedef struct {
     int32_t inference_only;  /* if not 0, no memory is taken for training */
     /* If not 0, the layer has no weights, gradients or memory for tokens: each pass brings a moerig_loan. It
      * then takes no max_tokens, shared_experts or bias_rate, and sequence_length has no default. */
-    int32_t borrows;
-    int32_t place; /* if not 0, the layer's number is this less 1, which must be free */
+    int64_t borrows;
 } moerig_layer_options;
 
 /* Collective. Takes the layer's device memory, and draws its weights. The layer gets the lowest number that

@@ -205,10 +205,10 @@ static borrower *open_borrower(MPI_Comm communicator)
     for (int index = 0; index < 4 * 16 * WIDTH; index++)
         made->up[index] = made->down[index / 2] = (float)(index * 5 % 13 - 6) / 16;
     WORKS(moerig_context_create(communicator, NULL, &made->context));
-    WORKS(moerig_layer_create(made->context,
-                              SIZED(moerig_layer_options, .width = WIDTH, .expert_width = 8, .experts = 4,
-                                    .borrows = 1, .place = 3),
-                              &made->layer));
+    WORKS(moerig_layer_create(
+        made->context,
+        SIZED(moerig_layer_options, .width = WIDTH, .expert_width = 8, .experts = 4, .borrows = 1),
+        &made->layer));
     made->loan = (moerig_loan){sizeof made->loan,    TOKENS,      sizeof made->saved, sizeof made->plan,
                                sizeof made->scratch, made->saved, made->plan,         made->scratch,
                                made->router,         made->up,    made->down};
@@ -230,8 +230,7 @@ static void misused_loans_are_refused_on_all_ranks(moerig_layer *owner)
     borrower *lent = open_borrower(MPI_COMM_WORLD);
     moerig_layer *layer = lent->layer, *none = NULL;
     moerig_layer_options options = {
-        .size = sizeof options, .width = WIDTH, .expert_width = 8, .experts = 4, .borrows = 1, .place = 3};
-    REFUSED(moerig_layer_create(lent->context, &options, &none), "place is 3, which another layer has");
+        .size = sizeof options, .width = WIDTH, .expert_width = 8, .experts = 4, .borrows = 1};
     options.router = "sinkhorn";
     REFUSED(moerig_layer_create(lent->context, &options, &none), "set sequence_length");
     options.shared_experts = 1;

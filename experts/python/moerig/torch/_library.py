@@ -56,7 +56,8 @@ class LayerOptions(Sized):
         (c_double, "capacity_factor bias_rate"),
         (c_uint64, "seed"),
         (c_int64, "sequence_length"),
-        (c_int32, "raw_weights inference_only borrows place"),
+        (c_int32, "raw_weights inference_only"),
+        (c_int64, "borrows"),
     )
 
 
