@@ -7,6 +7,7 @@
 #include "experiments/support/folders.h"
 #include "experiments/support/median.h"
 #include "experiments/sweep/record.h"
+#include "experts/trace/trace.h"
 
 #include <fcntl.h>
 #include <libgen.h>
@@ -164,7 +165,7 @@ moe_status moe_runs_read(moe_reported_run *runs, int count, int x_axis, bool hav
     for (moe_reported_run *run = runs; run < runs + count; run++) {
         const moe_trace_budget budget = {MIN(MOST_STRETCHES, MAX(FEWEST_STRETCHES, ALL_STRETCHES / count)),
                                          ALL_LOAD_CELLS / count, ALL_LOAD_READS / count};
-        run->is_live = !have_ended && is_locked(run->path);
+        run->is_live = !have_ended && (is_locked(run->path) || moe_trace_has_writer(run->path));
         run->x_axis = x_axis;
         MOE_TRY(moe_trace_curves_read(run->path, budget, &run->trace));
         run->options_fingerprint = moe_options_fingerprint(&run->trace.options, MOE_CHANGES_LOSSES);

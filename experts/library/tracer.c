@@ -31,6 +31,8 @@ static moe_status check_path(const moerig_trace_options *options)
         return MOE_OK;
     if (!S_ISREG(facts.st_mode))
         return MOE_REFUSE("%s is not a plain file; choose another path", options->path);
+    if (moe_trace_has_writer(options->path))
+        return MOE_REFUSE("%s is still being written; choose another path", options->path);
     return options->replace ? MOE_OK
                             : MOE_REFUSE("%s exists; choose another path, or set replace", options->path);
 }

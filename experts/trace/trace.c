@@ -4,10 +4,12 @@
 #include "runtime/exchange/backends.h"
 #include "runtime/version.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 static const double flush_every_seconds = 0.5;
 enum { PENDING_BYTES = 1 << 18 }; /* for each series, or one row if that is more */
@@ -21,6 +23,7 @@ typedef struct {
 
 struct moe_trace {
     moe_hdf5_file *file;
+    int lock;              /* a descriptor of that file, or -1 */
     moe_trace_shape shape; /* with the most ranks that the run has ever had */
     int ranks;
     moe_mesh mesh; /* all zero if the options had none */
@@ -111,7 +114,22 @@ static moe_status create_file(moe_trace *trace, const char *path, const moe_trac
                                      options->resumed_step + 1));
     MOE_TRY(moe_trace_lay_out(trace->file, trace->shape, options->links, trace->series));
     MOE_TRY(moe_trace_history_copy(history, trace->series));
-    return moe_hdf5_publish(trace->file);
+    MOE_TRY(moe_hdf5_publish(trace->file));
+    /* A record lock, since HDF5's readers take flock's. It only informs, so a file system may lack it. */
+    trace->lock = open(path, O_RDONLY | O_CLOEXEC);
+    fcntl(trace->lock, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK});
+    return MOE_OK;
+}
+
+bool moe_trace_has_writer(const char *path)
+{
+    struct flock found = {.l_type = F_WRLCK};
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
+        return false;
+    const bool is_locked = fcntl(file, F_OFD_GETLK, &found) == 0 && found.l_type != F_UNLCK;
+    close(file);
+    return is_locked;
 }
 
 moe_status moe_trace_create(const char *path, const moe_trace_options *options, moe_trace **trace)
@@ -119,6 +137,7 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
     *trace = calloc(1, sizeof **trace);
     if (!*trace)
         return MOE_FAIL("out of host memory for the trace");
+    (*trace)->lock = -1;
     (*trace)->shape = options->shape;
     (*trace)->ranks = options->shape.ranks;
     (*trace)->mesh = options->stages.mesh;
@@ -350,6 +369,10 @@ moe_status moe_trace_close(moe_trace *trace, moe_status status)
         free(trace->pending[series].rows);
     }
     closed = moe_hdf5_close(trace->file, closed);
+    if (trace->lock >= 0) {
+        fcntl(trace->lock, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK}); /* for forked children too */
+        close(trace->lock);
+    }
     free(trace);
     if (status != MOE_OK)
         moe_set_error("%s", message);

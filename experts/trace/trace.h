@@ -48,6 +48,9 @@ moe_status moe_trace_create(const char *path, const moe_trace_options *options, 
 moe_status moe_trace_create_for_ranks(const moe_rank *rank, const char *path, moe_trace_options options,
                                       moe_trace **trace);
 
+/* Whether a process has created the trace at `path`, and has neither closed it nor ended. */
+bool moe_trace_has_writer(const char *path);
+
 moe_status moe_trace_add_step(moe_trace *trace, const moe_trace_step *step);
 
 /* `sample` is [layers, sample_tokens, top_k] experts, or -1 for none. */

@@ -389,6 +389,11 @@ static void a_trace_overwrites_nothing_unasked(moerig_context *context, moerig_l
             "not a plain file");
     WORKS(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "trace.h5")));
     REFUSED(moerig_layer_create(context, &SMALL, &late), "before moerig_trace_start");
+    moerig_context *second = NULL;
+    open_layer(MPI_COMM_WORLD, 0, &second);
+    REFUSED(moerig_trace_start(second, SIZED(moerig_trace_options, .path = "trace.h5", .replace = 1)),
+            "still being written");
+    moerig_context_destroy(second);
     WORKS(moerig_trace_stop(context));
     REFUSED(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "trace.h5")), "exists");
     WORKS(moerig_trace_start(context, SIZED(moerig_trace_options, .path = "trace.h5", .replace = 1)));

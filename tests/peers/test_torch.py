@@ -318,6 +318,7 @@ def test_a_trace_has_the_model_s_layers_in_order_and_only_their_training(tmp_pat
     early = layers[1](X)
     with Trace(layers, path, step_tokens=TOKENS, steps=2) as trace:
         early.sum().backward()
+        assert '"live"' in subprocess.check_output([build / "moerig", "report", path, "--json"], text=True)
         for step in range(2):
             run_block(layers[1], OWN_GATE)
             run_block(layers.train()[0], CASE)

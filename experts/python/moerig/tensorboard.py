@@ -6,6 +6,7 @@ import itertools
 import os
 import shlex
 import signal
+import struct
 import sys
 import time
 from collections import Counter
@@ -62,7 +63,7 @@ class Follower:
         self.trace = trace
         self.events = out / f"events.out.tfevents.{time.time():.6f}.moerig"
         self.inode = self.changed_ns = 0
-        self.is_closed = self.is_of_library = False
+        self.is_closed = False
 
     def copy_new_rows(self) -> None:
         now = self.trace.stat()
@@ -73,9 +74,6 @@ class Follower:
         with opened(self.trace, ["trace"]) as file:
             is_new, run = not self.rows_read, read_groups(file, self.rows_read)
             self.inode, self.changed_ns, self.is_closed = now.st_ino, now.st_mtime_ns, not file.swmr_mode
-            self.is_of_library = (
-                "server" not in file.attrs and not self.trace.with_name("config.ini").exists()
-            )
         self.events.parent.mkdir(parents=True, exist_ok=True)
         with self.events.open("ab") as events:
             for event in itertools.chain(OPENING if is_new else [], self._events_of(run)):
@@ -87,8 +85,9 @@ class Follower:
         self.step, self.clock = 0, 0.0
 
     def _events_of(self, run: dict[str, xarray.Dataset]) -> Iterator[Event]:
-        # A trace has no time of day, so the clock runs only during steps.
-        steps, seconds = run["/train"]["step"].values, np.nan_to_num(run["/train"]["seconds"].values)
+        # A trace has no time of day, so the clock runs only during training.
+        train = run["/train"].fillna(0)
+        steps, seconds = train["step"].values, (train["seconds"] + train.get("gap_seconds", 0)).values
         origin = self.clock if self.step else self.changed_ns / 1e9 - seconds.sum()
         steps, clocks = np.r_[self.step, steps], origin + np.r_[0, seconds.cumsum()]
         self.step, self.clock = steps[-1], clocks[-1]
@@ -117,6 +116,14 @@ def is_held(folder: Path) -> bool:
         os.close(descriptor)
 
 
+def has_writer(trace: Path) -> bool:
+    """The library locks no folder, but every trace's writer holds a record lock on it."""
+    with suppress(FileNotFoundError), trace.open("rb") as file:
+        found = fcntl.fcntl(file, fcntl.F_OFD_GETLK, struct.pack("h30x", fcntl.F_WRLCK))  # a struct flock
+        return struct.unpack("h30x", found) != (fcntl.F_UNLCK,)
+    return False
+
+
 def folder_and_traces(run: Path) -> tuple[Path, list[Path]]:
     if run.is_file():
         return run.parent, [run]
@@ -142,8 +149,7 @@ def follow(run: Path, out: Path | None, start_seconds: float = START_SECONDS) ->
                 followers[trace].copy_new_rows()
 
         unclosed = [trace for trace in traces if not followers[trace].is_closed]
-        # The library takes no lock, so its trace counts as live until it is closed.
-        if is_live or any(followers[trace].is_of_library for trace in unclosed):
+        if is_live or any(map(has_writer, unclosed)):
             deadline = time.monotonic() + start_seconds
         elif traces and not unclosed:
             return

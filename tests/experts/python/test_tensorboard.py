@@ -3,6 +3,8 @@
 import signal
 import subprocess
 import sys
+import time
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -94,18 +96,28 @@ def test_a_resume_takes_back_the_steps_after_its_checkpoint(runner):
     assert found["train/loss"] == pairs(np.arange(1, 6), runner.trace("run")["train/loss"])
 
 
-def test_a_killed_run_ends_it_but_the_library_s_open_trace_does_not(runner, capsys, monkeypatch):
+def test_a_trace_is_followed_while_it_is_written_and_not_once_its_writer_is_killed(
+    runner, capsys, monkeypatch
+):
+    alone = runner.folder / "alone"  # as the library's, in a folder that nothing locks
+    alone.mkdir()
+    monkeypatch.setattr("moerig.tensorboard.time", Mock(wraps=time, sleep=Mock(side_effect=InterruptedError)))
     with runner.live("run", **ENDLESS | {"batch": 64}):
-        pass
-    run = runner.folder / "run"
-    follow(run, None, start_seconds=0)
+        (alone / "trace.h5").hardlink_to(runner.folder / "run/trace.h5")
+        with pytest.raises(InterruptedError):
+            follow(alone, runner.folder / "early", start_seconds=0)
+    follow(alone, None, start_seconds=0)
     assert "was killed" in capsys.readouterr().err
-    assert len(scalars(run / "tensorboard")["train/loss"]) == runner.rows("run")
+    assert len(scalars(alone / "tensorboard")["train/loss"]) == runner.rows("run")
 
-    (run / "config.ini").unlink()
-    monkeypatch.setattr("time.sleep", lambda _: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        follow(run, None, start_seconds=0)
+
+def test_its_clock_counts_the_time_between_steps(runner):
+    runner.train("run", steps=3)
+    with h5py.File(runner.folder / "run/trace.h5", "r+") as file:
+        file["train/seconds"][:], file["train/gap_seconds"][:] = [1, 2, 4], [np.nan, 8, 16]
+    follow(runner.folder / "run", None)
+    events = reader.EventAccumulator(str(runner.folder / "run/tensorboard")).Reload().Tensors("train/loss")
+    assert np.diff([event.wall_time for event in events]) == pytest.approx([10, 20])
 
 
 def test_each_run_of_a_sweep_has_its_own_folder(stored):
