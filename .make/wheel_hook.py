@@ -1,6 +1,7 @@
 """Has make build the command and the library for a wheel. Make's settings come from the environment."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -30,6 +31,9 @@ class WheelHook(BuildHookInterface):
         build_data["pure_python"] = False
 
     def make(self, folder: str, **defaults: str) -> list[str]:
+        if not shutil.which("make"):
+            packages = " ".join(Path(self.root, ".make/debian-packages").read_text().split())
+            sys.exit(f"moerig needs make. On Debian or Ubuntu, run: sudo apt-get install {packages}")
         files = [f"{folder}/moerig", f"{folder}/libmoerig.so.1"]
         # pip's PYTHONPATH hides the environment's packages, where make looks for PyTorch's NCCL.
         environment = {"PYTHON": sys.executable, **defaults, **os.environ, "PYTHONPATH": ""}

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,8 @@ def with_make_that_copies(build, folder):
 def wheel_of(folder, prefix, flags):
     """By way of the sdist, which must so hold all that the build reads."""
     source = unpack_archive(folder)
-    (source / "my notes.txt").touch()
     run(sys.executable, "-m", "hatchling", "build", "--target", "sdist", folder=source)
     (sdist,) = (source / "dist").iterdir()
-    with tarfile.open(sdist) as members:
-        assert not [name for name in members.getnames() if "my notes" in name]
     run(*prefix, *PIP, "wheel", *flags, "--no-deps", sdist, folder=folder)
     shutil.rmtree(source)
     (wheel,) = folder.glob("*.whl")
@@ -107,6 +105,19 @@ def test_a_wheel_is_typed_and_serves_every_python_of_its_platform(build, wheel, 
     version = run(build / "moerig", "--version", folder=ROOT).split()[1]
     assert wheel.name == f"moerig-{version}-py3-none-linux_{os.uname().machine}.whl"
     assert list(installed.parent.glob("lib/*/site-packages/moerig/py.typed"))
+
+
+def test_a_user_s_files_in_the_checkout_are_not_packed(build, tmp_path):
+    source = unpack_archive(tmp_path)
+    for name in (
+        *("private.txt", "private.py", "LICENSE.private", "docs/private.md"),
+        *("experiments/private.ini", "experts/python/moerig/.private"),
+    ):
+        (source / name).touch()
+    run(*with_make_that_copies(build, tmp_path), sys.executable, "-m", "hatchling", "build", folder=source)
+    wheel, sdist = sorted((source / "dist").iterdir())
+    with zipfile.ZipFile(wheel) as built, tarfile.open(sdist) as sources:
+        assert [name for name in built.namelist() + sources.getnames() if "private" in name] == []
 
 
 def test_what_a_wheel_installs_trains_and_opens_the_trace(installed, tmp_path):
@@ -180,8 +191,9 @@ def test_a_wheel_on_a_machine_that_lacks_something_says_what_to_do(
     assert re.match(f"moerig: this {words}", done.stderr)
 
 
-def test_a_build_that_lacks_a_library_says_how_to_get_it(tmp_path):
-    command = [*ALONE, "CUDA=0", "PKG_CONFIG=false", "CPPFLAGS=-nostdinc", sys.executable, "-m", "hatchling"]
+@pytest.mark.parametrize("lack", ["CPPFLAGS=-nostdinc", "PATH=/absent"])
+def test_a_build_that_lacks_a_library_or_make_says_how_to_get_it(lack, tmp_path):
+    command = [*ALONE, "CUDA=0", "PKG_CONFIG=false", lack, sys.executable, "-m", "hatchling"]
     done = subprocess.run(
         [*command, "build", "--target", "wheel"], cwd=unpack_archive(tmp_path), capture_output=True, text=True
     )
