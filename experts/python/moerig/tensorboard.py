@@ -20,15 +20,15 @@ import xarray
 from moerig._hdf5 import opened, read_groups
 
 try:
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ImportError as error:
     sys.exit(f"moerig: {error}; run: {shlex.quote(sys.executable)} -m pip install tensorboard")
 
 LOOK_EVERY_SECONDS = 2.0
 START_SECONDS = 30.0  # in which a run may still start, or start again after a crash
-# At these, TensorBoard forgets the steps of a trace that a resume or --force has replaced.
-OPENING = [Event(file_version="brain.Event:2"), Event(session_log=SessionLog(status=SessionLog.START))]
+EVENTS = "events.out.tfevents.{}.moerig"
+OPENING = [Event(file_version="brain.Event:2")]
 
 
 def curves(run: dict[str, xarray.Dataset]) -> Iterator[tuple[str, xarray.DataArray]]:
@@ -60,8 +60,7 @@ class Follower:
     """Copies one trace's new rows to an event file."""
 
     def __init__(self, trace: Path, out: Path) -> None:
-        self.trace = trace
-        self.events = out / f"events.out.tfevents.{time.time():.6f}.moerig"
+        self.trace, self.out = trace, out
         self.inode = self.changed_ns = 0
         self.is_closed = False
 
@@ -74,12 +73,16 @@ class Follower:
         with opened(self.trace, ["trace"]) as file:
             is_new, run = not self.rows_read, read_groups(file, self.rows_read)
             self.inode, self.changed_ns, self.is_closed = now.st_ino, now.st_mtime_ns, not file.swmr_mode
-        self.events.parent.mkdir(parents=True, exist_ok=True)
+        self.out.mkdir(parents=True, exist_ok=True)
+        if is_new:  # or TensorBoard would show the steps that a resume or --force took back
+            for earlier in self.out.glob(EVENTS.format("*")):
+                earlier.unlink()
         with self.events.open("ab") as events:
             for event in itertools.chain(OPENING if is_new else [], self._events_of(run)):
                 RecordWriter(events).write(event.SerializeToString())
 
     def _start_again(self) -> None:
+        self.events = self.out / EVENTS.format(f"{time.time():.6f}")
         self.rows_read: Counter[str] = Counter()
         self.measured: set[str] = set()
         self.step, self.clock = 0, 0.0
@@ -140,13 +143,14 @@ def follow(run: Path, out: Path | None, start_seconds: float = START_SECONDS) ->
         is_live = is_held(folder_and_traces(run)[0])
         folder, traces = folder_and_traces(run)
         logs = out or folder / "tensorboard"
-        if traces and not followers:
-            print(f"tensorboard --logdir {shlex.quote(str(logs))}", flush=True)
+        is_first = not followers
         for trace in traces:
             if trace not in followers:
                 followers[trace] = Follower(trace, logs / trace.parent.relative_to(folder))
             with suppress(FileNotFoundError):  # --force has just removed it
                 followers[trace].copy_new_rows()
+        if traces and is_first:
+            print(f"tensorboard --logdir {shlex.quote(str(logs))}", flush=True)
 
         unclosed = [trace for trace in traces if not followers[trace].is_closed]
         if is_live or any(map(has_writer, unclosed)):

@@ -96,6 +96,18 @@ def test_a_resume_takes_back_the_steps_after_its_checkpoint(runner):
     assert found["train/loss"] == pairs(np.arange(1, 6), runner.trace("run")["train/loss"])
 
 
+def test_no_event_of_a_replaced_run_is_left_but_other_programs_files_are(runner):
+    logs = runner.folder / "logs"
+    logs.mkdir()
+    (logs / "events.out.tfevents.1.other").touch()
+    for layers in 2, 1:
+        runner.train("run", layers=layers, force=True)
+        follow(runner.folder / "run", logs)
+    events = b"".join(file.read_bytes() for file in logs.iterdir())
+    assert b"imbalance/layer_0" in events and b"imbalance/layer_1" not in events
+    assert (logs / "events.out.tfevents.1.other").exists()
+
+
 def test_a_trace_is_followed_while_it_is_written_and_not_once_its_writer_is_killed(
     runner, capsys, monkeypatch
 ):
@@ -133,5 +145,6 @@ def test_what_is_no_run_is_refused_and_gains_no_file(stored, capsys, monkeypatch
         follow(stored.folder / "links", None, start_seconds=0)
     monkeypatch.setattr("sys.argv", ["", str(stored.folder / "routing.h5")])
     assert main() == 2
-    assert "routing.h5 is not a trace" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "routing.h5 is not a trace" in printed.err and not printed.out
     assert sorted(stored.folder.rglob("*")) == before
