@@ -15,3 +15,6 @@ else:
         if name == "open":
             return importlib.import_module("moerig._results").open
         raise AttributeError(f"module 'moerig' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return ["open"]  # without torch, which help() would import

@@ -85,7 +85,12 @@ def _whole_rows(series: list[h5py.Dataset], first: int) -> slice:
 
 
 def _attributes(item: h5py.Group | h5py.Dataset) -> dict[str, Any]:
-    return {name: _decoded(item.attrs[name]) for name in item.attrs if name not in SCALE_ATTRIBUTES}
+    """Texts come as a list, since xarray cannot save an array of them as an attribute."""
+    found = {name: _decoded(item.attrs[name]) for name in item.attrs if name not in SCALE_ATTRIBUTES}
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind == "U" else value
+        for name, value in found.items()
+    }
 
 
 def _decoded(value: Any) -> Any:

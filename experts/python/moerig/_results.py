@@ -23,7 +23,11 @@ def open(path: str | os.PathLike[str]) -> xarray.DataTree:
     with opened(path, KINDS) as file:
         if kind_of(file) != "routing":
             return xarray.DataTree.from_dict(read_groups(file, Counter()))
-    return xarray.open_datatree(path, engine="h5netcdf")
+    # Decoding would read all the text, and pad each token to the longest.
+    store = xarray.backends.H5NetCDFStore.open(path)
+    routing = xarray.DataTree(xarray.Dataset(store.get_variables(), attrs=store.get_attrs()))
+    routing.set_close(store.close)
+    return routing
 
 
 def _file_in(folder: Path) -> Path:

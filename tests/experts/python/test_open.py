@@ -15,7 +15,7 @@ from tests.support.folders import VERSION_1
 from tests.support.sweeping import SWEEP, assert_all_end
 from tests.support.training_runs import ENDLESS, PHASES, arrays
 
-pytest.importorskip("xarray")
+xarray = pytest.importorskip("xarray")
 
 
 @pytest.mark.parametrize("name", ["plain/trace.h5", "grid/sweep.h5", "links/profile.h5", "routing.h5"])
@@ -27,6 +27,13 @@ def test_a_stored_file_opens_whole_with_its_text_as_str(name):
         assert tree[path].shape == stored.shape
     assert tree.attrs["moerig_version"] == "0.1.0"
     assert package.open(str((VERSION_1 / name).parent)).identical(tree)
+
+
+@pytest.mark.parametrize("name", ["plain", "grid", "links", "routing.h5"])
+def test_xarray_can_save_what_is_opened(name, tmp_path):
+    tree = package.open(VERSION_1 / name)
+    tree.to_netcdf(tmp_path / "saved.nc")
+    assert xarray.open_datatree(tmp_path / "saved.nc", decode_timedelta=False).equals(tree)
 
 
 def test_a_run_is_indexed_by_names_and_steps(runner):
@@ -75,12 +82,13 @@ def test_a_sweep_has_its_csv_s_figures_and_any_path(moerig, sweep_data):
     assert sweep["options/data"].values[0].endswith("café \ufffd.txt")
 
 
-def test_a_routing_file_spells_its_text_and_leaves_its_scores_on_disk(stored):
+def test_a_routing_file_spells_its_text_and_stays_on_disk(stored):
     (stored.folder / "text.txt").write_text("the router sends é")
     stored.output("eval plain --ranks 1 --data text.txt --routing new.h5 --routing-scores")
     routing = package.open(stored.folder / "new.h5")
+    assert not any(routing[name].variable._in_memory for name in ("text", "scores"))
+    assert routing["text"].dtype == object  # and not as wide as the longest token, which takes reading all
     assert "".join(routing["text"].values) == "the router sends <0xC3>"
-    assert not routing["scores"].variable._in_memory
     assert package.open(stored.folder / "new.h5")["scores"].sum("expert").values == pytest.approx(1, rel=1e-5)
 
 
