@@ -23,13 +23,13 @@ EAGER_JOBS = ("module", "own-gate", "fp32-weights")
 SHARE, SPEED_UP = speed.Target(0.9), speed.Target(1)
 
 
-def median_ms(work: Callable[[], object], device: str) -> float:
+def median_ms(work: Callable[[], object], device: str, repeats: int) -> float:
     if device == "cuda":
-        return torch_moe.median_ms(work)
+        return torch_moe.median_ms(work, repeats)
     return 1e3 * statistics.median(timeit.repeat(work, number=1, repeat=5))
 
 
-def time_module(job: str, name: str, device: str) -> speed.Row:
+def time_module(job: str, name: str, device: str, repeats: int = 20) -> speed.Row:
     """The peer's work: the gradients of x and of every weight, from those of y and of the auxiliary loss."""
     shape, is_cast = SHAPES[name], job == "fp32-weights"
     reals = torch.bfloat16 if device == "cuda" else torch.float32
@@ -53,7 +53,7 @@ def time_module(job: str, name: str, device: str) -> speed.Row:
         torch.autograd.grad(y, (x, weights, layer.gate_up, layer.down), y_gradient)
 
     work = torch_moe.graphed(routed) if job == "graph" else given if job == "own-gate" else routed
-    return {"shape": name, "peer": "moerig", "ms": round(median_ms(work, device), 3)}
+    return {"shape": name, "peer": "moerig", "ms": round(median_ms(work, device, repeats), 3)}
 
 
 def run_graphs(session: speed.Session, shapes: list[str]) -> None:
@@ -104,6 +104,9 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(speed.LAYERS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for a rehearsal")
     parser.add_argument("--peer", type=speed.existing_file, default=torch_moe.__file__)
+    parser.add_argument(
+        "--repeats", type=int, default=20, help="of the bench, and of the module outside a graph"
+    )
     parser.add_argument("--no-peer", action="store_true", help="leave out the peer, which takes the longest")
     parser.add_argument(
         "--rows", type=Path, default=Path("module.jsonl"), help="gets the rows, as JSON lines"
@@ -117,10 +120,10 @@ def main() -> int:
         session = speed.Session(file)
         for shape in options.shapes:  # each beside its bench, since a card's clock drifts
             bench = [command_path(), "bench", "layer", shape, "--device", options.device, "--ranks", 1]
-            for row in session.run(bench, speed.MOERIG_LIMIT_SECONDS):
+            for row in session.run([*bench, "--repeats", options.repeats], speed.MOERIG_LIMIT_SECONDS):
                 session.keep("layer", row)
             for job in EAGER_JOBS:
-                session.keep(job, time_module(job, shape, options.device))
+                session.keep(job, time_module(job, shape, options.device, options.repeats))
             torch.cuda.empty_cache()
         if not options.no_peer:
             peer = [sys.executable, options.peer, "layer", *options.shapes]
