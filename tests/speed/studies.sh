@@ -1,6 +1,6 @@
 #!/bin/sh
 # studies.sh experts|granularity|balancing|scope FOLDER [OPTION...]
-# Runs a study of docs/compare.md from the repository's root, and goes on with one that was stopped. The options
+# Runs a study of docs/studies.md from the repository's root, and goes on with one that was stopped. The options
 # go to `moerig sweep`. FOLDER/STUDY gets the sweep, its table.txt and its figures/. FOLDER/corpus is made if it
 # is absent, by a Python that has numpy and tokenizers. MOERIG and PYTHON name other programs than the usual.
 set -eu
