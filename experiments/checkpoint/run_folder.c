@@ -2,6 +2,7 @@
 
 #include "experiments/checkpoint/superseded.h"
 #include "experiments/support/foreign_file.h"
+#include "experts/trace/trace.h"
 #include "runtime/device/device.h"
 #include "runtime/durable.h"
 
@@ -85,14 +86,21 @@ static moe_status check_results(const moe_run_folder *folder, moe_folder_use use
     return MOE_OK;
 }
 
+/* Takes the lock if it is free. The library's trace is live without it. */
+static bool is_in_use(const moe_run_folder *folder, int descriptor, int *error)
+{
+    *error = flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    return *error == EWOULDBLOCK || moe_trace_has_writer(folder->trace);
+}
+
 void moe_run_folder_await(const moe_run_folder *folder, double seconds, int (*stop_signal)(void))
 {
     const double deadline = moe_seconds() + seconds;
     const int probe = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (probe < 0)
         return;
-    while (flock(probe, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK && moe_seconds() < deadline &&
-           stop_signal() == 0)
+    int error = 0;
+    while (is_in_use(folder, probe, &error) && moe_seconds() < deadline && stop_signal() == 0)
         nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
     close(probe);
 }
@@ -106,11 +114,12 @@ moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use)
     if (folder->lock < 0 || access(folder->path, W_OK | X_OK) != 0)
         return MOE_REFUSE("cannot use %s as the run's folder: %s; choose another --out", folder->path,
                           strerror(errno));
-    if (flock(folder->lock, LOCK_EX | LOCK_NB) == 0)
-        return check_results(folder, use);
-    if (errno == EWOULDBLOCK)
+    int error = 0;
+    if (is_in_use(folder, folder->lock, &error))
         return MOE_REFUSE("%s is in use by a live run; stop that run, or choose another --out", folder->path);
-    return MOE_REFUSE("cannot lock %s: %s; choose another --out", folder->path, strerror(errno));
+    if (error != 0)
+        return MOE_REFUSE("cannot lock %s: %s; choose another --out", folder->path, strerror(error));
+    return check_results(folder, use);
 }
 
 void moe_run_folder_release(moe_run_folder *folder)

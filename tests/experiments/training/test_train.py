@@ -130,6 +130,10 @@ def test_a_live_folder_is_refused_whatever_the_flags(runner: Runner) -> None:
             done = runner.attempt("run", **flags)
             assert done.returncode == 2
             assert "live run" in done.stderr
+        alone = runner.folder / "alone"  # as the library's trace, in a folder that nothing locks
+        alone.mkdir()
+        (alone / "trace.h5").hardlink_to(runner.folder / "run/trace.h5")
+        assert "live run" in runner.attempt("alone", force=True).stderr
         process.send_signal(signal.SIGCONT)
         runner.wait_for_rows(process, "run", runner.rows("run") + 1)
         assert ((folder / "config.ini").read_bytes(), (folder / "trace.h5").stat().st_ino) == (config, inode)
