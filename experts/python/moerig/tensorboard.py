@@ -146,7 +146,8 @@ def follow(run: Path, out: Path | None, start_seconds: float = START_SECONDS) ->
         is_first = not followers
         for trace in traces:
             if trace not in followers:
-                followers[trace] = Follower(trace, logs / trace.parent.relative_to(folder))
+                own = trace.relative_to(folder).with_suffix("")
+                followers[trace] = Follower(trace, logs / (own.parent if own.name == "trace" else own))
             with suppress(FileNotFoundError):  # --force has just removed it
                 followers[trace].copy_new_rows()
         if traces and is_first:

@@ -132,6 +132,16 @@ def test_its_clock_counts_the_time_between_steps(runner):
     assert np.diff([event.wall_time for event in events]) == pytest.approx([10, 20])
 
 
+def test_each_group_s_trace_has_its_own_folder(stored):
+    (stored.folder / "ornate/trace.h5").replace(stored.folder / "plain/trace.rank2.h5")
+    for name in "trace.h5", "trace.rank2.h5":
+        follow(stored.folder / "plain" / name, None)
+    for name, logs in ("trace.h5", "tensorboard"), ("trace.rank2.h5", "tensorboard/trace.rank2"):
+        trace = arrays(stored.folder / "plain" / name)
+        found = scalars(stored.folder / "plain" / logs)
+        assert found["train/loss"] == pairs(trace["train/step"], trace["train/loss"])
+
+
 def test_each_run_of_a_sweep_has_its_own_folder(stored):
     follow(stored.folder / "grid", None)
     trace = arrays(stored.folder / "grid/top-k=1_seed=0/trace.h5")
