@@ -86,11 +86,11 @@ static moe_status check_results(const moe_run_folder *folder, moe_folder_use use
     return MOE_OK;
 }
 
-/* Takes the lock if it is free. The library's trace is live without it. */
-static bool is_in_use(const moe_run_folder *folder, int descriptor, int *error)
+/* Gives 0 or an errno, which is EWOULDBLOCK for a live run. The library's holds no lock on its folder. */
+static int try_lock(const moe_run_folder *folder, int descriptor)
 {
-    *error = flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
-    return *error == EWOULDBLOCK || moe_trace_has_writer(folder->trace);
+    const int error = flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    return moe_trace_has_writer(folder->trace) ? EWOULDBLOCK : error;
 }
 
 void moe_run_folder_await(const moe_run_folder *folder, double seconds, int (*stop_signal)(void))
@@ -99,8 +99,7 @@ void moe_run_folder_await(const moe_run_folder *folder, double seconds, int (*st
     const int probe = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (probe < 0)
         return;
-    int error = 0;
-    while (is_in_use(folder, probe, &error) && moe_seconds() < deadline && stop_signal() == 0)
+    while (try_lock(folder, probe) == EWOULDBLOCK && moe_seconds() < deadline && stop_signal() == 0)
         nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
     close(probe);
 }
@@ -114,8 +113,8 @@ moe_status moe_run_folder_claim(moe_run_folder *folder, moe_folder_use use)
     if (folder->lock < 0 || access(folder->path, W_OK | X_OK) != 0)
         return MOE_REFUSE("cannot use %s as the run's folder: %s; choose another --out", folder->path,
                           strerror(errno));
-    int error = 0;
-    if (is_in_use(folder, folder->lock, &error))
+    const int error = try_lock(folder, folder->lock);
+    if (error == EWOULDBLOCK)
         return MOE_REFUSE("%s is in use by a live run; stop that run, or choose another --out", folder->path);
     if (error != 0)
         return MOE_REFUSE("cannot lock %s: %s; choose another --out", folder->path, strerror(error));
