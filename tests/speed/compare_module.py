@@ -20,6 +20,7 @@ from tests.speed import torch_moe
 
 SHAPES = torch_moe.LAYERS | {"cpu": torch_moe.Layer(768, 128, 256, 4, 2)}  # as `bench layer` has them
 EAGER_JOBS = ("module", "own-gate", "fp32-weights")
+REPEATS = 20  # as the peer has
 SHARE, SPEED_UP = speed.Target(0.9), speed.Target(1)
 
 
@@ -29,7 +30,7 @@ def median_ms(work: Callable[[], object], device: str, repeats: int) -> float:
     return 1e3 * statistics.median(timeit.repeat(work, number=1, repeat=5))
 
 
-def time_module(job: str, name: str, device: str, repeats: int = 20) -> speed.Row:
+def time_module(job: str, name: str, device: str, repeats: int = REPEATS) -> speed.Row:
     """The peer's work: the gradients of x and of every weight, from those of y and of the auxiliary loss."""
     shape, is_cast = SHAPES[name], job == "fp32-weights"
     reals = torch.bfloat16 if device == "cuda" else torch.float32
@@ -105,7 +106,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for a rehearsal")
     parser.add_argument("--peer", type=speed.existing_file, default=torch_moe.__file__)
     parser.add_argument(
-        "--repeats", type=int, default=20, help="of the bench, and of the module outside a graph"
+        "--repeats", type=int, default=REPEATS, help="of the bench, and of the module outside a graph"
     )
     parser.add_argument("--no-peer", action="store_true", help="leave out the peer, which takes the longest")
     parser.add_argument(
